@@ -1,0 +1,1 @@
+"""Amortized inference for unmodified Pyro models."""

@@ -1,0 +1,27 @@
+import os
+from pathlib import Path
+
+import matplotlib
+import pyro
+import pytest
+import torch
+from hypothesis import settings
+
+matplotlib.use("Agg")
+torch.set_num_threads(1)
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def fresh_state():
+    pyro.set_rng_seed(0)
+    pyro.clear_param_store()
+
+
+@pytest.fixture(scope="session")
+def reference_data():
+    """The folder of public reference data that PYRO_AMORTIZE_DATA names."""
+    if not os.environ.get("PYRO_AMORTIZE_DATA"):
+        pytest.skip("PYRO_AMORTIZE_DATA is not set")
+    return Path(os.environ["PYRO_AMORTIZE_DATA"])
