@@ -1,0 +1,154 @@
+"""A normalizing flow of affine and spline couplings."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from zuko.transforms import MonotonicAffineTransform
+
+from .base import Estimator, Recipe, check_count, in_chunks, standard_normal_log_prob
+from .splines import spline
+
+CPU_CHUNK = 4096
+# Networks read their inputs clamped to this, so that far-out noise meets bounded shifts and scales.
+INPUT_LIMIT = 8.0
+
+
+@dataclass(frozen=True)
+class FlowOptions:
+    """Sizes of a coupling flow. Those left None follow from the dimension and the simulation budget.
+
+    Args:
+        spline_layers: Spline couplings, which give skew and several modes.
+        affine_layers: Affine couplings, which are cheaper and give funnels and bends.
+        width: Hidden units in each coupling's network.
+        bins: Bins in each spline.
+    """
+
+    spline_layers: int | None = None
+    affine_layers: int | None = None
+    width: int | None = None
+    bins: int | None = None
+
+    def __post_init__(self) -> None:
+        check_count("spline_layers", self.spline_layers, least=0)
+        check_count("affine_layers", self.affine_layers, least=0)
+        check_count("width", self.width)
+        check_count("bins", self.bins, least=2)
+        if self.spline_layers == 0 and self.affine_layers == 0:
+            raise ValueError("A flow needs a layer: spline_layers and affine_layers cannot both be 0.")
+
+    def build(self, features: int, context: int, num_simulations: int | None) -> "Flow":
+        # With unlimited simulations importance weights finish the job, so drawing speed counts most.
+        splines, affines, width = (2, 4, 32) if num_simulations is None else (4, 4, 64)
+        return Flow(
+            features,
+            context,
+            spline_layers=splines if self.spline_layers is None else self.spline_layers,
+            affine_layers=affines if self.affine_layers is None else self.affine_layers,
+            width=self.width or max(width, min(4 * features, 256)),
+            bins=self.bins or 8,
+            recipe=Recipe(learning_rate=4e-3, weight_decay=0.01),
+        )
+
+
+class Coupling(nn.Module):
+    """Moves some features by a map that a network computes from the others (Dinh et al. 2017, "Real NVP").
+
+    Values are (d, B, n), so that every operation runs along the draws. `bins=None` makes the map affine.
+    """
+
+    order: Tensor
+    restore: Tensor
+
+    def __init__(self, moved: list[bool], width: int, bins: int | None) -> None:
+        super().__init__()
+        self.affine = bins is None
+        self.sizes = [moved.count(False), moved.count(True)]
+        order = torch.tensor(moved).argsort(stable=True)
+        self.register_buffer("order", order)
+        self.register_buffer("restore", order.argsort())
+        self.first = nn.Linear(self.sizes[0], width, bias=False) if self.sizes[0] else None
+        self.second = nn.Linear(width, width)
+        self.last = nn.Linear(width, self.sizes[1] * (2 if bins is None else 3 * bins - 1))
+        nn.init.zeros_(self.last.weight)
+        nn.init.zeros_(self.last.bias)
+
+    def forward(self, values: Tensor, projected: Tensor, inverse: bool) -> tuple[Tensor, Tensor]:
+        """New values and the log determinant (B, n), given the projected context (width, B, 1)."""
+        kept, moved = values.index_select(0, self.order).split(self.sizes)
+        hidden = projected
+        if self.first is not None:
+            inputs = kept.clamp(-INPUT_LIMIT, INPUT_LIMIT).flatten(1)
+            hidden = (self.first.weight @ inputs).unflatten(1, kept.shape[1:]) + projected
+        shape = hidden.shape[1:]
+        hidden = torch.addmm(self.second.bias[:, None], self.second.weight, F.silu(hidden).flatten(1))
+        parameters = torch.addmm(self.last.bias[:, None], self.last.weight, F.silu(hidden))
+        parameters = parameters.unflatten(1, shape).unflatten(0, (-1, len(moved)))
+        if self.affine:
+            affine = MonotonicAffineTransform(*parameters.unbind(), slope=1e-2)
+            moved = affine.inv(moved) if inverse else affine(moved)
+            log_slope = -affine.log_scale if inverse else affine.log_scale
+        else:
+            moved, log_slope = spline(moved, parameters, inverse)
+        return torch.cat([kept, moved]).index_select(0, self.restore), log_slope.sum(0)
+
+
+class Flow(Estimator):
+    """z = f(noise; context) with log q(z) = log N(noise) - log|det df/dnoise|, fitted by maximum likelihood.
+
+    Splines come first, where the noise lies inside their range; the affine couplings then reach any scale.
+    """
+
+    has_density = True
+
+    def __init__(
+        self,
+        features: int,
+        context: int,
+        *,
+        spline_layers: int,
+        affine_layers: int,
+        width: int,
+        bins: int,
+        recipe: Recipe,
+    ) -> None:
+        super().__init__(features)
+        self.recipe = recipe
+        self.width = width
+        kinds = [bins] * spline_layers + [None] * affine_layers
+        self.couplings = nn.ModuleList(
+            Coupling(_moved_features(features, index), width, kind) for index, kind in enumerate(kinds)
+        )
+        self.project = nn.Linear(context, width * len(kinds))
+        self.float()
+
+    def loss(self, z: Tensor, context: Tensor, progress: float) -> Tensor:
+        return -self.log_prob(z, context).mean(1)
+
+    def push(self, noise: Tensor, context: Tensor, steps: int | None = None) -> tuple[Tensor, Tensor]:
+        z, log_det = in_chunks(lambda x, c: self._transform(x, c, False), noise, context, CPU_CHUNK)
+        return z, log_det
+
+    def log_prob(self, z: Tensor, context: Tensor, steps: int | None = None) -> Tensor:
+        noise, log_det = in_chunks(lambda x, c: self._transform(x, c, True), z, context, CPU_CHUNK)
+        return standard_normal_log_prob(noise) + log_det
+
+    def _transform(self, values: Tensor, context: Tensor, inverse: bool) -> tuple[Tensor, Tensor]:
+        projected = torch.addmm(self.project.bias[:, None], self.project.weight, context.T)
+        layers = list(zip(self.couplings, projected[..., None].split(self.width), strict=True))
+        total = values.new_zeros(values.shape[:2])
+        values = values.permute(2, 0, 1).contiguous()
+        for coupling, own in reversed(layers) if inverse else layers:
+            values, log_det = coupling(values, own, inverse)
+            total = total + log_det
+        return values.permute(1, 2, 0).contiguous(), total
+
+
+def _moved_features(features: int, layer: int) -> list[bool]:
+    """Each pair of layers splits the features by one bit of their index, so any two are split in time."""
+    if features == 1:
+        return [True]
+    bit = layer // 2 % (features - 1).bit_length()
+    return [(index >> bit) % 2 == layer % 2 for index in range(features)]

@@ -1,0 +1,73 @@
+"""Rational-quadratic splines with their parameters on the first axis.
+
+They equal zuko's `MonotonicRQSTransform`, which keeps the bins on the last axis. There a CPU's
+vector units run over a handful of bins; here they run over the draws.
+"""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+BOUND = 5.0
+LOG_STEEPEST = math.log(1e3)
+
+
+def spline(x: Tensor, parameters: Tensor, inverse: bool) -> tuple[Tensor, Tensor]:
+    """A monotonic spline of x, or its inverse, and the log slope of that map.
+
+    In a bin from (x0, y0) to (x1, y1), with mean slope s, end slopes d0, d1 and u = (x - x0) / (x1 - x0),
+
+        y = y0 + (y1 - y0) (s u² + d0 u (1 - u)) / (s + (d0 + d1 - 2 s) u (1 - u))
+
+    (Durkan et al. 2019, "Neural Spline Flows"). It is the identity outside ±BOUND, and for zero parameters.
+    `parameters` is (3 bins - 1, *shape), where shape broadcasts to x's: widths, heights, inner slopes.
+    """
+    bins = (len(parameters) + 1) // 3
+    sizes, slopes = parameters.split([2 * bins, bins - 1])
+    knots = _knots(sizes.reshape(2, bins, -1)).view(2, bins + 1, *parameters.shape[1:])
+    slopes = F.pad(slopes, (0, 0) * x.dim() + (1, 1))
+
+    # Work on the unit square. Points outside land on its corners, where the slope is 1.
+    inside = x.clamp(-BOUND, BOUND)
+    position = inside / (2 * BOUND) + 0.5
+    index = (knots[int(inverse), 1:-1] < position).sum(0, dtype=torch.int16).long()
+    ends = torch.stack([index, index + 1])
+    corners = knots.expand(2, -1, *x.shape).gather(1, ends.expand(2, *ends.shape))
+    x0, x1, y0, y1 = corners.flatten(0, 1).unbind()
+    d0, d1 = _soft_exp(slopes.expand(-1, *x.shape).gather(0, ends), LOG_STEEPEST).unbind()
+
+    width, height = x1 - x0, y1 - y0
+    s = height / width
+    bend = d0 + d1 - 2 * s
+    if inverse:
+        v = (position - y0) / height
+        # The root of the quadratic, in a form whose discriminant is a sum of squares.
+        gap = d0 * (1 - v) - d1 * v
+        root = (gap.square() + 4 * s.square() * v * (1 - v)).clamp(min=1e-20).sqrt()
+        u = (2 * s * v / (gap + 2 * s * v + root)).clamp(0, 1)
+    else:
+        u = (position - x0) / width
+    rest = 1 - u
+    both, square = u * rest, u.square()
+    denominator = s + bend * both
+    log_slope = ((s / denominator).square() * (d1 * square + 2 * s * both + d0 * rest.square())).log()
+    if inverse:
+        moved, log_slope = x0 + width * u, -log_slope
+    else:
+        moved = y0 + height * (s * square + d0 * both) / denominator
+    return x + 2 * BOUND * (moved - position), log_slope
+
+
+def _soft_exp(raw: Tensor, limit: float) -> Tensor:
+    return (raw / (1 + raw.abs() / limit)).exp()
+
+
+def _knots(sizes: Tensor) -> Tensor:
+    """Knots in [0, 1], (2, bins + 1, m), from unconstrained sizes (2, bins, m)."""
+    bins = sizes.shape[1]
+    # A product with a triangle of ones is far faster than cumsum along a leading axis.
+    triangle = sizes.new_ones(2, bins + 1, bins).tril(-1)
+    totals = torch.bmm(triangle, _soft_exp(sizes, LOG_STEEPEST / 2))
+    return totals / totals[:, -1:]
