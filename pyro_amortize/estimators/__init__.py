@@ -1,6 +1,17 @@
 """Conditional distributions q(z | context) over roughly whitened vectors."""
 
 from .base import Estimator, EstimatorOptions, Recipe
+from .consistency import ConsistencyOptions
 from .flow import FlowOptions
+from .flow_matching import FlowMatchingOptions
+from .score import ScoreOptions
 
-__all__ = ["Estimator", "EstimatorOptions", "FlowOptions", "Recipe"]
+__all__ = [
+    "ConsistencyOptions",
+    "Estimator",
+    "EstimatorOptions",
+    "FlowMatchingOptions",
+    "FlowOptions",
+    "Recipe",
+    "ScoreOptions",
+]

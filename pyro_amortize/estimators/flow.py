@@ -83,8 +83,8 @@ class Coupling(nn.Module):
             inputs = kept.clamp(-INPUT_LIMIT, INPUT_LIMIT).flatten(1)
             hidden = (self.first.weight @ inputs).unflatten(1, kept.shape[1:]) + projected
         shape = hidden.shape[1:]
-        hidden = torch.addmm(self.second.bias[:, None], self.second.weight, F.silu(hidden).flatten(1))
-        parameters = torch.addmm(self.last.bias[:, None], self.last.weight, F.silu(hidden))
+        hidden = torch.addmm(self.second.bias[:, None], self.second.weight, F.hardswish(hidden).flatten(1))
+        parameters = torch.addmm(self.last.bias[:, None], self.last.weight, F.hardswish(hidden))
         parameters = parameters.unflatten(1, shape).unflatten(0, (-1, len(moved)))
         if self.affine:
             affine = MonotonicAffineTransform(*parameters.unbind(), slope=1e-2)

@@ -61,7 +61,8 @@ def spline(x: Tensor, parameters: Tensor, inverse: bool) -> tuple[Tensor, Tensor
 
 
 def _soft_exp(raw: Tensor, limit: float) -> Tensor:
-    return (raw / (1 + raw.abs() / limit)).exp()
+    """exp(raw / (1 + |raw| / limit)), through exp2, which is the faster on a CPU."""
+    return (raw / raw.abs().mul(math.log(2) / limit).add_(math.log(2))).exp2()
 
 
 def _knots(sizes: Tensor) -> Tensor:

@@ -1,0 +1,128 @@
+"""A consistency model, distilled from a score model."""
+
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from .base import Estimator, check_count, in_chunks
+from .continuous import CPU_CHUNK
+from .network import ResidualNetwork, default_width
+from .score import Score, ScoreOptions
+from .solvers import midpoint
+
+MOST_STEPS = 4
+# The teacher's steps. One to four equal segments all end on them.
+INTERVALS = 12
+
+
+@dataclass(frozen=True)
+class ConsistencyOptions:
+    """The sizes of a consistency model.
+
+    Args:
+        steps: The default number of network calls for a draw, from 1 to 4. Training favours it.
+        width: Hidden units. None follows from the dimension and the simulation budget.
+        blocks: Residual blocks.
+    """
+
+    steps: int | None = None
+    width: int | None = None
+    blocks: int | None = None
+
+    def __post_init__(self) -> None:
+        _check_steps(self.steps)
+        check_count("width", self.width)
+        check_count("blocks", self.blocks)
+
+    def build(self, features: int, context: int, num_simulations: int | None) -> "Consistency":
+        sizes = features, context, self.width or default_width(features, num_simulations), self.blocks or 3
+        teacher = Score(ResidualNetwork(*sizes), ScoreOptions())
+        return Consistency(teacher, ResidualNetwork(*sizes), self.steps or MOST_STEPS)
+
+
+class Consistency(Estimator):
+    """Crosses each of one to four segments of a score model's ODE in one network call.
+
+    Phase 0 trains the teacher. Phase 1 trains f(x, a) = x - (a - b) F(x, a), the jump from the angle a to
+    the end b of its segment, to agree with its own jump from one teacher's step further on
+    (Song et al. 2023, "Consistency Models"; Heek et al. 2024, "Multistep Consistency Models").
+    If training stops before phase 1, the teacher draws.
+    """
+
+    has_density = False
+    distilled: Tensor
+
+    def __init__(self, teacher: Score, student: ResidualNetwork, steps: int) -> None:
+        super().__init__(teacher.features)
+        self.teacher, self.student, self.steps = teacher, student, steps
+        self.recipe = replace(teacher.recipe, effort=1.5 * teacher.recipe.effort, phases=(2 / 3, 1 / 3))
+        # Tells the student how many segments there are.
+        self.segments = nn.Parameter(torch.zeros(MOST_STEPS, student.project.out_features))
+        self.register_buffer("distilled", torch.tensor(False))
+        self.float()
+
+    def begin_phase(self, index: int) -> None:
+        self.distilled.fill_(index > 0)
+        if index > 0:
+            self.student.load_state_dict(self.teacher.network.state_dict())
+            self.teacher.zero_grad()
+
+    def loss(self, z: Tensor, context: Tensor, progress: float) -> Tensor:
+        if not self.distilled:
+            return self.teacher.loss(z, context, progress)
+        if not self.training:
+            return self._distance_to_teacher(context)
+        grid, shape = self.teacher.grid(INTERVALS, z), (*z.shape[:2], 1)
+        # Half of the draws train the default number of steps, and the rest are spread over all four.
+        steps = torch.randint(1, 2 * MOST_STEPS + 1, shape, device=z.device)
+        steps = steps.where(steps <= MOST_STEPS, self.steps)
+        index, length = torch.randint(INTERVALS, shape, device=z.device), INTERVALS // steps
+        start, further, end = grid[index], grid[index + 1], grid[(index // length + 1) * length]
+        alpha, sigma = self.teacher.mixture(start)
+        x = alpha * z + sigma * torch.randn_like(z)
+        condition = self.student.condition(context) + nn.functional.embedding(
+            steps[..., 0] - 1, self.segments
+        )
+        with torch.no_grad():
+            stepped = midpoint(self.teacher.field(context), x, start, further)
+            goal = self._jump(stepped, further, end, condition)
+        error = (self._jump(x, start, end, condition) - goal) / (start - end)
+        return _pseudo_huber(error).mean(1)
+
+    def sample(self, context: Tensor, n: int, steps: int | None = None) -> Tensor:
+        _check_steps(steps)
+        if not self.distilled:
+            return self.teacher.sample(context, n)
+        count = steps or self.steps
+        noise = self.base_noise(context, n)
+        return in_chunks(lambda x, c: (self._solve(x, c, count),), noise, context, CPU_CHUNK)[0]
+
+    def _solve(self, x: Tensor, context: Tensor, steps: int) -> Tensor:
+        condition = self.student.condition(context) + self.segments[steps - 1]
+        for start, end in pairwise(self.teacher.grid(steps, x)):
+            x = self._jump(x, start, end, condition)
+        return x
+
+    def _jump(self, x: Tensor, start: Tensor, end: Tensor, condition: Tensor) -> Tensor:
+        return x - (start - end) * self.student(x, start, condition)
+
+    def _distance_to_teacher(self, context: Tensor) -> Tensor:
+        """The training loss chases a moving goal, so validation compares whole draws with the teacher's."""
+        noise = goal = self.base_noise(context, 1)
+        field = self.teacher.field(context)
+        for start, end in pairwise(self.teacher.grid(INTERVALS, noise)):
+            goal = midpoint(field, goal, start, end)
+        return _pseudo_huber(self._solve(noise, context, self.steps) - goal)[:, 0]
+
+
+def _pseudo_huber(error: Tensor) -> Tensor:
+    """Nearly the error's length, so that a draw between two modes is pulled to one (Song and Dhariwal 2023)."""
+    return (error.square().sum(-1) + 0.01**2).sqrt()
+
+
+def _check_steps(steps: int | None) -> None:
+    check_count("steps", steps)
+    if steps is not None and steps > MOST_STEPS:
+        raise ValueError(f"A consistency model takes 1, 2, 3 or 4 steps, not {steps}.")

@@ -1,0 +1,117 @@
+"""What score and flow-matching models share: draws and densities from a velocity field."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from .base import Estimator, Recipe, check_count, in_chunks, standard_normal_log_prob
+from .network import ResidualNetwork
+from .solvers import Field, Step
+
+CPU_CHUNK = 1024
+NEWTON_ITERATIONS = 3
+
+
+class ContinuousEstimator(Estimator):
+    """Carries noise to data along dx/dtime = velocity(x, time; context), with time falling to about 0.
+
+    The density is that of the solver's discrete map, through each step's full Jacobian, and not that of the
+    exact ODE: importance weights stay right whatever the solver's error, while each step is one-to-one.
+    It costs about d more network calls for each call of a plain draw.
+    """
+
+    has_density = True
+
+    def __init__(
+        self, network: ResidualNetwork, *, sampler: Step, ode_solver: Step, steps: int, recipe: Recipe
+    ) -> None:
+        super().__init__(network.last.out_features)
+        self.network = network.float()
+        self.sampler, self.ode_solver, self.steps = sampler, ode_solver, steps
+        self.recipe = recipe
+
+    @abstractmethod
+    def time(self, t: Tensor) -> Tensor:
+        """The time at t in [0, 1]. Training draws t uniformly, and solvers take equal steps in it."""
+
+    @abstractmethod
+    def mixture(self, time: Tensor) -> tuple[Tensor, Tensor]:
+        """The weights (alpha, sigma) of x = alpha z + sigma noise."""
+
+    @abstractmethod
+    def velocity(self, x: Tensor, time: Tensor, condition: Tensor) -> Tensor:
+        """dx/dtime at x (B, n, d), given `network.condition(context)`."""
+
+    @abstractmethod
+    def denoise(self, x: Tensor, time: Tensor, context: Tensor) -> Tensor:
+        """The estimate of E[z | x] at x (B, n, d) and a time that is a scalar tensor or (B, n, 1)."""
+
+    def field(self, context: Tensor) -> Field:
+        return partial(self.velocity, condition=self.network.condition(context))
+
+    def grid(self, steps: int | None, like: Tensor) -> Tensor:
+        """The solver's times, from noise to data."""
+        check_count("steps", steps)
+        count = steps or self.steps
+        return self.time(torch.linspace(1, 0, count + 1, dtype=like.dtype, device=like.device))
+
+    def training_times(self, z: Tensor) -> Tensor:
+        """Times (B, K, 1), with one of each simulation's K draws in each Kth of the schedule."""
+        strata = torch.arange(z.shape[1], dtype=z.dtype, device=z.device)[:, None]
+        return self.time((strata + torch.rand_like(z[..., :1])) / z.shape[1])
+
+    def sample(self, context: Tensor, n: int, steps: int | None = None) -> Tensor:
+        grid = self.grid(steps, context)
+
+        def solve(x: Tensor, context: Tensor) -> tuple[Tensor]:
+            field = self.field(context)
+            for start, end in pairwise(grid):
+                x = self.sampler(field, x, start, end)
+            return (x,)
+
+        return in_chunks(solve, self.base_noise(context, n), context, CPU_CHUNK)[0]
+
+    def push(self, noise: Tensor, context: Tensor, steps: int | None = None) -> tuple[Tensor, Tensor]:
+        z, log_det = self._with_jacobians(self._push, noise, context, steps)
+        return z, log_det
+
+    def log_prob(self, z: Tensor, context: Tensor, steps: int | None = None) -> Tensor:
+        noise, log_det = self._with_jacobians(self._pull, z, context, steps)
+        return standard_normal_log_prob(noise) - log_det
+
+    def _with_jacobians(
+        self, solve: Callable[..., tuple[Tensor, Tensor]], x: Tensor, context: Tensor, steps: int | None
+    ) -> tuple[Tensor, ...]:
+        grid = self.grid(steps, context)
+        return in_chunks(partial(solve, grid=grid), x, context, CPU_CHUNK)
+
+    def _push(self, x: Tensor, context: Tensor, grid: Tensor) -> tuple[Tensor, Tensor]:
+        field, log_det = self.field(context), x.new_zeros(x.shape[:2])
+        for start, end in pairwise(grid):
+            x, jacobian = self._step_with_jacobian(field, x, start, end)
+            log_det = log_det + torch.linalg.slogdet(jacobian).logabsdet
+        return x, log_det
+
+    def _pull(self, x: Tensor, context: Tensor, grid: Tensor) -> tuple[Tensor, Tensor]:
+        """Undo `_push`. A step run backwards is not its inverse, so Newton's method corrects it."""
+        field, log_det = self.field(context), x.new_zeros(x.shape[:2])
+        for end, start in pairwise(grid.flip(0)):
+            goal, x = x, self.ode_solver(field, x, end, start)
+            for _ in range(NEWTON_ITERATIONS):
+                reached, jacobian = self._step_with_jacobian(field, x, start, end)
+                correction = torch.linalg.solve_ex(jacobian, (goal - reached)[..., None]).result[..., 0]
+                x = x + correction.clamp(-1, 1)
+            log_det = log_det + torch.linalg.slogdet(jacobian).logabsdet
+        return x, log_det
+
+    def _step_with_jacobian(
+        self, field: Field, x: Tensor, start: Tensor, end: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        moved, pull_back, *_ = torch.func.vjp(lambda x: self.ode_solver(field, x, start, end), x)
+        # Draws do not interact, so one backward pass gives one row of every draw's Jacobian.
+        basis = torch.eye(self.features, dtype=x.dtype, device=x.device)
+        return moved, torch.stack([pull_back(row.expand_as(x))[0] for row in basis], -2)
