@@ -1,0 +1,71 @@
+"""Files of tensors with JSON metadata, in the safetensors format: no pickle, and never half written."""
+
+import json
+import os
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+_KEY = "pyro_amortize"
+_LONGEST_HEADER = 100_000_000  # The format's own limit.
+
+
+def write_tensors(
+    path: str | Path, tensors: Mapping[str, Tensor], metadata: dict[str, Any], kind: str, version: int
+) -> None:
+    """Write a file atomically: a process that dies meanwhile leaves the old file intact."""
+    path = Path(path)
+    # The format takes only contiguous tensors that share no memory.
+    copies = {
+        name: tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
+        for name, tensor in tensors.items()
+    }
+    content = save(copies, {_KEY: json.dumps({"kind": kind, "version": version, "metadata": metadata})})
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("xb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def read_tensors(
+    path: str | Path, kind: str, newest_version: int
+) -> tuple[dict[str, Tensor], dict[str, Any], int]:
+    """Return a file's tensors (on the CPU), its metadata and its format version.
+
+    Raises a `ValueError` that says whether the file is truncated, foreign or of a newer format.
+    """
+    foreign = f"{path} is a foreign file, not a pyro_amortize {kind}"
+    with Path(path).open("rb") as stream:
+        start = stream.read(9)
+    # A safetensors file opens with the length of its JSON header, then the header.
+    if int.from_bytes(start[:8], "little") > _LONGEST_HEADER or start[8:] not in (b"", b"{"):
+        raise ValueError(f"{foreign}: it is not in the safetensors format.")
+    try:
+        with safe_open(path, framework="pt") as file:
+            try:
+                label = json.loads((file.metadata() or {})[_KEY])
+                found_kind, version, metadata = label["kind"], int(label["version"]), dict(label["metadata"])
+            except (KeyError, TypeError, ValueError):
+                raise ValueError(f"{foreign}: another program wrote it.") from None
+            if found_kind != kind:
+                raise ValueError(f"{foreign}: it holds a {found_kind}.")
+            if version > newest_version:
+                raise ValueError(
+                    f"{path} has a newer format (version {version}) than this release reads "
+                    f"(up to {newest_version}). Upgrade pyro_amortize."
+                )
+            # Copies, because the tensors would otherwise be mapped to a file that may change.
+            return {name: file.get_tensor(name).clone() for name in list(file.keys())}, metadata, version
+    except SafetensorError as error:
+        raise ValueError(f"{path} is truncated or damaged: {error}") from None

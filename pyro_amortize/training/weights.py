@@ -1,0 +1,118 @@
+"""The tensors of a training run: the weights, AdamW's moments, the moving average and the best so far."""
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+from torch.optim.adamw import adamw
+
+from pyro_amortize.training.plan import Plan
+
+_LARGEST_GRADIENT_NORM = 1.0
+
+
+class Weights:
+    """Updates an objective's parameters by AdamW (Loshchilov and Hutter 2019), and keeps copies of them.
+
+    It calls torch's fused kernel through the functional form, which spares the optimiser class's
+    bookkeeping at each step and its import of the compiler.
+    """
+
+    def __init__(self, objective: nn.Module, plan: Plan) -> None:
+        self.objective = objective
+        self.plan = plan
+        trained = {name: value for name, value in objective.named_parameters() if value.requires_grad}
+        self.names = list(trained)
+        self.trained: list[Tensor] = list(trained.values())
+        self.first_moments = [torch.zeros_like(value) for value in self.trained]
+        self.second_moments = [torch.zeros_like(value) for value in self.trained]
+        self.counts = [value.new_zeros((), dtype=torch.float32) for value in self.trained]
+        self.average = [] if plan.average is None else [value.detach().clone() for value in self.trained]
+        self.best = self.snapshot()
+
+    def current(self) -> dict[str, Tensor]:
+        return dict(self.objective.named_parameters()) | dict(self.objective.named_buffers())
+
+    def snapshot(self) -> dict[str, Tensor]:
+        return {name: value.detach().clone() for name, value in self.current().items()}
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Everything that a checkpoint holds, by name. These are the tensors themselves, not copies."""
+        groups: dict[str, Mapping[str, Tensor]] = {
+            "current": self.current(),
+            "best": self.best,
+            "average": dict(zip(self.names, self.average, strict=False)),
+            "first_moment": dict(zip(self.names, self.first_moments, strict=True)),
+            "second_moment": dict(zip(self.names, self.second_moments, strict=True)),
+            "count": dict(zip(self.names, self.counts, strict=True)),
+        }
+        return {f"{group}/{name}": value for group, part in groups.items() for name, value in part.items()}
+
+    def clear_gradients(self) -> None:
+        for value in self.trained:
+            value.grad = None
+
+    @torch.no_grad()
+    def update(self, learning_rate: float, step: int) -> bool:
+        """Step along the clipped gradient, or return False if it is not finite. Unused weights stay put."""
+        gradients = {index: value.grad for index, value in enumerate(self.trained) if value.grad is not None}
+        if not gradients:
+            return True
+        norm = torch.stack(torch._foreach_norm(list(gradients.values()))).norm()
+        if not math.isfinite(norm):
+            return False
+        adamw(
+            [self.trained[index] for index in gradients],
+            list(gradients.values()),
+            [self.first_moments[index] for index in gradients],
+            [self.second_moments[index] for index in gradients],
+            [],
+            [self.counts[index] for index in gradients],
+            fused=True,
+            # The kernel divides the gradients by this, so clipping needs no pass of its own.
+            grad_scale=(norm.float() / _LARGEST_GRADIENT_NORM).clamp_min(1.0),
+            amsgrad=False,
+            beta1=0.9,
+            beta2=0.99,
+            lr=learning_rate,
+            weight_decay=self.plan.weight_decay,
+            eps=1e-8,
+            maximize=False,
+        )
+        if self.plan.average is not None:
+            # The warm-up lets even a short run forget its initial weights.
+            decay = min(self.plan.average, (1 + step) / (10 + step))
+            torch._foreach_lerp_(self.average, self.trained, 1 - decay)
+        return True
+
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Inside the block, the objective holds the moving average, if there is one."""
+        if not self.average:
+            yield
+            return
+        with torch.no_grad():
+            kept = [value.clone() for value in self.trained]
+            torch._foreach_copy_(self.trained, self.average)
+        yield
+        with torch.no_grad():
+            torch._foreach_copy_(self.trained, kept)
+
+    def load(self, snapshot: Mapping[str, Tensor]) -> None:
+        overwrite(self.current(), snapshot)
+
+    @torch.no_grad()
+    def restore_best(self) -> None:
+        self.load(self.best)
+        if self.average:
+            torch._foreach_copy_(self.average, self.trained)
+
+
+@torch.no_grad()
+def overwrite(targets: Mapping[str, Tensor], sources: Mapping[str, Tensor]) -> None:
+    for name, target in targets.items():
+        # Only what has changed, because a constant buffer may be a view that cannot be written.
+        if not torch.equal(target, sources[name].to(target.device)):
+            target.copy_(sources[name])
