@@ -1,0 +1,66 @@
+"""What the benchmarks share: two measures of error, a cache of results and a table."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+RESULTS = Path(__file__).resolve().parents[2] / ".results"
+Draws = Mapping[str, Tensor]
+
+
+def mean_error(draws: Draws, reference: Draws) -> float:
+    """The worst gap between means, in the reference's sds, over its sites. Draws lie along axis 0."""
+    return _worst([(a.mean(0) - b.mean(0)) / b.std(0) for a, b in _pairs(draws, reference)])
+
+
+def log_sd_ratio(draws: Draws, reference: Draws) -> float:
+    """The worst absolute log ratio of sds, over the reference's sites. Draws lie along axis 0."""
+    return _worst([(a.std(0) / b.std(0)).log() for a, b in _pairs(draws, reference)])
+
+
+def cached(benchmark: str, name: str, compute: Callable[[], Any], folder: Path = RESULTS) -> Any:
+    """The result stored as `name` in <folder>/<benchmark>.json, computed first if it is not there.
+
+    A benchmark that was stopped goes on where it was. Delete the file to measure again.
+    """
+    path = folder / f"{benchmark}.json"
+    results = json.loads(path.read_text()) if path.exists() else {}
+    if name not in results:
+        result = compute()
+        # Read again, because `compute` may have stored results of its own.
+        results = (json.loads(path.read_text()) if path.exists() else {}) | {name: result}
+        folder.mkdir(parents=True, exist_ok=True)
+        partial = path.with_suffix(".partial")
+        partial.write_text(json.dumps(results, indent=1, default=lambda array: array.tolist()))
+        partial.replace(path)
+    return json.loads(path.read_text())[name]
+
+
+def print_table(rows: Sequence[Mapping[str, Any]] | pd.DataFrame) -> None:
+    """Print a Markdown table, with floats to three significant figures."""
+    frame = pd.DataFrame(rows, dtype=object)
+    for line in [frame.columns, ["---"] * frame.shape[1], *frame.itertuples(index=False)]:
+        print("| " + " | ".join(map(_cell, line)) + " |")
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:,.0f}" if abs(value) >= 999.5 else f"{value:.3g}"
+    return str(value).replace("|", r"\|")
+
+
+def _pairs(draws: Draws, reference: Draws) -> Iterator[tuple[Tensor, Tensor]]:
+    for site in reference:
+        a, b = (torch.as_tensor(side[site]).cpu().double() for side in (draws, reference))
+        if a.shape[1:] != b.shape[1:]:
+            raise ValueError(f"{site} has shape {tuple(a.shape[1:])}, not {tuple(b.shape[1:])}.")
+        yield a, b
+
+
+def _worst(errors: Sequence[Tensor]) -> float:
+    return torch.cat([error.flatten() for error in errors]).abs().max().item()
