@@ -29,8 +29,14 @@ _WARMUP_STEPS = 64
 
 @dataclass(frozen=True)
 class Effort:
-    """One attempt: draws over all chains, density calls for a draw, HMC's acceptance rate, and the R-hat
-    above which another attempt is hopeless."""
+    """One attempt of the chains.
+
+    Attributes:
+        draws: The number of draws over all of a data set's chains.
+        most_leaps: The most leapfrog steps for a draw.
+        acceptance: The acceptance rate that HMC aims at.
+        hopeless: The R-hat above which no further attempt is made.
+    """
 
     draws: int
     most_leaps: int
@@ -38,7 +44,7 @@ class Effort:
     hopeless: float
 
 
-EFFORTS = (Effort(4096, 12, 0.8, math.inf), Effort(12288, 24, 0.93, 1.05), Effort(32768, 32, 0.97, 0.0))
+EFFORTS = (Effort(4096, 12, 0.8, 1.5), Effort(12288, 24, 0.93, 1.05), Effort(32768, 32, 0.97, 0.0))
 _SLOW_EFFORT = Effort(3200, 4, 0.85, 0.0)
 
 
@@ -93,12 +99,12 @@ class _Chains:
         else:
             self.state = State(z, density(target, z, rows), torch.zeros_like(z))
         self.members, self.dim = starts.shape[2:]
+        self.step = torch.full_like(self.state.log_p, 0.5 * self.dim ** (-0.25 if gradients else -0.5))
         self._replace_stragglers(math.inf)
         if self.dim <= MOST_DENSE:
             self.scale = fit_clouds(self.state.z[:, None]).scale[:, 0]
         else:
             self.scale = self.state.z.std(1, keepdim=True).nan_to_num(1.0, 1.0).clamp_min(1e-6)
-        self.step = torch.full_like(self.state.log_p, 0.5 * self.dim ** (-0.25 if gradients else -0.5))
         # The chains' widest spread, in the units of the scale.
         self.reach = torch.ones_like(self.step[:, :1])
 
@@ -122,6 +128,9 @@ class _Chains:
             self.step = self.step.clamp(1e-12, 3.0)
             if early and index % 2 == 0:
                 self._replace_stragglers(15 + self.dim / 2)
+            if index == steps // 3:
+                # No volume makes up for so low a density.
+                self._replace_superchains(50 + 5 * self.dim)
             window.append(self.state)
             if (early and index % 6 == 0) or index == steps * 13 // 16:
                 self._rescale(window[-3:] if early else window, 10.0 if early else 1.0)
@@ -187,5 +196,14 @@ class _Chains:
         donors = donors.where(fit.any(2, keepdim=True), self.state.log_p.argmax(1)[:, None, None])
         self._copy(own.where(fit, donors).flatten(1))
 
+    def _replace_superchains(self, margin: float) -> None:
+        """Give up the superchains that lie `margin` below the best one, and copy that one's chains."""
+        tops = self.state.log_p.unflatten(1, (SUPERCHAINS, -1)).amax(2)
+        top, best = tops.max(1, keepdim=True)
+        sources = torch.arange(SUPERCHAINS, device=tops.device).where(tops > top - margin, best)
+        members = torch.arange(self.members, device=tops.device)
+        self._copy((sources[..., None] * self.members + members).flatten(1))
+
     def _copy(self, sources: Tensor) -> None:
         self.state = State(*(take(part, sources) for part in self.state))
+        self.step = take(self.step.expand_as(self.state.log_p), sources)

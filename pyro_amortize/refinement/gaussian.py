@@ -53,7 +53,8 @@ def fit_gaussian(
         log_p, gradient = evaluate(sigma_points(loc, scale, math.sqrt(3)))
         centre, ahead, behind, curvature = differences(log_p, _times(gradient, scale), math.sqrt(3))
         bend = (ahead + behind) / 2 - centre[:, None]
-        root, move = newton(curvature, centre + bend.mean(1))
+        # Gauss-Hermite weights up to three dimensions; beyond, they would make the centre's negative.
+        root, move = newton(curvature, centre + bend.sum(1) / max(loc.shape[1], 3))
         if step == steps - 1:
             features = torch.cat([bend.diagonal(dim1=1, dim2=2), bend.mean(1), move], 1)
             asymmetry = features.nan_to_num(0.0).clamp(-1e4, 1e4).asinh()

@@ -46,7 +46,8 @@ def importance_sample(
         efficiency = result.figures["efficiency"]
         light = result.figures["pareto_k"] <= torch.where(efficiency < _FAIR_EFFICIENCY, 0.5, _MOST_PARETO_K)
         result.passed = light & (efficiency >= max(needed / count, least_efficiency))
-        poor = ~light | (efficiency * count < _WANTED_SHARE * first)
+        # A small sample from a poor proposal may not have met its largest weights yet.
+        poor = ~light | (efficiency * count < _WANTED_SHARE * first) | (efficiency < _FAIR_EFFICIENCY / 2)
         hopeful = efficiency >= max(needed / most, least_efficiency)
         extra = min(3 * count, most - count)
         if extra:

@@ -1,6 +1,7 @@
 """The ladder: each data set gets the cheapest method whose checks it passes."""
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -13,9 +14,12 @@ from .search import affordable_starts, find_modes
 
 # In more dimensions a fitted Student-t is seldom close enough for importance sampling.
 _MOST_MIXTURE_DIM = 128
-_MOST_METROPOLIS_DIM = 32
+# Up to here a random walk can mix, and poor weights mean a poor guide.
+_FEW_DIMENSIONS = 32
 # A guide below this efficiency is so wrong that it may have missed a mode as well.
 _POOR_EFFICIENCY = 0.1
+# A pass below this efficiency may have missed a tail by luck, so the later rungs get a say.
+_DOUBTFUL_EFFICIENCY = 1 / 3
 
 
 @torch.no_grad()
@@ -45,6 +49,7 @@ def refine(
     else:
         result = importance_sample(target, proposal.draw_weighted, rows, num_draws)
     result.passed &= ~suspect
+    unsearched = result.passed.clone()
 
     dim = result.draws.shape[2]
     for part in _hard_chunks(indices(~result.passed), dim, num_draws):
@@ -54,14 +59,23 @@ def refine(
             mixture = adapt(target, part[near], fit_clouds(cloud[near, None]), 2)
             adapted = sample_mixture(target, part[near], mixture, num_draws)
             overwrite(result, part[near], adapted, adapted.passed)
+            unsearched[part[near]] = adapted.passed
         left = ~result.passed[part]
         if left.any():
             # In many dimensions even a good guide has poor weights, so these say nothing about modes.
-            disperse = suspect[part] | (dim <= _MOST_METROPOLIS_DIM)
+            disperse = suspect[part] | (dim <= _FEW_DIMENSIONS)
             found = _start_afresh(
                 target, part[left], cloud[left], disperse[left], num_draws, warmup_steps, EFFORTS
             )
             overwrite(result, part[left], found)
+
+    if dim <= _FEW_DIMENSIONS and not target.slow:
+        doubtful = unsearched & (result.figures["efficiency"] < _DOUBTFUL_EFFICIENCY)
+        for part in _hard_chunks(indices(doubtful), dim, num_draws):
+            cloud = proposal.draw(part, _cloud_size(dim))
+            second = _start_afresh(target, part, cloud, suspect[part], num_draws, warmup_steps, EFFORTS[:2])
+            # Divergences show a narrow region that the weights cannot have covered.
+            overwrite(result, part, second, second.passed | (second.figures["divergences"] > 0))
     return result
 
 
@@ -123,9 +137,12 @@ def _start_afresh(
     starts = cloud[:, order].unflatten(1, (SUPERCHAINS, members))
     count = affordable_starts(target, dim)
     if not count:
-        wide = target.dispersed(rows, SUPERCHAINS // 2 * members).unflatten(1, (-1, members))
-        # The last chain of each superchain stays with the guide, to take in those that get nowhere.
-        starts[disperse, 1::2, :-1] = wide[disperse, :, :-1].to(starts.dtype)
+        wide = target.dispersed(rows, (SUPERCHAINS - 2) * members).unflatten(1, (-1, members))
+        starts[disperse, 2:] = wide[disperse].to(starts.dtype)
+        # These chains may still be on their way, so a high R-hat is no reason to stop.
+        efforts = (replace(efforts[0], hopeless=math.inf), *efforts[1:])
+        if target.slow and dim <= _FEW_DIMENSIONS:
+            return _chains_as_pilot(target, rows, starts, num_draws, warmup_steps)
         return _chains(target, rows, starts, num_draws, warmup_steps, efforts)
 
     known = fit_clouds(cloud[:, None])
@@ -151,6 +168,21 @@ def _weigh_modes(target: Target, rows: Tensor, modes: Mixture, num_draws: int) -
     return sample_mixture(target, rows, adapt(target, rows, modes, 4), num_draws)
 
 
+def _chains_as_pilot(
+    target: Target, rows: Tensor, starts: Tensor, num_draws: int, warmup_steps: int | None
+) -> Checked:
+    """Rationed chains may be too short to pass, yet long enough to shape an importance proposal."""
+    result = run_chains(target, rows, starts, max(num_draws, 512), warmup_steps, target.differentiable)
+    cloud, total = result.draws, result.draws.shape[1]
+    result.draws = cloud[:, torch.arange(num_draws, device=rows.device) * total // num_draws]
+    result.figures["ess"].clamp_max_(num_draws)
+    short = indices(~result.passed & ~(result.figures["divergences"] > 0))
+    if len(short):
+        weighed = _weigh_modes(target, rows[short], fit_clouds(cloud[short, None]), num_draws)
+        overwrite(result, short, weighed, weighed.passed)
+    return result
+
+
 def _chains(
     target: Target,
     rows: Tensor,
@@ -160,7 +192,7 @@ def _chains(
     efforts: tuple[Effort, ...],
 ) -> Checked:
     result = run_chains(target, rows, starts, num_draws, warmup_steps, target.differentiable, efforts)
-    if target.differentiable and not target.slow and starts.shape[3] <= _MOST_METROPOLIS_DIM:
+    if target.differentiable and not target.slow and starts.shape[3] <= _FEW_DIMENSIONS:
         # Steps in a density stall HMC without divergences. Where it diverged, Metropolis would miss the
         # same narrow region, only silently.
         stalled = indices(~result.passed & (result.figures["divergences"] == 0))

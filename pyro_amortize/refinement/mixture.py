@@ -103,7 +103,10 @@ def adapt(target: Target, rows: Tensor, mixture: Mixture, rounds: int) -> Mixtur
         mean = (weights * white).sum(2, keepdim=True)
         covariance = (weights * (white - mean)).mT @ (white - mean)
         trust = effective / (effective + 2 * dim)
-        root = torch.linalg.cholesky_ex(trust * covariance + (1 - trust) * identity).L
+        # A change no larger than its own sampling noise is not made (James and Stein 1961).
+        change = covariance - identity
+        signal = 1 - dim * (dim + 1) / (effective * change.square().sum((2, 3), keepdim=True))
+        root = torch.linalg.cholesky_ex(identity + trust * signal.clamp_min(0) * change).L
         moved = mixture.loc + (trust * mean @ mixture.scale.mT)[:, :, 0]
         loc, scale = keep_finite(mixture.loc, mixture.scale, moved, mixture.scale @ root)
         mixture = Mixture(loc, scale, (mass + even) / 2)

@@ -9,7 +9,7 @@ from .gaussian import differences, keep_finite, newton, sigma_points
 from .mixture import Mixture
 from .problem import Target, density, density_and_gradient, or_impossible, take
 
-MOST_MODES = 8
+_MOST_MODES = 12
 _STEPS = 40
 _LENGTHS = (0.0, 1 / 512, 1 / 64, 1 / 12, 1 / 3, 1.0, 2.5, 8.0, 40.0)
 _PROBE_RADIUS = 0.5
@@ -41,8 +41,9 @@ def find_modes(target: Target, rows: Tensor, known: Mixture, starts: int) -> tup
 
     waiting = matters.clone()
     waiting[:, -1] = False
-    picks, used = [], []
-    while len(picks) < MOST_MODES - 1 and waiting.any():
+    picks: list[Tensor] = []
+    used: list[Tensor] = []
+    while len(picks) < _MOST_MODES and waiting.any():
         pick = log_mass.masked_fill(~waiting, -math.inf).argmax(1, keepdim=True)
         picks.append(pick)
         used.append(waiting.any(1))
