@@ -1,5 +1,6 @@
 """A consistency model, distilled from a score model."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
@@ -13,8 +14,9 @@ from .score import Score, ScoreOptions
 from .solvers import midpoint
 
 MOST_STEPS = 4
-# The teacher's steps. One to four equal segments all end on them.
+# One to four equal segments all end on twelfths of the path.
 INTERVALS = 12
+TEACHER_STEPS = 3
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class Consistency(Estimator):
     """Crosses each of one to four segments of a score model's ODE in one network call.
 
     Phase 0 trains the teacher. Phase 1 trains f(x, a) = x - (a - b) F(x, a), the jump from the angle a to
-    the end b of its segment, to agree with its own jump from one teacher's step further on
+    the end b of its segment, to agree with its own jump from where the teacher takes x next
     (Song et al. 2023, "Consistency Models"; Heek et al. 2024, "Multistep Consistency Models").
     If training stops before phase 1, the teacher draws.
     """
@@ -74,20 +76,24 @@ class Consistency(Estimator):
             return self.teacher.loss(z, context, progress)
         if not self.training:
             return self._distance_to_teacher(context)
-        grid, shape = self.teacher.grid(INTERVALS, z), (*z.shape[:2], 1)
+        shape = (*z.shape[:2], 1)
         # Half of the draws train the default number of steps, and the rest are spread over all four.
         steps = torch.randint(1, 2 * MOST_STEPS + 1, shape, device=z.device)
         steps = steps.where(steps <= MOST_STEPS, self.steps)
-        index, length = torch.randint(INTERVALS, shape, device=z.device), INTERVALS // steps
-        start, further, end = grid[index], grid[index + 1], grid[(index // length + 1) * length]
+        # The teacher crosses one piece: a quarter of the path, or a third where there are three segments.
+        length = INTERVALS // steps
+        piece = torch.where(steps == 3, INTERVALS // 3, INTERVALS // 4)
+        index = torch.randint(INTERVALS, shape, device=z.device) // piece * piece
+        grid = self.teacher.grid(INTERVALS * TEACHER_STEPS, z)
+        path = [grid[index * TEACHER_STEPS + piece * step] for step in range(TEACHER_STEPS + 1)]
+        start, end = path[0], grid[(index // length + 1) * length * TEACHER_STEPS]
         alpha, sigma = self.teacher.mixture(start)
         x = alpha * z + sigma * torch.randn_like(z)
         condition = self.student.condition(context) + nn.functional.embedding(
             steps[..., 0] - 1, self.segments
         )
         with torch.no_grad():
-            stepped = midpoint(self.teacher.field(context), x, start, further)
-            goal = self._jump(stepped, further, end, condition)
+            goal = self._jump(self._teach(x, context, path), path[-1], end, condition)
         error = (self._jump(x, start, end, condition) - goal) / (start - end)
         return _pseudo_huber(error).mean(1)
 
@@ -108,17 +114,21 @@ class Consistency(Estimator):
     def _jump(self, x: Tensor, start: Tensor, end: Tensor, condition: Tensor) -> Tensor:
         return x - (start - end) * self.student(x, start, condition)
 
+    def _teach(self, x: Tensor, context: Tensor, times: Iterable[Tensor]) -> Tensor:
+        field = self.teacher.field(context)
+        for start, end in pairwise(times):
+            x = midpoint(field, x, start, end)
+        return x
+
     def _distance_to_teacher(self, context: Tensor) -> Tensor:
         """The training loss chases a moving goal, so validation compares whole draws with the teacher's."""
-        noise = goal = self.base_noise(context, 1)
-        field = self.teacher.field(context)
-        for start, end in pairwise(self.teacher.grid(INTERVALS, noise)):
-            goal = midpoint(field, goal, start, end)
+        noise = self.base_noise(context, 1)
+        goal = self._teach(noise, context, self.teacher.grid(INTERVALS, noise))
         return _pseudo_huber(self._solve(noise, context, self.steps) - goal)[:, 0]
 
 
 def _pseudo_huber(error: Tensor) -> Tensor:
-    """Nearly the error's length, so that a draw between two modes is pulled to one (Song and Dhariwal 2023)."""
+    """Nearly the error's length, which pulls a draw between two modes to one (Song and Dhariwal 2023)."""
     return (error.square().sum(-1) + 0.01**2).sqrt()
 
 

@@ -1,5 +1,6 @@
 """What score and flow-matching models share: draws and densities from a velocity field."""
 
+import warnings
 from abc import abstractmethod
 from collections.abc import Callable
 from functools import partial
@@ -8,12 +9,17 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from pyro_amortize.errors import PosteriorWarning
+
 from .base import Estimator, Recipe, check_count, in_chunks, standard_normal_log_prob
 from .network import ResidualNetwork
 from .solvers import Field, Step
 
 CPU_CHUNK = 1024
 NEWTON_ITERATIONS = 3
+NEWTON_TOLERANCE = 1e-2
+# The share of doubtful densities above which a call warns.
+MOST_DOUBTFUL = 0.005
 
 
 class ContinuousEstimator(Estimator):
@@ -21,6 +27,7 @@ class ContinuousEstimator(Estimator):
 
     The density is that of the solver's discrete map, through each step's full Jacobian, and not that of the
     exact ODE: importance weights stay right whatever the solver's error, while each step is one-to-one.
+    Steps so coarse that they fold space, or cannot be undone, give a `PosteriorWarning`.
     It costs about d more network calls for each call of a plain draw.
     """
 
@@ -76,37 +83,49 @@ class ContinuousEstimator(Estimator):
         return in_chunks(solve, self.base_noise(context, n), context, CPU_CHUNK)[0]
 
     def push(self, noise: Tensor, context: Tensor, steps: int | None = None) -> tuple[Tensor, Tensor]:
-        z, log_det = self._with_jacobians(self._push, noise, context, steps)
-        return z, log_det
+        return self._with_jacobians(self._push, noise, context, steps)
 
     def log_prob(self, z: Tensor, context: Tensor, steps: int | None = None) -> Tensor:
         noise, log_det = self._with_jacobians(self._pull, z, context, steps)
         return standard_normal_log_prob(noise) - log_det
 
     def _with_jacobians(
-        self, solve: Callable[..., tuple[Tensor, Tensor]], x: Tensor, context: Tensor, steps: int | None
-    ) -> tuple[Tensor, ...]:
+        self, solve: Callable[..., tuple[Tensor, ...]], x: Tensor, context: Tensor, steps: int | None
+    ) -> tuple[Tensor, Tensor]:
         grid = self.grid(steps, context)
-        return in_chunks(partial(solve, grid=grid), x, context, CPU_CHUNK)
-
-    def _push(self, x: Tensor, context: Tensor, grid: Tensor) -> tuple[Tensor, Tensor]:
-        field, log_det = self.field(context), x.new_zeros(x.shape[:2])
-        for start, end in pairwise(grid):
-            x, jacobian = self._step_with_jacobian(field, x, start, end)
-            log_det = log_det + torch.linalg.slogdet(jacobian).logabsdet
+        x, log_det, doubtful = in_chunks(partial(solve, grid=grid), x, context, CPU_CHUNK)
+        if (share := doubtful.float().mean()) > MOST_DOUBTFUL:
+            warnings.warn(
+                f"With {len(grid) - 1} steps the solver is too coarse to be inverted at {share:.1%} of the "
+                "points, so their densities are wrong. Use more solver steps.",
+                PosteriorWarning,
+                stacklevel=3,
+            )
         return x, log_det
 
-    def _pull(self, x: Tensor, context: Tensor, grid: Tensor) -> tuple[Tensor, Tensor]:
+    def _push(self, x: Tensor, context: Tensor, grid: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        field, log_det = self.field(context), x.new_zeros(x.shape[:2])
+        doubtful = torch.zeros_like(log_det, dtype=torch.bool)
+        for start, end in pairwise(grid):
+            x, jacobian = self._step_with_jacobian(field, x, start, end)
+            sign, log_volume = torch.linalg.slogdet(jacobian)
+            log_det, doubtful = log_det + log_volume, doubtful | (sign <= 0)
+        return x, log_det, doubtful
+
+    def _pull(self, x: Tensor, context: Tensor, grid: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Undo `_push`. A step run backwards is not its inverse, so Newton's method corrects it."""
         field, log_det = self.field(context), x.new_zeros(x.shape[:2])
+        doubtful = torch.zeros_like(log_det, dtype=torch.bool)
         for end, start in pairwise(grid.flip(0)):
             goal, x = x, self.ode_solver(field, x, end, start)
             for _ in range(NEWTON_ITERATIONS):
                 reached, jacobian = self._step_with_jacobian(field, x, start, end)
                 correction = torch.linalg.solve_ex(jacobian, (goal - reached)[..., None]).result[..., 0]
-                x = x + correction.clamp(-1, 1)
-            log_det = log_det + torch.linalg.slogdet(jacobian).logabsdet
-        return x, log_det
+                x = x + correction.clamp(-1 - x.abs(), 1 + x.abs())
+            unsettled = (correction.abs() > NEWTON_TOLERANCE * (1 + x.abs())).any(-1)
+            sign, log_volume = torch.linalg.slogdet(jacobian)
+            log_det, doubtful = log_det + log_volume, doubtful | unsettled | (sign <= 0)
+        return x, log_det, doubtful
 
     def _step_with_jacobian(
         self, field: Field, x: Tensor, start: Tensor, end: Tensor

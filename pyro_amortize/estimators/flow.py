@@ -41,15 +41,17 @@ class FlowOptions:
 
     def build(self, features: int, context: int, num_simulations: int | None) -> "Flow":
         # With unlimited simulations importance weights finish the job, so drawing speed counts most.
-        splines, affines, width = (2, 4, 32) if num_simulations is None else (4, 4, 64)
+        splines, affines, width, bins = (2, 2, 32, 6) if num_simulations is None else (4, 2, 48, 8)
+        # Enough pairs of layers for every two features to meet.
+        affines = max(affines, 2 * (features - 1).bit_length() - splines)
         return Flow(
             features,
             context,
             spline_layers=splines if self.spline_layers is None else self.spline_layers,
             affine_layers=affines if self.affine_layers is None else self.affine_layers,
             width=self.width or max(width, min(4 * features, 256)),
-            bins=self.bins or 8,
-            recipe=Recipe(learning_rate=4e-3, weight_decay=0.01),
+            bins=self.bins or bins,
+            recipe=Recipe(learning_rate=8e-3, weight_decay=0.01),
         )
 
 
@@ -72,6 +74,11 @@ class Coupling(nn.Module):
         self.first = nn.Linear(self.sizes[0], width, bias=False) if self.sizes[0] else None
         self.second = nn.Linear(width, width)
         self.last = nn.Linear(width, self.sizes[1] * (2 if bins is None else 3 * bins - 1))
+        # At torch's default scale the units are almost linear over the data, and bends are learned late.
+        with torch.no_grad():
+            self.second.weight *= 2
+            if self.first is not None:
+                self.first.weight *= 3
         nn.init.zeros_(self.last.weight)
         nn.init.zeros_(self.last.bias)
 

@@ -10,7 +10,7 @@ from .continuous import ContinuousEstimator
 from .network import ResidualNetwork, default_width
 from .solvers import ODE_SOLVERS
 
-RECIPE = Recipe(learning_rate=4e-3, weight_decay=0.01, average=0.99, effort=2.0, draws=2)
+RECIPE = Recipe(learning_rate=8e-3, weight_decay=0.01, average=0.99, effort=2.0, draws=3)
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class FlowMatchingOptions:
 class FlowMatching(ContinuousEstimator):
     """Learns E[noise - z | x] at x = (1 - s) z + s noise, where time is s.
 
-    See Lipman et al. 2023, "Flow Matching for Generative Modeling", and Wildberger et al. 2023 for posteriors.
+    See Lipman et al. 2023, "Flow Matching for Generative Modeling", and Wildberger et al. 2023.
     The network adds to the velocity that leaves N(0, I) as it is, (2 s - 1) x / var(x).
     """
 

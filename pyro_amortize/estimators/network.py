@@ -12,7 +12,7 @@ TIME_FREQUENCIES = 8
 
 
 def default_width(features: int, num_simulations: int | None) -> int:
-    least = 64 if num_simulations is None or num_simulations < 3_000 else 96
+    least = 128 if num_simulations is not None and num_simulations >= 50_000 else 64
     return max(least, min(4 * features, 512))
 
 
@@ -27,7 +27,7 @@ class ResidualNetwork(nn.Module):
         self.register_buffer("frequencies", math.pi * torch.arange(1, TIME_FREQUENCIES + 1) / 2)
         self.project = nn.Linear(context, width * blocks)
         self.clock = nn.Linear(2 * TIME_FREQUENCIES, width * blocks, bias=False)
-        self.first = nn.Linear(features, width)
+        self.first = nn.Linear(5 * features, width)
         self.inner = nn.ModuleList(nn.Linear(width, width, bias=False) for _ in range(blocks))
         self.outer = nn.ModuleList(nn.Linear(width, width) for _ in range(blocks))
         self.last = nn.Linear(width, features)
@@ -43,7 +43,10 @@ class ResidualNetwork(nn.Module):
         # The root spreads out the small times, where the field changes fastest.
         phases = time.sqrt() * self.frequencies
         shifts = condition + self.clock(torch.cat([phases.sin(), phases.cos()], -1))
-        hidden = self.first(x.clamp(-INPUT_LIMIT, INPUT_LIMIT))
+        x = x.clamp(-INPUT_LIMIT, INPUT_LIMIT)
+        # Waves of the input let fine structure be learned early (Tancik et al. 2020).
+        waves = torch.cat([2 * x, 4 * x], -1)
+        hidden = self.first(torch.cat([x, waves.sin(), waves.cos()], -1))
         for inner, outer, shift in zip(self.inner, self.outer, shifts.split(self.width, -1), strict=True):
             hidden = hidden + outer(F.silu(inner(hidden) + shift))
         return self.last(hidden)

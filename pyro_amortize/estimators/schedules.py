@@ -22,7 +22,7 @@ Target = Callable[[Tensor], Tensor]
 
 
 def cosine(t: Tensor) -> Tensor:
-    """Variance preserving, alpha = cos(pi s / 2) (Nichol and Dhariwal 2021), at s = t² to favour fine detail."""
+    """Variance preserving: alpha = cos(pi s / 2) (Nichol and Dhariwal 2021), at s = t²."""
     least, most = math.atan(LEAST_NOISE), math.atan(MOST_NOISE)
     return least + (most - least) * t.square()
 

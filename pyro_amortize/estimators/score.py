@@ -11,7 +11,7 @@ from .network import ResidualNetwork, default_width
 from .schedules import SCHEDULES, TARGETS
 from .solvers import ODE_SOLVERS, midpoint, reverse_sde
 
-RECIPE = Recipe(learning_rate=4e-3, weight_decay=0.01, average=0.99, effort=2.0, draws=2)
+RECIPE = Recipe(learning_rate=8e-3, weight_decay=0.01, average=0.99, effort=2.0, draws=3)
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Score(ContinuousEstimator):
             network,
             sampler=reverse_sde if stochastic else ode_solver,
             ode_solver=ode_solver,
-            steps=options.steps or 24,
+            steps=options.steps or 32,
             recipe=RECIPE,
         )
         self.schedule, self.target = SCHEDULES[options.schedule], TARGETS[options.target]
