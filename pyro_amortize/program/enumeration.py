@@ -1,0 +1,77 @@
+"""Summing out discrete latents with Pyro's variable elimination, and drawing them given the rest."""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from pyro import poutine
+from pyro.infer import infer_discrete
+from pyro.infer.mcmc.util import TraceEinsumEvaluator
+from pyro.poutine.util import prune_subsample_sites
+from pyro.util import check_site_shape
+from torch import Tensor
+
+from pyro_amortize.program.execution import Instance, Kind, Run, Values, Visit, Visits, log_probs, values_of
+
+
+class Enumerating(Run):
+    """Leaves the summed sites to an outer handler of Pyro's."""
+
+    def observe(self, name: str, visit: Visit) -> Tensor:
+        visit.value = super().observe(name, visit)
+        return visit.filled()
+
+    def choose(self, name: str, visit: Visit, msg: Any) -> Tensor | None:
+        if visit.kind is not Kind.SUMMED:
+            msg["mask"] = False if visit.kind is Kind.IMPUTED else None
+            return super().choose(name, visit, msg)
+        msg["infer"] = {**msg["infer"], "enumerate": "parallel", "expand": False}
+        return None
+
+
+def _enumerate(instance: Instance, given: Values, free: Collection[str], nesting: int) -> tuple[Any, Visits]:
+    handler = Enumerating(instance, given, free)
+    with poutine.trace() as tracer, poutine.enum(first_available_dim=-nesting - 1):
+        visits = instance.run_with(handler)
+    trace = prune_subsample_sites(tracer.trace)
+    for name in values_of(visits, Kind.DETERMINISTIC):
+        trace.remove_node(name)
+    return trace, visits
+
+
+def sum_out(instance: Instance, given: Values, free: Collection[str], nesting: int) -> tuple[Tensor, Visits]:
+    """The log joint of the other latents and the data."""
+    trace, visits = _enumerate(instance, given, free, nesting)
+    return TraceEinsumEvaluator(trace, True, nesting).log_prob(trace), visits
+
+
+def draw_summed(instance: Instance, given: Values, nesting: int) -> Values:
+    """An exact draw of the summed sites, given the other latents and the data."""
+
+    def model() -> Visits:
+        return instance.run_with(Enumerating(instance, given))
+
+    visits = infer_discrete(model, first_available_dim=-nesting - 1, temperature=1)()
+    return values_of(visits, Kind.SUMMED)
+
+
+def can_enumerate(instance: Instance, point: Values, nesting: int) -> bool:
+    """Whether the enumerated densities, read at one setting of the summed sites, are the plain model's."""
+    trace, visits = _enumerate(instance, point, (), nesting)
+    trace.compute_log_prob()
+    for site in trace.nodes.values():
+        if site["type"] == "sample":
+            check_site_shape(site, nesting)
+    summed = values_of(visits, Kind.SUMMED)
+    for end in (0, -1):
+        setting = {}
+        for name in summed:
+            choices = visits[name].base.enumerate_support(expand=False)
+            setting[name] = choices[end].reshape(visits[name].base.event_shape).expand(point[name].shape)
+        plain = log_probs(instance.run({**point, **setting}))
+        for name, expected in plain.items():
+            table = trace.nodes[name]["log_prob"]
+            found = table[(end,) * max(table.dim() - nesting, 0)]
+            if not torch.allclose(found.sum(), expected.sum().to(found.dtype), rtol=1e-4, atol=1e-4):
+                return False
+    return True

@@ -1,0 +1,259 @@
+"""One run of the model on one data set, with chosen values at its sites."""
+
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+import pyro
+import pyro.distributions as dist
+import pyro.ops.special
+import torch
+from pyro import poutine
+from pyro.poutine.messenger import Messenger
+from pyro.poutine.subsample_messenger import SubsampleMessenger
+from pyro.poutine.util import site_is_subsample
+from torch import Tensor
+from torch.distributions.constraints import Constraint
+
+from pyro_amortize.errors import UnsupportedModelError
+from pyro_amortize.program import supports
+from pyro_amortize.program.calls import Call, signature_of
+from pyro_amortize.program.structure import Structure
+
+Values = dict[str, Tensor]
+
+
+class Kind(StrEnum):
+    LATENT = "latent"
+    SUMMED = "discrete latent, summed out"
+    IMPUTED = "missing values"
+    OBSERVED = "observed"
+    FACTOR = "factor"
+    DETERMINISTIC = "deterministic"
+
+
+UNKNOWN = (Kind.LATENT, Kind.SUMMED, Kind.IMPUTED)
+
+
+@dataclass
+class Visit:
+    """A site as one run met it. `base` is its distribution without `to_event` and masks."""
+
+    kind: Kind
+    base: Any
+    mask: Any  # None, False, or a tensor over the batch dimensions of `base`
+    scale: Any
+    event_dim: int
+    frames: tuple[Any, ...]
+    value: Tensor = field(init=False)
+    argument: Tensor | None = None  # the observed value as the model passed it
+    log_jacobian: Tensor = field(init=False)  # only of a value that was given in free coordinates
+
+    @property
+    def support(self) -> Constraint:
+        return supports.support_of(self.base)
+
+    def spread_mask(self) -> Tensor:
+        """The mask in the value's shape."""
+        return self.mask.reshape(self.mask.shape + (1,) * len(self.base.event_shape)).expand(self.value.shape)
+
+    def filled(self) -> Tensor:
+        """The value with something harmless under the mask, where a NaN would spoil gradients."""
+        if self.kind is not Kind.OBSERVED or not isinstance(self.mask, Tensor):
+            return self.value
+        if self.support.is_discrete:
+            return torch.where(self.spread_mask(), self.value, 0)
+        zeros = torch.zeros(supports.free_shape(self.support, self.value.shape), device=self.value.device)
+        return torch.where(
+            self.spread_mask(), self.value, supports.constrain(self.support, zeros)[0].detach()
+        )
+
+    def log_prob(self) -> Tensor:
+        """Pointwise. A latent's masked entries keep their prior, which integrates to one."""
+        if self.mask is False:
+            return torch.zeros((), device=self.value.device)
+        value = self.filled()
+        log_prob = self.base.log_prob(value)
+        if self.kind is Kind.OBSERVED and supports.has_tensor_bounds(self.support):
+            log_prob = torch.where(self.support.check(value), log_prob, -math.inf)
+        if self.mask is not None and self.kind not in UNKNOWN:
+            log_prob = torch.where(self.mask, log_prob, 0)
+        return log_prob if isinstance(self.scale, float) and self.scale == 1 else log_prob * self.scale
+
+
+Visits = dict[str, Visit]
+
+
+def log_probs(visits: Visits) -> Values:
+    """The pointwise terms of the log joint."""
+    silent = (Kind.DETERMINISTIC, Kind.IMPUTED)
+    return {name: visit.log_prob() for name, visit in visits.items() if visit.kind not in silent}
+
+
+def values_of(visits: Visits, *kinds: Kind) -> Values:
+    return {name: visit.value for name, visit in visits.items() if visit.kind in kinds}
+
+
+class Model:
+    """The user's model, with the state that its runs must not share with the caller."""
+
+    def __init__(self, function: Callable[..., Any], device: torch.device) -> None:
+        self.function = function
+        self.signature = signature_of(function)
+        self.device = device
+        self._own_params: dict[str, dict[str, Any]] = {"params": {}, "constraints": {}}
+
+    @contextmanager
+    def isolated(self) -> Iterator[None]:
+        """Hide runs from outer handlers, skip validation, and keep new parameters out of the param store."""
+        store = pyro.get_param_store()
+        theirs = store.get_state()
+        merged: Any = {part: {**own, **theirs[part]} for part, own in self._own_params.items()}  # type: ignore[literal-required]
+        with ExitStack() as stack:
+            stack.callback(dist.torch.Normal.set_default_validate_args, dist.torch.Normal._validate_args)
+            stack.enter_context(pyro.validation_enabled(False))
+            stack.enter_context(poutine.block())
+            stack.enter_context(_patched(SubsampleMessenger, "_subsample", staticmethod(_whole_plate)))
+            stack.enter_context(_patched(pyro.ops.special, "_SafeLog", _SafeLog))
+            stack.enter_context(store.scope(merged))
+            if self.device.type != "cpu":
+                stack.enter_context(self.device)
+            yield
+            self._own_params = dict(store.get_state())  # type: ignore[arg-type]
+
+
+@contextmanager
+def _patched(owner: Any, name: str, replacement: Any) -> Iterator[None]:
+    original = vars(owner)[name]
+    setattr(owner, name, replacement)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
+_subsample = SubsampleMessenger._subsample
+
+
+def _whole_plate(name: str, size: Any, subsample_size: Any, subsample: Any, *rest: Any) -> Any:
+    # The posterior is that of all the data. A handler cannot say so: a plate checks its own subsample size.
+    return _subsample(name, size, None if subsample is None else subsample_size, subsample, *rest)
+
+
+class _SafeLog:
+    """Pyro's own, which its HMMs and enumeration use, is an autograd function that vmap refuses."""
+
+    @staticmethod
+    def apply(x: Tensor) -> Tensor:
+        return torch.where(x == 0, -math.inf, x.clamp_min(torch.finfo(x.dtype).tiny).log())
+
+
+def draw_plainly(distribution: Any) -> Tensor:
+    return distribution.sample()
+
+
+@dataclass
+class Instance:
+    """The model on one data set: a call, with some leaves and observed values replaced."""
+
+    model: Model
+    structure: Structure
+    call: Call
+    leaves: Mapping[str, Any] = field(default_factory=dict)
+    observed: Mapping[str, Tensor] = field(default_factory=dict)
+    draw: Callable[[Any], Tensor] = draw_plainly
+    zero: Tensor | None = None  # under vmap, a batched zero
+    plate: tuple[int, int] | None = None  # the size and dimension of an outer plate
+
+    def run(self, given: Mapping[str, Tensor], free: Collection[str] = ()) -> Visits:
+        """Run with the `given` latents, of which those in `free` are in free coordinates; draw the rest."""
+        return self.run_with(Run(self, given, free))
+
+    def run_with(self, handler: "Run") -> Visits:
+        with handler, ExitStack() as stack:
+            if self.plate:
+                stack.enter_context(pyro.plate("_batch", self.plate[0], dim=self.plate[1]))
+            self.call.invoke(self.model.function, self.leaves)
+        return handler.visits
+
+
+class Run(Messenger):
+    """Classifies each site, gives it its value, and records it."""
+
+    def __init__(self, instance: Instance, given: Mapping[str, Tensor], free: Collection[str] = ()) -> None:
+        super().__init__()
+        self.instance = instance
+        self.given = given
+        self.free = free
+        self.visits: Visits = {}
+
+    def _pyro_sample(self, msg: Any) -> None:
+        if site_is_subsample(msg):
+            return
+        name = msg["name"]
+        if name in self.visits:
+            raise UnsupportedModelError(f"The site '{name}' is sampled twice. Give each site its own name.")
+        base, mask = _unwrap(msg["fn"], msg["mask"])
+        kind = _classify(msg, base, mask, self.instance.structure)
+        if name in self.instance.structure.declared and mask is False:
+            mask = None
+        event_dim = len(getattr(msg["fn"], "event_shape", ()))
+        visit = self.visits[name] = Visit(kind, base, mask, msg["scale"], event_dim, msg["cond_indep_stack"])
+        if kind is Kind.OBSERVED:
+            visit.argument = None if msg["value"] is None else torch.as_tensor(msg["value"])
+            msg["is_observed"] = True
+            msg["value"] = self.observe(name, visit)
+        elif kind in UNKNOWN:
+            msg["value"] = self.choose(name, visit, msg)
+
+    def _pyro_post_sample(self, msg: Any) -> None:
+        if not site_is_subsample(msg):
+            self.visits[msg["name"]].value = torch.as_tensor(msg["value"])
+
+    def observe(self, name: str, visit: Visit) -> Tensor:
+        value = self.instance.observed.get(name, visit.argument)
+        return self.instance.draw(visit.base) if value is None else value
+
+    def choose(self, name: str, visit: Visit, msg: Any) -> Tensor | None:
+        if name not in self.given:
+            return self.instance.draw(visit.base)
+        if name not in self.free:
+            return self.given[name]
+        value, visit.log_jacobian = supports.constrain(visit.support, self.given[name])
+        return value.long() if isinstance(visit.base, torch.distributions.Categorical) else value
+
+
+def _unwrap(distribution: Any, mask: Any) -> tuple[Any, Any]:
+    mask = None if mask is True else mask
+    while True:
+        if isinstance(distribution, torch.distributions.Independent):
+            if isinstance(mask, Tensor):
+                mask = mask.reshape(mask.shape + (1,) * distribution.reinterpreted_batch_ndims)
+        elif isinstance(distribution, dist.MaskedDistribution):
+            inner = distribution._mask
+            if mask is False or inner is False:
+                mask = False
+            elif inner is not True:
+                mask = inner if mask is None else mask & inner
+        else:
+            return distribution, mask
+        distribution = distribution.base_dist
+
+
+def _classify(msg: Any, base: Any, mask: Any, structure: Structure) -> Kind:
+    if msg["name"] in structure.declared:
+        return Kind.OBSERVED
+    if isinstance(base, dist.Unit):
+        return Kind.FACTOR
+    if msg["is_observed"]:
+        return Kind.DETERMINISTIC if mask is False else Kind.OBSERVED
+    if msg["value"] is not None or isinstance(base, dist.Delta):
+        return Kind.DETERMINISTIC
+    if msg["name"] in structure.imputed:
+        return Kind.IMPUTED
+    if structure.sums_discrete and getattr(base, "has_enumerate_support", False):
+        return Kind.SUMMED
+    return Kind.LATENT

@@ -1,0 +1,93 @@
+"""One simulation: the model run forward, with its observed sites drawn."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from pyro_amortize.program import supports
+from pyro_amortize.program.batching import Outputs
+from pyro_amortize.program.execution import UNKNOWN, Instance, Kind, Run, Values, Visit, Visits, values_of
+from pyro_amortize.program.layout import Layout
+
+
+class Forward(Run):
+    """Draws the observed sites. Those in `written` also go into the argument that the model reads them from.
+
+    With `row`, only that row is written, so that a vectorised autoregression advances by one step.
+    """
+
+    def __init__(
+        self,
+        instance: Instance,
+        given: Mapping[str, Tensor],
+        free: Collection[str] = (),
+        written: Collection[str] = (),
+        row: int | None = None,
+    ) -> None:
+        super().__init__(instance, given, free)
+        self.written = written
+        self.row = row
+
+    def observe(self, name: str, visit: Visit) -> Tensor:
+        base, example = visit.base, self.instance.observed.get(name, visit.argument)
+        if example is not None and hasattr(base, "expand"):
+            rows = example.shape[: example.dim() - len(base.event_shape)]
+            shape = torch.broadcast_shapes(rows, base.batch_shape)
+            base = base if shape == base.batch_shape else base.expand(shape)
+        value = self.given[name] if name in self.given else torch.as_tensor(self.instance.draw(base))
+        if name in self.written:
+            assert visit.argument is not None
+            index = ... if self.row is None else slice(self.row, self.row + 1)
+            visit.argument[index].copy_(value[index])
+        return value
+
+
+def simulate(instance: Instance, given: Values, layout: Layout, free: Collection[str] = ()) -> Outputs:
+    """Outputs are keyed by (what, name), where `what` is value, free, mask, leaf, log_prob or valid."""
+    structure = instance.structure
+    zero = 0 if instance.zero is None else instance.zero
+    originals = {name: instance.leaves.get(name, instance.call.arrays[name]) for name in structure.carried}
+    carried = {name: (leaf + zero).to(leaf.dtype) for name, leaf in originals.items()}
+    instance = replace(instance, leaves={**instance.leaves, **carried})
+    written = [name for name, site in layout.sites.items() if site.holder in carried]
+
+    if structure.stepwise:
+        visits, log_probs = _row_by_row(instance, given, free, layout, written)
+    else:
+        visits, log_probs = instance.run_with(Forward(instance, given, free, written)), {}
+
+    outputs: Outputs = {("leaf", name): leaf for name, leaf in carried.items()}
+    for name, visit in visits.items():
+        if visit.kind is Kind.FACTOR:
+            continue
+        outputs["value", name] = visit.value
+        if layout.sites[name].masked:
+            outputs["mask", name] = visit.spread_mask()
+        if name in structure.moving:
+            outputs["free", name] = supports.unconstrain(visit.support, visit.value, layout.dtype)
+        if visit.kind is not Kind.DETERMINISTIC:
+            outputs["valid", name] = visit.support.check(visit.filled())
+            if not structure.no_density:
+                outputs["log_prob", name] = log_probs[name] if name in log_probs else visit.log_prob()
+    return outputs
+
+
+def _row_by_row(
+    instance: Instance, given: Values, free: Collection[str], layout: Layout, written: list[str]
+) -> tuple[Visits, Values]:
+    """The final visits, and the density of each written row as it was when that row was drawn."""
+    first = instance.run_with(Forward(instance, given, free))
+    latents = values_of(first, *UNKNOWN)
+    given = {**given, **latents}
+    rows: dict[str, list[Tensor]] = {name: [] for name in written}
+    for row in range(max(layout.sites[name].shape[0] for name in written)):
+        visits = instance.run_with(Forward(instance, given, (), written, row))
+        for name in written:
+            rows[name].append(visits[name].log_prob()[row : row + 1])
+    for name in written:
+        visits[name].value = visits[name].argument  # type: ignore[assignment]
+    # The latents' densities are those under which they were drawn.
+    visits.update({name: first[name] for name in latents})
+    return visits, {name: torch.cat(terms) for name, terms in rows.items()}

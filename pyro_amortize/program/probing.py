@@ -1,0 +1,160 @@
+"""Experiments on the plain model: change one thing, hold the rest, and see what moves."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+
+from pyro_amortize.errors import DataError, UnsupportedModelError
+from pyro_amortize.program.batching import require_same_sites
+from pyro_amortize.program.execution import UNKNOWN, Instance, Kind, Values, Visit, Visits, values_of
+from pyro_amortize.program.layout import Survey
+from pyro_amortize.randomness import seeded
+
+NUM_SURVEYS = 12
+NUM_POINTS = 3
+
+
+@dataclass
+class Response:
+    """What one run gave, for comparison with another."""
+
+    terms: Values
+    observed: Values
+    masks: Values
+    visits: Visits
+
+    @property
+    def total(self) -> float:
+        return sum(float(term.double().sum()) for term in self.terms.values())
+
+    @property
+    def tolerance(self) -> float:
+        """The rounding error that `total` may carry."""
+        return 1e-6 + 2e-6 * sum(float(term.double().abs().sum()) for term in self.terms.values())
+
+
+class Probe:
+    """The model on the example, with a few values of the latents at which its density is moderate."""
+
+    def __init__(self, instance: Instance) -> None:
+        self.instance = instance
+        self.unsampled: set[str] = set()
+        surveys, failure = [], None
+        for attempt in range(NUM_SURVEYS):
+            survey = Survey(instance, from_prior=attempt % 3 != 2)
+            try:
+                with warnings.catch_warnings(action="default" if attempt == 0 else "ignore"):
+                    surveys.append(instance.run_with(survey))
+            except (DataError, UnsupportedModelError):
+                raise
+            except Exception as error:  # a simulator may fail on part of its prior
+                failure = failure or error
+            self.unsampled.update(survey.unsampled)
+        if not surveys:
+            raise failure  # type: ignore[misc]
+        shapes = [{name: visit.value.shape for name, visit in visits.items()} for visits in surveys]
+        for other in shapes[1:]:
+            require_same_sites(shapes[0], other)
+        self.surveys = surveys
+        self.visits = surveys[0]
+
+    def choose_points(self) -> None:
+        ranked = sorted(self.surveys, key=_implausibility)[:NUM_POINTS]
+        self.visits = ranked[0]
+        self.points = [values_of(visits, *UNKNOWN) for visits in ranked]
+        self.observed = values_of(self.visits, Kind.OBSERVED)
+
+    def respond(
+        self, point: Values, leaves: Mapping[str, Any] | None = None, observed: Values | None = None
+    ) -> Response:
+        """Run with these latents. `observed` replaces the data; without it they come from the arguments."""
+        absent = {name: value for name, value in self.observed.items() if self.visits[name].argument is None}
+        instance = replace(self.instance, leaves=leaves or {}, observed={**absent, **(observed or {})})
+        with seeded(0):
+            visits = instance.run(point)
+            scored = (Kind.LATENT, Kind.SUMMED, Kind.OBSERVED, Kind.FACTOR)
+            terms = {name: _term(visit) for name, visit in visits.items() if visit.kind in scored}
+        masks = {name: visit.mask for name, visit in visits.items() if isinstance(visit.mask, Tensor)}
+        return Response(terms, values_of(visits, Kind.OBSERVED), masks, visits)
+
+    def attempt(
+        self, point: Values, leaves: Mapping[str, Any] | None = None, observed: Values | None = None
+    ) -> Response | None:
+        """As `respond`, or `None` if the change breaks the model."""
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                return self.respond(point, leaves, observed)
+        except Exception:
+            return None
+
+
+def moved(before: Values, after: Values) -> set[str]:
+    """The names whose tensors differ."""
+    return {
+        name
+        for name in {*before, *after}
+        if name not in before
+        or name not in after
+        or before[name].shape != after[name].shape
+        or not bool(((before[name] == after[name]) | (before[name].isnan() & after[name].isnan())).all())
+    }
+
+
+def is_whole(array: Tensor) -> bool:
+    return not array.is_floating_point() or bool((array.nan_to_num() % 1 == 0).all())
+
+
+def nudges(leaf: Any) -> list[Any]:
+    """Other values that a leaf could plausibly have."""
+    if not isinstance(leaf, Tensor):
+        return [not leaf] if isinstance(leaf, bool) else [leaf + 1]
+    if leaf.dtype == torch.bool:
+        return [~leaf]
+    if is_whole(leaf):
+        top = leaf.nan_to_num().max().clamp_min(1)
+        return [(leaf + 1) % (top + 1), leaf + 1]
+    return [leaf * (0.7 + 0.2 * torch.rand_like(leaf)), leaf.flatten().roll(1).reshape(leaf.shape)]
+
+
+def has_log_prob(visit: Visit) -> bool:
+    if isinstance(visit.base, dist.Delta):
+        return False
+    try:
+        return isinstance(visit.log_prob(), Tensor)
+    except (NotImplementedError, AttributeError):
+        return False
+
+
+def _implausibility(visits: Visits) -> float:
+    counted = [visit for visit in visits.values() if visit.kind is not Kind.DETERMINISTIC]
+    terms = [_term(visit).double().abs().sum().nan_to_num(1e300, 1e300) for visit in counted]
+    return float(sum(terms))
+
+
+def _term(visit: Visit) -> Tensor:
+    """The log density or, where there is none, a stand-in that has the same dependencies and symmetries."""
+    if has_log_prob(visit):
+        return visit.log_prob()
+    base = visit.base
+    while isinstance(base, dist.torch_distribution.ExpandedDistribution):
+        base = base.base_dist
+    parameters = [value for value in vars(base).values() if isinstance(value, Tensor)]
+    batch_shape, event_dim = getattr(base, "batch_shape", ()), len(getattr(base, "event_shape", ()))
+    if not parameters:
+        return (visit.value + visit.base.sample()).cos()
+    total = _fold(visit.value, visit.value.dim() - event_dim)
+    for parameter in parameters:
+        is_batched = parameter.shape[: len(batch_shape)] == batch_shape
+        total = total + _fold(parameter, len(batch_shape) if is_batched else 0)
+    return total.cos()
+
+
+def _fold(tensor: Tensor, kept_dims: int) -> Tensor:
+    """Sum over the later dimensions, in a way that depends on their order."""
+    flat = tensor.double().reshape(*tensor.shape[:kept_dims], -1)
+    return flat @ torch.arange(1, flat.shape[-1] + 1, dtype=torch.float64).sqrt()

@@ -1,0 +1,311 @@
+"""A model read into a form that can be evaluated and simulated in batches."""
+
+import math
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyro_amortize.arguments import Arguments
+from pyro_amortize.errors import UnsupportedModelError
+from pyro_amortize.program import enumeration, forward, roles, supports, verification
+from pyro_amortize.program.batching import AllRunsFailedError, Batching, Outputs
+from pyro_amortize.program.calls import Call
+from pyro_amortize.program.execution import UNKNOWN, Instance, Kind, Model, Values, log_probs, values_of
+from pyro_amortize.program.layout import Datasets, Layout, Survey, take
+from pyro_amortize.program.probing import Probe, moved
+from pyro_amortize.program.structure import Structure
+from pyro_amortize.program.symmetry import Symmetries
+from pyro_amortize.randomness import seeded
+
+MOST_LATENTS = 1_000_000
+
+
+class Program:
+    """The model, its structure, and its batched density.
+
+    Latents travel either as values by site, of shape (data sets, draws, *site), or as vectors `z` of free
+    coordinates, of shape (data sets, draws, size). A given `structure` is trusted and not searched for.
+    """
+
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        example: Arguments,
+        observed: Sequence[str] = (),
+        structure: Structure | None = None,
+        device: torch.device | None = None,
+        for_inference: bool = True,
+    ) -> None:
+        self.model = Model(model, device or torch.device("cpu"))
+        self.structure = structure or Structure(declared=list(observed))
+        # A copy, since the experiments must tell arguments apart by their memory and may write into them.
+        call = self.bind(example)
+        call = call.replace(
+            {name: array.clone() for name, array in call.arrays.items() if name not in call.foreign}
+        )
+        with seeded(0), torch.no_grad(), self.model.isolated():
+            self.probe = probe = Probe(Instance(self.model, self.structure, call))
+            if for_inference:
+                roles.require_latents_and_data(probe)
+            probe.choose_points()
+            if structure is None:
+                self._find_structure()
+            layout = Layout(probe.visits, call, self.structure)
+        self.has_data = all(probe.visits[name].argument is not None for name in probe.observed)
+        masks = {
+            name: probe.visits[name].spread_mask() for name in self.structure.masked if name in probe.visits
+        }
+        self.example = Datasets(call, layout, 1, {}, take(probe.observed, None), take(masks, None))
+        self._loop = Batching(self.model, self.structure, "loop")
+
+    def _find_structure(self) -> None:
+        probe, structure = self.probe, self.structure
+        roles.find_density(probe)
+        roles.find_latents(probe)
+        layout = Layout(probe.visits, probe.instance.call, structure)
+        if layout.size > MOST_LATENTS:
+            raise UnsupportedModelError(
+                f"The model has {layout.size:,} latent values; the limit is {MOST_LATENTS:,}."
+            )
+        roles.find_simulator(probe, layout, roles.find_arguments(probe, layout))
+        obstacle = structure.no_simulator or structure.no_prior_draws
+        if structure.no_density and obstacle:
+            raise UnsupportedModelError(
+                f"The model can be neither simulated ({obstacle}) nor evaluated ({structure.no_density}). "
+                "Change it so that one of the two is possible."
+            )
+        Symmetries(probe, layout).find()
+        counts = {name for axis in structure.axes for name in axis.counts}
+        structure.covariates = [name for name in structure.covariates if name not in counts]
+        structure.declared = list(probe.observed)  # later calls may leave their data out
+
+    def bind(self, arguments: Arguments) -> Call:
+        call, device = Call.bind(self.model.signature, arguments), self.model.device
+        away = {
+            name: a.to(device)
+            for name, a in call.arrays.items()
+            if a.device != device and name not in call.foreign
+        }
+        return call.replace(away) if away else call
+
+    def survey(self, call: Call) -> Datasets:
+        """One plain run, which gives the call's layout and data."""
+        instance = Instance(self.model, self.structure, call)
+        with seeded(0), torch.no_grad(), self.model.isolated():
+            try:  # at values that the model is known to take
+                visits = instance.run(
+                    {n: v for n, v in self.probe.points[0].items() if n in self._fixed_sites}
+                )
+            except (NotImplementedError, RuntimeError):
+                visits = instance.run_with(Survey(instance))
+        layout = Layout(visits, call, self.structure)
+        given = {
+            name: v.value for name, v in visits.items() if v.kind is Kind.OBSERVED and v.argument is not None
+        }
+        masks = {
+            name: visits[name].spread_mask()
+            for name in self.structure.masked
+            if name in given and layout.sites[name].masked
+        }
+        return Datasets(call, layout, 1, {}, take(given, None), take(masks, None))
+
+    @cached_property
+    def _fixed_sites(self) -> set[str]:
+        on_axes = {name for axis in self.structure.axes for name in axis.sites}
+        return {name for name in self.structure.latent if name not in on_axes}
+
+    @cached_property
+    def evaluation(self) -> Batching:
+        """How the model is batched when its latents are given."""
+
+        def task(instance: Instance, given: Values) -> Outputs:
+            if self.structure.no_density:
+                return values_of(instance.run(given), Kind.OBSERVED, Kind.DETERMINISTIC)
+            return self._terms(instance, given, (), self.example.layout)
+
+        return self._fastest(partial(verification.evaluation_agrees, task, self.probe))
+
+    @cached_property
+    def simulation(self) -> Batching:
+        """How the model is batched when it draws."""
+        task = partial(forward.simulate, layout=self.example.layout)
+        if self.structure.no_simulator:
+            task = partial(_draw_latents)
+        return self._fastest(partial(verification.simulation_agrees, task, self.probe))
+
+    def _fastest(self, agrees: Callable[[Batching, Datasets], bool]) -> Batching:
+        structure = self.structure
+        plate = not (structure.no_density or structure.sums_discrete or structure.carried)
+        with seeded(0), torch.no_grad(), self.model.isolated():
+            return verification.fastest(self._loop, self.example, agrees, plate)
+
+    @cached_property
+    def is_differentiable(self) -> bool:
+        """Whether autograd gives the log joint's slope: `.item()` and NumPy cut it without a sound."""
+        layout = self.example.layout
+        if self.structure.no_density or any(site.support.is_discrete for site in layout.latent.values()):
+            return False
+        if self.evaluation.method != "loop" and not self.evaluation.writable:
+            return True
+        with seeded(0), torch.enable_grad():
+            z = self.unconstrain(self.example, take(self.probe.points[0], (None, None))).requires_grad_()
+            step = 1e-2 * torch.randn_like(z)
+            try:
+                (gradient,) = torch.autograd.grad(self.log_joint(self.example, z).sum(), z)
+            except RuntimeError:
+                return False
+            rise = (self.log_joint(self.example, z + step) - self.log_joint(self.example, z - step)).sum() / 2
+        return bool(torch.isclose((gradient * step).sum(), rise.detach().to(z.dtype), rtol=0.02, atol=1e-4))
+
+    def _terms(self, instance: Instance, given: Values, free: Collection[str], layout: Layout) -> Outputs:
+        if self.structure.sums_discrete:
+            total, visits = enumeration.sum_out(instance, given, free, layout.nesting)
+            terms: Outputs = {"": total}
+        else:
+            visits = instance.run(given, free)
+            terms = dict(log_probs(visits))
+        return terms | {("jacobian", name): visits[name].log_jacobian for name in free}
+
+    def _given(self, data: Datasets, z: Tensor) -> tuple[Values, Values]:
+        """Values by site, those with moving supports still free; and the others' log-Jacobians."""
+        given, log_jacobians = data.layout.unpack(z), {}
+        for name, site in data.layout.latent.items():
+            if name not in self.structure.moving:
+                value, terms = supports.constrain(site.support, given[name])
+                given[name], log_jacobians[name] = value.to(site.dtype), sum_by_draw(terms)
+        return given, log_jacobians
+
+    def log_joint(self, data: Datasets, z: Tensor) -> Tensor:
+        """log p(z, data) in free coordinates, with minus infinity wherever the model fails."""
+        given, log_jacobians = self._given(data, z)
+        given |= _placeholders(data, z)
+        task = partial(self._terms, free=self.structure.moving, layout=data.layout)
+        try:
+            total = self.evaluation.map(task, data, given, z.shape[1], _total)[""]
+        except AllRunsFailedError:
+            total = z.sum(-1) * math.nan
+        total = sum(log_jacobians.values(), total)
+        return torch.where(total.isfinite(), total, -math.inf)
+
+    def constrain(self, data: Datasets, z: Tensor) -> tuple[Values, Values]:
+        """The values of the latent sites, and each one's log-Jacobian."""
+        given, log_jacobians = self._given(data, z)
+        if moving := self.structure.moving:
+
+            def task(instance: Instance, given: Values) -> Outputs:
+                visits = instance.run(given, moving)
+                return {n: visits[n].value for n in moving} | {
+                    ("", n): visits[n].log_jacobian for n in moving
+                }
+
+            outputs = self.drawing(data).map(task, data, given, z.shape[1])
+            given |= {name: outputs[name] for name in moving}
+            log_jacobians |= {name: sum_by_draw(outputs["", name]) for name in moving}
+        return given, log_jacobians
+
+    def unconstrain(self, data: Datasets, values: Values) -> Tensor:
+        layout, moving = data.layout, self.structure.moving
+        fixed = {name: site for name, site in layout.latent.items() if name not in moving}
+        free = {
+            name: supports.unconstrain(site.support, values[name], layout.dtype)
+            for name, site in fixed.items()
+        }
+        if moving:
+
+            def task(instance: Instance, given: Values) -> Outputs:
+                visits = instance.run(given)
+                return {
+                    n: supports.unconstrain(visits[n].support, visits[n].value, layout.dtype) for n in moving
+                }
+
+            free |= self.drawing(data).map(task, data, values, values[moving[0]].shape[1])
+        return layout.pack(free)
+
+    def drawing(self, data: Datasets) -> Batching:
+        """How to batch a run that has the latents given, but draws any summed or imputed sites."""
+        return self.simulation if data.layout.of_kind(Kind.SUMMED, Kind.IMPUTED) else self.evaluation
+
+    def complete(self, data: Datasets, z: Tensor) -> Values:
+        """Every unknown site: those that `z` leaves out are drawn exactly, given it and the data."""
+        values, layout = self.constrain(data, z)[0], data.layout
+        if layout.of_kind(Kind.SUMMED):
+            task = partial(enumeration.draw_summed, nesting=layout.nesting)
+            values |= self.evaluation.map(task, data, values | _placeholders(data, z), z.shape[1])
+        if layout.of_kind(Kind.IMPUTED):
+            values |= self.map_flat(
+                lambda i, given: values_of(i.run(given), Kind.IMPUTED), data, values, z.shape[1]
+            )
+        return {name: values[name] for name in layout.of_kind(*UNKNOWN)}
+
+    def map_flat(
+        self, task: Callable[[Instance, Values], Outputs], data: Datasets, values: Values, num_draws: int
+    ) -> Outputs:
+        """Run a task that draws, on each of the given draws, with one level of vmap."""
+        if len(data) == 1 or not self.simulation.batches(data):
+            return self.simulation.map(task, data, values, num_draws)
+        rows = data[torch.arange(len(data), device=self.model.device).repeat_interleave(num_draws)]
+        outputs = self.simulation.map(task, rows, {k: v.flatten(0, 1)[:, None] for k, v in values.items()}, 1)
+        return {key: value[:, 0].unflatten(0, (len(data), num_draws)) for key, value in outputs.items()}
+
+    @cached_property
+    def informative(self) -> set[str]:
+        """The example's observed sites whose density depends on a latent."""
+        with torch.no_grad(), self.model.isolated():
+            first, *others = (self.probe.respond(point).terms for point in self.probe.points)
+        return set().union(*(moved(first, other) for other in others)).intersection(self.probe.observed)
+
+    def log_likelihood(self, data: Datasets, values: Values) -> Values:
+        """Pointwise, also inside `to_event`, without the sites that depend on no latent."""
+        if self.structure.no_density:
+            raise UnsupportedModelError(f"The model has no log likelihood: {self.structure.no_density}.")
+        silent = set(self.probe.observed) - self.informative
+        names = [name for name in data.layout.of_kind(Kind.OBSERVED) if name not in silent]
+
+        def task(instance: Instance, given: Values) -> Outputs:
+            visits = instance.run(given)
+            return {name: visits[name].log_prob() for name in names}
+
+        return self.evaluation.map(task, data, values, next(iter(values.values())).shape[1]) if names else {}
+
+    def adopt(self, data: Datasets, source: "Program") -> Datasets:
+        """Data sets that another model read, as this one lays them out."""
+        return data if source is self else replace(data, layout=self.survey(data.call).layout)
+
+    def retarget(self, model: Callable[..., Any], arguments: Arguments) -> "Program":
+        """Another model with the same sites, whose vectors `z` lie as this one's do."""
+        other = Program(model, arguments, self.structure.observed, device=self.model.device)
+        if other.structure.latent != self.structure.latent:
+            raise UnsupportedModelError(
+                f"model= has the latent sites {other.structure.latent}, but the guide has "
+                f"{self.structure.latent}. Use the same sites in the same order, or train a new guide."
+            )
+        other.structure.axes, other.structure.group_axis = self.structure.axes, self.structure.group_axis
+        layout = Layout(other.probe.visits, other.example.call, other.structure)
+        other.example = replace(other.example, layout=layout)
+        return other
+
+
+def sum_by_draw(terms: Tensor) -> Tensor:
+    return terms.flatten(2).sum(-1) if terms.dim() > 2 else terms
+
+
+def _total(outputs: Outputs) -> Outputs:
+    return {"": sum(map(sum_by_draw, outputs.values()))}  # type: ignore[dict-item]
+
+
+def _placeholders(data: Datasets, z: Tensor) -> Values:
+    """Values for the imputed sites, which no density reads."""
+    imputed = data.layout.of_kind(Kind.IMPUTED).items()
+    return {
+        name: z.new_zeros((), dtype=site.dtype).expand(*z.shape[:2], *site.shape) for name, site in imputed
+    }
+
+
+def _draw_latents(instance: Instance, given: Values) -> Outputs:
+    visits = instance.run(given)
+    values = {("value", name): value for name, value in values_of(visits, *UNKNOWN, Kind.OBSERVED).items()}
+    return values | {("log_prob", name): value for name, value in log_probs(visits).items()}

@@ -1,0 +1,303 @@
+"""Which part each site and each argument plays, and whether the model can be run forward."""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from pyro_amortize.errors import UnsupportedModelError
+from pyro_amortize.program import supports
+from pyro_amortize.program.enumeration import can_enumerate
+from pyro_amortize.program.execution import UNKNOWN, Kind, Values, Visit, log_probs, values_of
+from pyro_amortize.program.forward import simulate
+from pyro_amortize.program.layout import Layout
+from pyro_amortize.program.probing import Probe, has_log_prob, is_whole, moved, nudges
+
+SITES_OF_A_SEQUENCE = 4  # from this many observed sites on one argument, the networks read the argument
+SAMPLER_TEST_DRAWS = 400
+
+
+def require_latents_and_data(probe: Probe) -> None:
+    visits, structure = probe.visits, probe.instance.structure
+    if unknown := [name for name in structure.declared if name not in visits]:
+        raise UnsupportedModelError(f"observed= names {unknown}, but the model's sites are {list(visits)}.")
+    if not values_of(visits, *UNKNOWN):
+        raise UnsupportedModelError(
+            f"The model has no latent site, so there is nothing to infer; its sites are {list(visits)}. "
+            "Draw a parameter with pyro.sample and no obs=."
+        )
+    if not values_of(visits, Kind.OBSERVED, Kind.FACTOR):
+        raise UnsupportedModelError(
+            f"The model has no observed site among {list(visits)}. Call it with its data, "
+            "or name the data sites with the guide's observed=[...]."
+        )
+
+
+def find_density(probe: Probe) -> None:
+    """Set `no_density` where the model has no log joint that can be evaluated."""
+    structure = probe.instance.structure
+    for name, visit in probe.visits.items():
+        if visit.kind is not Kind.DETERMINISTIC and not has_log_prob(visit):
+            structure.no_density = f"the site '{name}' has no density"
+            return
+    fixed = replace(probe.instance, observed=probe.observed)
+    first, second = (log_probs(fixed.run(probe.points[0])) for _ in range(2))
+    if noisy := moved(first, second):
+        structure.no_density = f"the site '{min(noisy)}' depends on noise drawn outside pyro.sample"
+
+
+def find_latents(probe: Probe) -> None:
+    """Sort the unknowns into latents, gaps that are filled in afterwards, and discrete ones to sum out."""
+    structure, point = probe.instance.structure, probe.points[0]
+    before = probe.respond(point, observed=probe.observed)
+    for name, visit in probe.visits.items():
+        if visit.kind not in UNKNOWN or not isinstance(visit.mask, Tensor):
+            continue
+        is_gap = name.endswith("_unobserved")
+        changed = torch.where(visit.spread_mask() == is_gap, visit.base.sample(), point[name])
+        after = probe.respond({**point, name: changed}, observed=probe.observed)
+        is_read = bool(moved(before.terms, after.terms) - {name})
+        if is_gap and not is_read:
+            structure.imputed.append(name)
+        elif is_read and not is_gap:
+            raise UnsupportedModelError(
+                f"The latent site '{name}' is masked in part, and the masked entries are used, so their "
+                "prior is flat. Give them a site of their own."
+            )
+
+    unknown = [name for name in point if name not in structure.imputed]
+    continuous = [
+        name for name in unknown if not getattr(probe.visits[name].base, "has_enumerate_support", 0)
+    ]
+    if not structure.no_density and 0 < len(continuous) < len(unknown):
+        structure.sums_discrete = True
+        sites = [visit for visit in probe.visits.values() if visit.kind is not Kind.DETERMINISTIC]
+        nesting = max(visit.value.dim() - visit.event_dim for visit in sites)
+        try:
+            structure.sums_discrete = can_enumerate(
+                replace(probe.instance, observed=probe.observed), point, nesting
+            )
+        except Exception:  # the model was not written for enumeration
+            structure.sums_discrete = False
+    structure.latent = continuous if structure.sums_discrete else unknown
+    probe.visits = probe.respond(point).visits
+
+
+def find_arguments(probe: Probe, layout: Layout) -> dict[str, set[str]]:
+    """Give each leaf its roles. Returns, for each data leaf, the observed sites that come from it."""
+    instance, structure = probe.instance, probe.instance.structure
+    pinned = [probe.respond(point, observed=probe.observed) for point in probe.points]
+    plain = probe.respond(probe.points[0])
+    feeds: dict[str, set[str]] = {}
+    moving = _moved_supports(pinned[0].visits, [response.visits for response in pinned[1:]])
+    observed = layout.of_kind(Kind.OBSERVED)
+    structure.bounded = [
+        n for n, s in observed.items() if supports.has_tensor_bounds(s.support) and n not in moving
+    ]
+    for name, leaf in {**instance.call.arrays, **instance.call.numbers}.items():
+        if isinstance(leaf, Tensor) and not leaf.numel():
+            continue
+        is_input = is_gap = False
+        fed: set[str] = set()
+        for value in nudges(leaf):
+            if free := probe.attempt(probe.points[0], {name: value}):
+                fed |= moved(plain.observed, free.observed)
+                copies = (
+                    site
+                    for site, seen in free.observed.items()
+                    if _is_copy(seen, value, leaf, plain.observed[site])
+                )
+                structure.sources.update(dict.fromkeys(copies, name))
+            for point, before in zip(probe.points, pinned, strict=True):
+                after = probe.attempt(point, {name: value}, probe.observed)
+                is_gap |= after is not None and bool(moved(before.masks, after.masks))
+                is_input |= after is None or bool(moved(before.terms, after.terms))
+                moving |= _moved_supports(before.visits, [after.visits] if after else [])
+        if fed and isinstance(leaf, Tensor) and leaf.is_floating_point() and plain.masks:
+            holed = probe.attempt(probe.points[0], {name: torch.full_like(leaf, math.nan)}, probe.observed)
+            if holed and moved(plain.masks, holed.masks) and not is_input:
+                structure.gaps.append(name)
+        if fed and (isinstance(leaf, Tensor) or not is_input):
+            structure.data.append(name)
+            feeds[name] = fed
+        elif is_gap and isinstance(leaf, Tensor) and is_whole(leaf) and leaf.min() >= 0 and leaf.max() <= 1:
+            structure.gaps.append(name)
+            is_input = False
+        if is_input:
+            structure.covariates.append(name)
+    structure.moving = [name for name in structure.latent if name in moving]
+    structure.observed = list(observed)
+    mask_follows_latents = set().union(*(moved(pinned[0].masks, other.masks) for other in pinned[1:]))
+    structure.masked = [
+        name for name, site in layout.sites.items() if site.masked and name not in mask_follows_latents
+    ]
+    return feeds
+
+
+def find_simulator(probe: Probe, layout: Layout, feeds: dict[str, set[str]]) -> None:
+    """Decide whether running the model forward gives draws from its joint, and how."""
+    structure = probe.instance.structure
+    structure.no_prior_draws = _why_no_prior_draws(probe)
+    structure.no_simulator = _why_no_simulator(probe, feeds)
+    if structure.no_simulator:
+        return
+    pure = [name for name in feeds if name not in structure.covariates]
+    own_data = set().union(*(feeds[name] for name in pure))
+    read_back = [name for name in feeds if name not in pure and not feeds[name] <= own_data]
+    holders = {site.holder for site in layout.sites.values()}
+    sequences = [name for name in pure if len(feeds[name]) >= SITES_OF_A_SEQUENCE and name in holders]
+    if not read_back and not sequences:
+        return
+    structure.carried = read_back + sequences
+    for structure.stepwise in (False, True):
+        if _writing_back_is_faithful(probe, layout):
+            structure.covariates = [name for name in structure.covariates if name not in structure.carried]
+            structure.observed = [
+                name for name in structure.observed if layout.sites[name].holder not in structure.carried
+            ]
+            return
+    structure.carried, structure.stepwise = [], False
+    if read_back:
+        structure.no_simulator = f"the model also reads its data '{read_back[0]}' as an input"
+
+
+def _why_no_prior_draws(probe: Probe) -> str | None:
+    for name, visit in probe.visits.items():
+        if visit.kind not in UNKNOWN:
+            continue
+        if name in probe.unsampled or visit.mask is False:
+            return f"the prior of '{name}' cannot be sampled"
+        if _is_scaled(visit):
+            return f"the prior of '{name}' is scaled"
+        if _is_custom(visit) and has_log_prob(visit) and not _sampler_matches_density(visit):
+            return f"the sampler of '{name}' does not follow its density"
+    return None
+
+
+def _why_no_simulator(probe: Probe, feeds: dict[str, set[str]]) -> str | None:
+    first, *others = (probe.respond(point).observed for point in probe.points)
+    follows_latents = set().union(*(moved(first, other) for other in others))
+    seen: set[tuple[int, ...]] = set()
+    for name, visit in probe.visits.items():
+        if visit.kind is Kind.FACTOR:
+            return f"the site '{name}' is a factor"
+        if visit.kind is not Kind.OBSERVED or name in probe.instance.structure.declared:
+            continue
+        if _is_scaled(visit):
+            return f"the site '{name}' is scaled"
+        if name in follows_latents:
+            return f"the value observed at '{name}' depends on a latent"
+        try:
+            draws = [torch.as_tensor(visit.base.sample()) for _ in range(3)]
+        except Exception:
+            return f"the distribution at '{name}' cannot be sampled"
+        event_shape = getattr(visit.base, "event_shape", ())
+        events = (
+            draws[0].shape[draws[0].dim() - len(event_shape) :],
+            visit.value.shape[visit.value.dim() - len(event_shape) :],
+        )
+        if draws[0].numel() > visit.value.numel() or events[0] != events[1]:
+            return f"the distribution at '{name}' draws another shape than its data have"
+        is_constant = all(torch.equal(draws[0], draw) for draw in draws[1:]) and not visit.support.is_discrete
+        if is_constant and _is_custom(visit) and has_log_prob(visit):
+            return f"the sampler of '{name}' does not follow its density"
+        place = (visit.value.data_ptr(), *visit.value.shape, *visit.value.stride())
+        if place in seen:
+            return f"the data at '{name}' are also observed at another site"
+        seen.add(place)
+    return _why_data_are_tied(probe, feeds, first)
+
+
+def _why_data_are_tied(probe: Probe, feeds: dict[str, set[str]], observed: Values) -> str | None:
+    """Standardised data cannot take every value, so draws of the site do not look like them."""
+    for name, sites in feeds.items():
+        leaf = probe.instance.call.arrays.get(name)
+        if leaf is None or leaf.numel() < 4 or not leaf.is_floating_point():
+            continue
+        changed = leaf.flatten().clone()
+        changed[-1] += 1 + changed[-1].abs()
+        response = probe.attempt(probe.points[0], {name: changed.reshape(leaf.shape)})
+        for site in sites if response else ():
+            before, after = observed[site], response.observed.get(site)  # type: ignore[union-attr]
+            if after is not None and before.shape == after.shape == leaf.shape and (before != after).all():
+                return f"each value observed at '{site}' is computed from all of '{name}'"
+    return None
+
+
+def _writing_back_is_faithful(probe: Probe, layout: Layout) -> bool:
+    """Whether the plain model, called on simulated arguments, has the densities that the simulation had."""
+    instance = probe.instance
+    for point in probe.points[:2]:
+        try:
+            outputs = simulate(instance, point, layout)
+            leaves = {name: outputs["leaf", name] for name in instance.structure.carried}
+            observed = {name: outputs["value", name] for name in layout.of_kind(Kind.OBSERVED)}
+            unwritten = {
+                name: value for name, value in observed.items() if layout.sites[name].holder not in leaves
+            }
+            replay = probe.respond(point, leaves, unwritten)
+        except Exception:
+            return False
+        if moved(
+            {name: value.double() for name, value in observed.items()},
+            {name: value.double() for name, value in replay.observed.items()},
+        ):
+            return False
+        for name, term in replay.terms.items():
+            drawn = outputs.get(("log_prob", name), term)
+            if not torch.allclose(drawn, term, rtol=1e-4, atol=1e-5, equal_nan=True):
+                return False
+    return True
+
+
+def _is_copy(seen: Tensor, nudged: object, leaf: object, original: Tensor) -> bool:
+    return (
+        isinstance(nudged, Tensor)
+        and isinstance(leaf, Tensor)
+        and seen.shape == leaf.shape
+        and bool(moved({"": seen}, {"": original}))
+        and not moved({"": seen, "0": original}, {"": nudged.to(seen.dtype), "0": leaf.to(seen.dtype)})
+    )
+
+
+def _moved_supports(first: dict[str, Visit], others: list[dict[str, Visit]]) -> set[str]:
+    def ends(visits: dict[str, Visit]) -> Values:
+        return {
+            name: torch.cat(
+                [
+                    torch.as_tensor(0 if end is None else end).flatten().double()
+                    for end in supports.bounds(visit.support)
+                ]
+            )
+            for name, visit in visits.items()
+        }
+
+    return set().union(*(moved(ends(first), ends(other)) for other in others))
+
+
+def _is_scaled(visit: Visit) -> bool:
+    return bool((torch.as_tensor(visit.scale) != 1).any())
+
+
+def _is_custom(visit: Visit) -> bool:
+    base = visit.base
+    while type(base).__name__ == "ExpandedDistribution":
+        base = base.base_dist
+    return not type(base).__module__.startswith(("pyro.", "torch."))
+
+
+def _sampler_matches_density(visit: Visit) -> bool:
+    """Stein's identities, E[g] = 0 and E[g (z - E z)] = -1, for the gradient g of the free log density."""
+    if visit.support.is_discrete:
+        return True
+    values = torch.stack([visit.base.sample() for _ in range(SAMPLER_TEST_DRAWS)])
+    free = supports.unconstrain(visit.support, values, values.dtype).requires_grad_()
+    with torch.enable_grad():
+        pairs = [supports.constrain(visit.support, row) for row in free]
+        total = torch.stack([visit.base.log_prob(value).sum() + terms.sum() for value, terms in pairs]).sum()
+        if not total.requires_grad:
+            return False
+        (gradient,) = torch.autograd.grad(total, free)
+    terms = torch.stack([gradient, 1 + gradient * (free - free.mean(0))], -1).detach()
+    return bool((terms.mean(0).abs() <= 4.5 * terms.std(0) / math.sqrt(SAMPLER_TEST_DRAWS)).all())

@@ -1,0 +1,61 @@
+"""What was found out about a model. It holds names and no data, so it can be saved with a guide."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class Axis:
+    """A dimension that several sites and arguments share."""
+
+    name: str
+    length: int
+    exchangeable: bool
+    plated: bool
+    sites: dict[str, int]  # the dimension of each member that runs along the axis
+    arguments: dict[str, int]
+    counts: list[str] = field(default_factory=list)  # integer arguments that give its length
+    labels: dict[str, int] = field(default_factory=dict)  # index arguments into it, and their first index
+
+
+@dataclass
+class Structure:
+    """Roles of the sites and of the arguments' leaves, and the symmetries between them."""
+
+    declared: list[str] = field(default_factory=list)  # sites that the user named as observed
+    latent: list[str] = field(default_factory=list)
+    moving: list[str] = field(default_factory=list)  # latents whose support depends on other values
+    imputed: list[str] = field(default_factory=list)  # gaps of `obs_mask` that nothing else reads
+    sums_discrete: bool = False
+
+    observed: list[str] = field(default_factory=list)  # observed sites that the networks read
+    masked: list[str] = field(default_factory=list)
+    bounded: list[str] = field(default_factory=list)  # their supports have ends that no latent moves
+    sources: dict[str, str] = field(default_factory=dict)  # observed sites that equal an argument
+
+    data: list[str] = field(default_factory=list)  # arguments that observed values come from
+    covariates: list[str] = field(default_factory=list)
+    gaps: list[str] = field(default_factory=list)  # arguments that decide what is masked
+    carried: list[str] = field(default_factory=list)  # data arguments that simulation writes into
+    stepwise: bool = False  # whether it must write them one row at a time
+
+    axes: list[Axis] = field(default_factory=list)
+    group_axis: str | None = None  # its latents are independent given the others
+
+    no_density: str | None = None  # each of these says why, where it is so
+    no_prior_draws: str | None = None
+    no_simulator: str | None = None
+
+    @property
+    def groups(self) -> Axis | None:
+        return next((axis for axis in self.axes if axis.name == self.group_axis), None)
+
+    @property
+    def local(self) -> dict[str, int]:
+        """The latents that belong to groups, each with the dimension that runs over the groups."""
+        members = self.groups.sites if self.groups else {}
+        return {name: members[name] for name in self.latent if name in members}
+
+    @classmethod
+    def from_dict(cls, fields: dict[str, Any]) -> "Structure":
+        return cls(**{**fields, "axes": [Axis(**axis) for axis in fields["axes"]]})

@@ -1,0 +1,101 @@
+"""Maps between a site's support and *free* coordinates, which range over all real numbers.
+
+Intervals use the normal CDF, so a uniform prior becomes a standard normal. An integer is the floor of a
+continuous value that is uniform within its cell.
+"""
+
+import math
+from typing import Any
+
+import torch
+from pyro.distributions import constraints
+from torch import Tensor
+from torch.distributions import biject_to
+from torch.distributions.constraints import Constraint
+
+LOG_SQRT_TWO_PI = 0.5 * math.log(2 * math.pi)
+
+
+def support_of(distribution: Any) -> Constraint:
+    """The support without its wrappers; a distribution that states none is taken as real."""
+    try:
+        support = distribution.support
+    except (AttributeError, NotImplementedError):
+        support = None
+    while hasattr(support, "base_constraint"):
+        support = support.base_constraint
+    return constraints.real if support is None or constraints.is_dependent(support) else support
+
+
+def bounds(support: Constraint) -> tuple[Any, Any]:
+    """The ends of an elementwise support, `None` where it has none. Integers own the cell above them."""
+    if support is constraints.boolean:
+        return 0, 2
+    lower, upper = getattr(support, "lower_bound", None), getattr(support, "upper_bound", None)
+    return lower, upper + 1 if support.is_discrete and upper is not None else upper
+
+
+def is_same(first: Constraint, second: Constraint) -> bool:
+    """Whether two supports have the same free coordinates."""
+    ends = zip(bounds(first), bounds(second), strict=True)
+    if bounds(first) == (None, None):
+        return type(first) is type(second)
+    return all(
+        a is b or (a is not None and b is not None and bool(torch.as_tensor(a == b).all())) for a, b in ends
+    )
+
+
+def has_tensor_bounds(support: Constraint) -> bool:
+    return any(isinstance(bound, Tensor) for bound in vars(support).values())
+
+
+def free_shape(support: Constraint, shape: torch.Size) -> torch.Size:
+    """Raises `NotImplementedError` for a support that has no free coordinates."""
+    if bounds(support) != (None, None):
+        return shape
+    return torch.Size(biject_to(support).inverse_shape(shape))
+
+
+def constrain(support: Constraint, free: Tensor) -> tuple[Tensor, Tensor]:
+    """The value, always inside the support, and the terms of its log-Jacobian."""
+    if support is constraints.real:
+        return free, torch.zeros_like(free)
+    lower, upper = bounds(support)
+    limits = torch.finfo(free.dtype)
+    if lower is None and upper is None:
+        transform = biject_to(support)
+        value = transform(free)
+        return value, transform.log_abs_det_jacobian(free, value)
+    if lower is not None and upper is not None:
+        lower, upper = (torch.as_tensor(end, dtype=free.dtype, device=free.device) for end in (lower, upper))
+        width = upper - lower
+        # erfc keeps its precision in the tail, where ndtr rounds to zero.
+        value = lower + width * 0.5 * torch.special.erfc(-free / math.sqrt(2))
+        value = value.clamp_min(lower + _margin(lower, limits)).clamp_max(upper - _margin(upper, limits))
+        log_jacobian = width.log() - 0.5 * free.square() - LOG_SQRT_TWO_PI
+    else:
+        end, sign = (lower, 1) if upper is None else (upper, -1)
+        reach = 36.0 if support.is_discrete else -0.95 * math.log(limits.tiny)
+        value = end + sign * free.clamp(-reach, reach).exp().clamp_min(_margin(end, limits))
+        log_jacobian = torch.where(free.abs() < reach, free, -math.inf)
+    return value.floor() if support.is_discrete else value, log_jacobian
+
+
+def unconstrain(support: Constraint, value: Tensor, dtype: torch.dtype) -> Tensor:
+    """Free coordinates of `value`; for an integer, a random point of its cell."""
+    value = value.to(dtype)
+    lower, upper = bounds(support)
+    if lower is None and upper is None:
+        return value if support is constraints.real else biject_to(support).inv(value)
+    if support.is_discrete:
+        value = value + 0.001 + 0.998 * torch.rand(value.shape, dtype=dtype, device=value.device)
+    if lower is not None and upper is not None:
+        # sqrt(2) erfinv(2u - 1) is ndtri(u), which has no vmap rule.
+        share = ((value - lower) / (upper - lower)).double()
+        inside = torch.where((share >= 0) & (share <= 1), share.clamp(1e-15, 1 - 1e-15), math.nan)
+        return (math.sqrt(2) * torch.erfinv(2 * inside - 1)).to(dtype)
+    return (value - lower if upper is None else upper - value).log()
+
+
+def _margin(end: Any, limits: torch.finfo) -> Any:
+    return abs(end) * limits.eps + limits.tiny

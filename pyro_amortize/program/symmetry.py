@@ -1,0 +1,230 @@
+"""Which axes are exchangeable, found by permuting them; a plate alone does not say so."""
+
+from collections.abc import Iterator
+from itertools import combinations, islice
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pyro_amortize.program.execution import UNKNOWN, Kind, Values, values_of
+from pyro_amortize.program.forward import Forward
+from pyro_amortize.program.layout import Layout
+from pyro_amortize.program.probing import Probe, Response, is_whole
+from pyro_amortize.program.structure import Axis
+
+MOST_SUBSETS = 64
+
+
+class Member(NamedTuple):
+    """One dimension of a site or an argument. `dim` is `None` for an argument that indexes the axis."""
+
+    is_site: bool
+    name: str
+    dim: int | None
+
+
+class Symmetries:
+    """Finds the axes of a model, and the one, if any, whose latents form independent groups."""
+
+    def __init__(self, probe: Probe, layout: Layout) -> None:
+        self.probe, self.layout = probe, layout
+        self.structure = probe.instance.structure
+        self.arrays = probe.instance.call.arrays
+        read = {*self.structure.covariates, *self.structure.gaps, *self.structure.carried}
+        self.inputs = [name for name in self.arrays if name in read]
+        self.sites = [*self.structure.observed, *layout.of_kind(*UNKNOWN)]
+        self.observed = self._distinct_data()
+        self.responses = [probe.respond(point, None, self.observed) for point in probe.points]
+        self.taken: set[Member] = set()
+
+    def find(self) -> None:
+        structure = self.structure
+        anchors = [*self._dims(True, structure.observed), *self._dims(False, structure.carried)]
+        if not anchors:
+            anchors = self._dims(False, self.inputs)
+        for anchor in anchors:
+            if anchor not in self.taken and (self._length(anchor) > 1 or self._plate(anchor)):
+                self._add_axis(anchor, self._invariant_members(anchor))
+        for anchor in self._dims(True, structure.latent):
+            if anchor not in self.taken and self._length(anchor) > 1 and self._labels(self._length(anchor)):
+                members = self._invariant_members(anchor)
+                if members and any(member.dim is None for member in members):
+                    self._add_axis(anchor, members)
+        candidates = [axis for axis in structure.axes if axis.exchangeable and self._local(axis)]
+        for axis in sorted(candidates, key=lambda axis: -axis.length):
+            if self._groups_are_independent(axis):
+                structure.group_axis = axis.name
+                break
+
+    def _distinct_data(self) -> Values:
+        """Simulated data where the example's have ties, which would hide an asymmetry."""
+        observed = {name: self.probe.observed[name] for name in self.structure.observed}
+        if self.structure.no_simulator or all(v.unique().numel() == v.numel() for v in observed.values()):
+            return observed
+        instance = self.probe.instance
+        drawn = values_of(instance.run_with(Forward(instance, self.probe.points[0])), Kind.OBSERVED)
+        return {
+            name: drawn[name] if drawn[name].unique().numel() > value.unique().numel() else value
+            for name, value in observed.items()
+        }
+
+    def _shape(self, is_site: bool, name: str) -> torch.Size:
+        return self.layout.sites[name].shape if is_site else self.arrays[name].shape
+
+    def _dims(self, is_site: bool, names: list[str]) -> list[Member]:
+        return [
+            Member(is_site, name, dim) for name in names for dim in range(len(self._shape(is_site, name)))
+        ]
+
+    def _length(self, member: Member) -> int:
+        return self._shape(member.is_site, member.name)[member.dim or 0]
+
+    def _plate(self, member: Member) -> str | None:
+        return self.layout.sites[member.name].plates[member.dim or 0] if member.is_site else None
+
+    def _peers(self, anchor: Member, sites: list[str], arguments: list[str]) -> list[Member]:
+        """The free dimensions of the anchor's length, less those that a plate assigns elsewhere."""
+        plate = self._plate(anchor)
+        return [
+            member
+            for member in [*self._dims(True, sites), *self._dims(False, arguments)]
+            if member[:2] != anchor[:2]
+            and member not in self.taken
+            and self._length(member) == self._length(anchor)
+            and not (plate and self._plate(member) != plate and plate in self._plates_of(member))
+        ]
+
+    def _plates_of(self, member: Member) -> list[str | None]:
+        return self.layout.sites[member.name].plates if member.is_site else []
+
+    def _labels(self, length: int) -> list[Member]:
+        arrays = {name: self.arrays[name] for name in self.structure.covariates if name in self.arrays}
+        return [
+            Member(False, name, None)
+            for name, array in arrays.items()
+            if array.dim() and array.dtype != torch.bool and is_whole(array)
+            if array.min() >= 0 and array.max() <= length - 1 + min(int(array.min()), 1)
+        ]
+
+    def _first_label(self, name: str, length: int) -> int:
+        return int(self.arrays[name].max() == length)
+
+    def _subsets(self, anchor: Member) -> Iterator[tuple[Member, ...]]:
+        """Largest first, so that an argument that happens to be constant still joins its axis."""
+        peers = self._peers(anchor, self.sites, self.inputs)
+        if anchor.name in self.structure.latent or any(p.name in self.structure.latent for p in peers):
+            peers += self._labels(self._length(anchor))
+        for size in range(len(peers), -1, -1):
+            for subset in combinations(peers, size):
+                if len({member[:2] for member in subset}) == size:
+                    yield (anchor, *subset)
+
+    def _invariant_members(self, anchor: Member) -> tuple[Member, ...] | None:
+        length = self._length(anchor)
+        # A cycle and a swap generate every permutation; a shuffle disturbs the most.
+        swap = torch.arange(length)
+        swap[:2] = swap[:2].flip(0)
+        orders = [torch.randperm(length), torch.arange(length).roll(1), swap]
+        for members in islice(self._subsets(anchor), MOST_SUBSETS):
+            trials = [(index % len(self.responses), order) for index, order in enumerate(orders * 2, 0)]
+            trials[3:] = [((index + 1) % len(self.responses), order) for index, order in trials[3:]]
+            if all(self._is_invariant(members, index, order) for index, order in trials):
+                return members
+        return None
+
+    def _is_invariant(self, members: tuple[Member, ...], index: int, order: Tensor) -> bool:
+        point, observed, leaves = dict(self.probe.points[index]), dict(self.observed), {}
+        for is_site, name, dim in members:
+            if dim is None:
+                labels, first = self.arrays[name], self._first_label(name, len(order))
+                leaves[name] = (order.argsort()[labels.long() - first] + first).to(labels.dtype)
+            elif is_site:
+                values = point if name in point else observed
+                values[name] = values[name].index_select(dim, order)
+            else:
+                leaves[name] = self.arrays[name].index_select(dim, order)
+        response = self.probe.attempt(point, leaves, observed)
+        return response is not None and _same_terms(self.responses[index], response)
+
+    def _add_axis(self, anchor: Member, invariant: tuple[Member, ...] | None) -> None:
+        length = self._length(anchor)
+        members = list(invariant or (anchor, *self._peers(anchor, self.sites, self.inputs)))
+        # Data and unused arguments do not enter the test, but must follow when the length changes.
+        members += self._peers(anchor, [], [name for name in self.arrays if name not in self.inputs])
+        dims: dict[tuple[bool, str], int] = {}
+        for member in members:
+            if member.dim is not None and dims.setdefault(member[:2], member.dim) == member.dim:
+                self.taken.add(member)
+        plate = next(filter(None, map(self._plate, members)), None)
+        names = {axis.name for axis in self.structure.axes}
+        numbers = self.probe.instance.call.numbers
+        counts = [name for name, value in numbers.items() if value == length and float(value) is not value]
+        self.structure.axes.append(
+            Axis(
+                name=plate if plate and plate not in names else f"{anchor.name}_dim_{anchor.dim}",
+                length=length,
+                exchangeable=invariant is not None,
+                plated=plate is not None,
+                sites={name: dim for (is_site, name), dim in dims.items() if is_site},
+                arguments={name: dim for (is_site, name), dim in dims.items() if not is_site},
+                counts=[name for name in counts if self._sets_a_shape(name)],
+                labels={m.name: self._first_label(m.name, length) for m in members if m.dim is None},
+            )
+        )
+
+    def _sets_a_shape(self, name: str) -> bool:
+        """A length breaks the model, or changes its shapes, when it alone is changed."""
+        leaves = {name: self.probe.instance.call.numbers[name] + 1}
+        response = self.probe.attempt(self.probe.points[0], leaves, self.observed)
+        shapes = [
+            {key: term.shape for key, term in r.terms.items()} for r in (response, self.responses[0]) if r
+        ]
+        return response is None or shapes[0] != shapes[1]
+
+    def _local(self, axis: Axis) -> dict[str, int]:
+        return {name: dim for name, dim in axis.sites.items() if name in self.structure.latent}
+
+    def _groups_are_independent(self, axis: Axis) -> bool:
+        """Whether the log joint is a sum over groups, so that changing one leaves the others' effect alone."""
+        local, sites = self._local(axis), self.layout.sites
+        others = [other for other in self.structure.axes if other is not axis and other.exchangeable]
+        if (
+            axis.length < 2
+            or len(local) == len(self.structure.latent)
+            or any(name in self.probe.unsampled or self.probe.visits[name].mask is False for name in local)
+            or len(axis.labels) > 1
+            or len(self.probe.points) < 2
+            or any(self._local(other) for other in others)
+            or any(
+                dim >= len(sites[name].shape) - sites[name].support.event_dim for name, dim in local.items()
+            )
+            or any(sites[name].support.is_discrete for name in local)
+        ):
+            return False
+        first, second = self.probe.points[:2]
+        half = torch.arange(axis.length) % 2 == 0
+
+        def response(changed: Tensor) -> Response | None:
+            mixed = {
+                name: torch.where(
+                    changed.reshape(-1, *[1] * (first[name].dim() - dim - 1)), second[name], first[name]
+                )
+                for name, dim in local.items()
+            }
+            return self.probe.attempt({**first, **mixed}, None, self.observed)
+
+        corners = [response(changed) for changed in (half & ~half, half | ~half, half, ~half)]
+        if not all(corners):
+            return False
+        neither, both, even, odd = (corner.total for corner in corners if corner)
+        return abs(neither + both - even - odd) <= sum(corner.tolerance for corner in corners if corner)
+
+
+def _same_terms(first: Response, second: Response) -> bool:
+    """Whether the two runs have the same pointwise densities, in any order."""
+    one, other = (
+        torch.cat([term.flatten().double() for term in response.terms.values()]).sort().values
+        for response in (first, second)
+    )
+    return one.shape == other.shape and torch.allclose(one, other, rtol=1e-4, atol=1e-4, equal_nan=True)

@@ -1,0 +1,102 @@
+"""Choosing the fastest way to batch a model that gives what the plain model gives."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+
+from pyro_amortize.errors import UnsupportedModelError
+from pyro_amortize.program.batching import Batching, Outputs, Task
+from pyro_amortize.program.execution import UNKNOWN, Instance, Kind, Values, log_probs
+from pyro_amortize.program.layout import Datasets, take
+from pyro_amortize.program.probing import Probe, moved
+
+BATCH_SIZE = 257  # a prime, so that no dimension of the model matches it by chance
+REPLAYED = (0, 101, 256)
+
+
+def fastest(
+    loop: Batching, data: Datasets, agrees: Callable[[Batching, Datasets], bool], plate: bool
+) -> Batching:
+    """Try vmap over draws and arguments, vmap over draws, a plate; else keep the loop."""
+    read = [*loop.structure.covariates, *loop.structure.gaps, *loop.structure.carried]
+    tensors = [name for name in read if name in data.call.arrays and name not in data.call.foreign]
+    twice = data[torch.zeros(2, dtype=torch.long)]
+    twice = replace(twice, leaves={name: twice.leaf(name) for name in tensors})
+    trials = [
+        (replace(loop, method="vmap", over_data=over_data, writable=writable), twice if over_data else data)
+        for over_data in (True, False)
+        for writable in (False, True)
+    ]
+    for batching, sample in trials + [(replace(loop, method="plate"), data)] * plate:
+        try:
+            with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+                if agrees(batching, sample):
+                    return batching
+        except (UnsupportedModelError, Warning):
+            raise
+        except Exception:  # whatever the model does, the next way may allow it
+            continue
+    return loop
+
+
+def evaluation_agrees(task: Task, probe: Probe, batching: Batching, data: Datasets) -> bool:
+    """Whether a task with every latent given has the same outputs batched as in plain runs."""
+    choice = torch.arange(BATCH_SIZE) % len(probe.points)
+    given = {
+        name: torch.stack([point[name] for point in probe.points])[choice].expand(
+            len(data), *[-1] * (1 + value.dim())
+        )
+        for name, value in probe.points[0].items()
+    }
+    outputs = batching.map(task, data, given, BATCH_SIZE)
+    plain = replace(probe.instance, observed=take(data.observed, 0))
+    if batching.structure.no_density:
+        return True  # raw noise cannot be replayed; vmap is right wherever it runs
+    return all(_close(take(outputs, (-1, row)), task(plain, take(given, (-1, row)))) for row in REPLAYED)
+
+
+def simulation_agrees(task: Task, probe: Probe, batching: Batching, data: Datasets) -> bool:
+    """Whether the plain model gives a batch's rows the densities that the batch drew them with."""
+    structure = batching.structure
+    given: Values = {}
+    if structure.no_prior_draws:
+        given = {name: value.expand(1, BATCH_SIZE, *value.shape) for name, value in probe.points[0].items()}
+
+    def simulate() -> Outputs:
+        if len(data) == 1:
+            return take(batching.map(task, data, given, BATCH_SIZE), 0)
+        rows = data[torch.arange(BATCH_SIZE) % len(data)]
+        return take(
+            batching.map(task, rows, {k: v.transpose(0, 1) for k, v in given.items()}, 1), (slice(None), 0)
+        )
+
+    with torch.random.fork_rng([] if batching.model.device.type == "cpu" else None):
+        outputs = simulate()
+    if moved(outputs, simulate()):
+        return False  # noise from outside torch, of which the whole batch would share one draw
+    values = {name: value for (what, name), value in outputs.items() if what == "value"}
+    if any(value.isnan().reshape(BATCH_SIZE, -1).any(1).all() for value in values.values()):
+        return False
+    return bool(structure.no_density) or all(
+        _replays(probe.instance, data, take(outputs, row)) for row in REPLAYED
+    )
+
+
+def _replays(instance: Instance, data: Datasets, outputs: Outputs) -> bool:
+    drawn = {name: value for (what, name), value in outputs.items() if what == "log_prob"}
+    if not all(value.isfinite().all() for value in drawn.values()):
+        return True  # an invalid simulation, which will be dropped
+    leaves = {name: value for (what, name), value in outputs.items() if what == "leaf"}
+    observed = {name: outputs["value", name] for name in data.layout.of_kind(Kind.OBSERVED)}
+    latents = {name: outputs["value", name] for name in data.layout.of_kind(*UNKNOWN)}
+    return _close(drawn, log_probs(replace(instance, leaves=leaves, observed=observed).run(latents)))
+
+
+def _close(found: Outputs, expected: Outputs) -> bool:
+    return all(
+        found[key].shape == value.shape
+        and torch.allclose(found[key].double(), value.double(), rtol=2e-3, atol=2e-3, equal_nan=True)
+        for key, value in expected.items()
+    )

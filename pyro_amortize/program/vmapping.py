@@ -1,0 +1,151 @@
+"""What `torch.func.vmap` needs before it can run, and sample from, an unmodified model."""
+
+import copy
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+from torch.overrides import TorchFunctionMode
+
+RANDOM_FILLS = {
+    getattr(Tensor, name)
+    for name in ("normal_", "uniform_", "exponential_", "cauchy_", "log_normal_", "geometric_", "bernoulli_")
+}
+FACTORIES = {
+    torch.zeros,
+    torch.ones,
+    torch.empty,
+    torch.full,
+    torch.zeros_like,
+    torch.ones_like,
+    torch.empty_like,
+}
+LARGEST_POISSON_RATE = 1e15  # beyond about 9e18 the sampler overflows into negative counts
+
+
+def _clamp_(tensor: Tensor, min: Any = None, max: Any = None) -> Tensor:
+    # clamp_ has no batching rule, so vmap would run it row by row.
+    tensor = tensor if min is None else tensor.clamp_min_(min)
+    return tensor if max is None else tensor.clamp_max_(max)
+
+
+def _cholesky(matrix: Tensor, *, upper: bool = False) -> Tensor:
+    factor, failure = torch.linalg.cholesky_ex(matrix, upper=upper)
+    return torch.where(failure[..., None, None] == 0, factor, math.nan)
+
+
+def _poisson(rate: Tensor) -> Tensor:
+    valid = (rate >= 0) & (rate < LARGEST_POISSON_RATE)
+    return torch.where(valid, torch.poisson(torch.where(valid, rate, 0)), math.nan)
+
+
+def _bernoulli(probs: Tensor) -> Tensor:
+    valid = (probs >= 0) & (probs <= 1)
+    uniform = torch.rand(probs.shape, dtype=probs.dtype, device=probs.device)
+    return torch.where(valid, (uniform < probs).to(probs.dtype), math.nan)
+
+
+def _normal(mean: Any, std: Any = 1.0, size: Any = None) -> Tensor:
+    mean, std = torch.broadcast_tensors(torch.as_tensor(mean), torch.as_tensor(std))
+    noise = torch.randn(size or mean.shape, dtype=torch.result_type(mean + std, 1.0), device=mean.device)
+    return torch.where(std >= 0, mean + std * noise, math.nan)
+
+
+def _setitem(tensor: Tensor, index: Any, value: Any) -> Any:
+    if isinstance(index, Tensor) and index.dtype == torch.bool and isinstance(value, int | float):
+        return tensor.masked_fill_(index.reshape(index.shape + (1,) * (tensor.dim() - index.dim())), value)
+    return Tensor.__setitem__(tensor, index, value)
+
+
+# Where torch would raise for the whole batch, these give NaN in the one row that is at fault.
+REPLACEMENTS: dict[Any, Callable[..., Tensor]] = {
+    Tensor.clamp_: _clamp_,
+    Tensor.__setitem__: _setitem,
+    Tensor.data.__get__: Tensor.detach,  # type: ignore[attr-defined]
+    torch.linalg.cholesky: _cholesky,
+    torch.poisson: _poisson,
+    torch.bernoulli: _bernoulli,
+    torch.normal: _normal,
+}
+
+
+class BatchedOperations(TorchFunctionMode):
+    """Redirects operations that fail under vmap. `zero` is a batched scalar zero.
+
+    With `writable`, new tensors are batched too, so that the model can fill them in place.
+    """
+
+    def __init__(self, zero: Tensor, writable: bool) -> None:
+        super().__init__()
+        self.writable = writable
+        self.zero = zero
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in RANDOM_FILLS and not torch._C._functorch.is_batchedtensor(args[0]):
+            # A caller that reads the unbatched original, not the result, gets NaN and is run another way.
+            args = (args[0].fill_(math.nan) + self.zero.to(args[0].dtype), *args[1:])
+        result = REPLACEMENTS.get(func, func)(*args, **(kwargs or {}))
+        return result + self.zero.to(result.dtype) if self.writable and func in FACTORIES else result
+
+    def draw(self, distribution: Any) -> Tensor:
+        """One draw for each row of the batch."""
+        try:
+            return distribution.sample()
+        except RuntimeError:
+            if not all(
+                type(part).__module__.startswith(("torch.", "pyro.")) for part in _parts(distribution)
+            ):
+                raise
+            tensors = [value for part in _parts(distribution) for value in _tensors(part).values()]
+            return _DrawOutside.apply(distribution, self.zero, *tensors)
+
+
+class _DrawOutside(torch.autograd.Function):
+    """Leaves vmap for samplers that it cannot run: Dirichlet, Multinomial, rejection loops."""
+
+    @staticmethod
+    def forward(distribution: Any, zero: Tensor, *tensors: Tensor) -> Tensor:
+        raise RuntimeError("Only meaningful under vmap.")
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        pass
+
+    @staticmethod
+    def vmap(
+        info: Any, in_dims: Any, distribution: Any, zero: Tensor, *tensors: Tensor
+    ) -> tuple[Tensor, int]:
+        rows = (
+            tensor.expand(info.batch_size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
+            for tensor, dim in zip(tensors, in_dims[2:], strict=True)
+        )
+        value = _with_leading_batch(distribution, rows, info.batch_size).sample()
+        if value.shape != (info.batch_size, *distribution.batch_shape, *distribution.event_shape):
+            raise RuntimeError(f"{type(distribution).__name__} cannot be batched.")
+        return value, 0
+
+
+def _tensors(distribution: Any) -> dict[str, Tensor]:
+    return {name: value for name, value in vars(distribution).items() if isinstance(value, Tensor)}
+
+
+def _parts(distribution: Any) -> Iterator[Any]:
+    yield distribution
+    for value in vars(distribution).values():
+        if isinstance(value, Distribution):
+            yield from _parts(value)
+
+
+def _with_leading_batch(distribution: Any, tensors: Iterator[Tensor], size: int) -> Any:
+    if getattr(distribution, "transforms", None):
+        raise RuntimeError("A transform's parameters cannot be batched from outside.")
+    widened = copy.copy(distribution)
+    widened._batch_shape = torch.Size((size, *distribution.batch_shape))
+    vars(widened).update({name: next(tensors) for name in _tensors(distribution)})
+    for name, value in vars(distribution).items():
+        if isinstance(value, Distribution):
+            vars(widened)[name] = _with_leading_batch(value, tensors, size)
+    return widened
