@@ -1,0 +1,125 @@
+"""Batches of simulations, with the invalid ones dropped."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from pyro_amortize.errors import UnsupportedModelError
+from pyro_amortize.program import forward, supports
+from pyro_amortize.program.batching import AllRunsFailedError, Outputs
+from pyro_amortize.program.execution import UNKNOWN, Kind, Values
+from pyro_amortize.program.layout import Datasets, take
+from pyro_amortize.program.program import Program
+
+
+@dataclass(frozen=True)
+class Simulated:
+    """Data sets of one shape, each with draws of the latents: `z` is (data sets, draws, size)."""
+
+    data: Datasets
+    z: Tensor
+    values: Values  # every site, one row for each data set
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def __getitem__(self, rows: Tensor | slice) -> "Simulated":
+        return Simulated(self.data[rows], self.z[rows], take(self.values, rows))
+
+
+class Tally:
+    """Counts simulations, and keeps the reason why the last ones were dropped."""
+
+    def __init__(self) -> None:
+        self.attempted = 0
+        self.dropped = 0
+        self.reason = ""
+        self.cause: BaseException | None = None
+
+    @property
+    def share(self) -> float:
+        return self.dropped / max(self.attempted, 1)
+
+    def require_some(self) -> None:
+        if self.dropped == self.attempted:
+            raise UnsupportedModelError(
+                f"All {self.attempted:,} simulations were invalid: {self.reason}. "
+                "Narrow the priors, or give fit a proposal with focus=."
+            ) from self.cause
+
+
+def simulate(
+    program: Program, design: Datasets, repeats: int, given: Values, tally: Tally
+) -> list[Simulated]:
+    """Simulate `repeats` data sets on each design. `given` fixes sites, with one row for each simulation."""
+    count = len(design) * repeats
+    rows = design[torch.arange(len(design), device=program.model.device).repeat_interleave(repeats)]
+    batching, task = program.simulation, partial(forward.simulate, layout=design.layout)
+    source, draws = (rows, 1) if batching.batches(design) and len(design) > 1 else (design, repeats)
+    given = {name: value.unflatten(0, (len(source), draws)) for name, value in given.items()}
+    tally.attempted += count
+    try:
+        with torch.no_grad():
+            try:
+                outputs = batching.map(task, source, given, draws)
+            except (RuntimeError, ValueError, IndexError, AssertionError):
+                if batching.method == "loop":
+                    raise
+                # One bad draw can break a whole batch; the loop loses only that draw.
+                outputs = replace(batching, method="loop").map(task, source, given, draws)
+    except AllRunsFailedError as error:
+        tally.dropped, tally.cause = tally.dropped + count, error.__cause__
+        tally.reason = f"the model raised {error.__cause__!r}"
+        return []
+    return _keep_valid(program, rows, {key: value.flatten(0, 1) for key, value in outputs.items()}, tally)
+
+
+def from_values(program: Program, values: Values, tally: Tally) -> list[Simulated]:
+    """Simulations that were made earlier on the example's arguments, given by site."""
+    structure, example = program.structure, program.example
+    count = len(next(iter(values.values())))
+    if structure.carried or structure.masked or structure.moving:
+        return simulate(program, example, count, values, tally)
+    tally.attempted += count
+    outputs: Outputs = {("value", name): value for name, value in values.items()}
+    for name, site in example.layout.of_kind(*UNKNOWN, Kind.OBSERVED).items():
+        if not supports.has_tensor_bounds(site.support):
+            outputs["valid", name] = site.support.check(values[name])
+    return _keep_valid(program, example[torch.zeros(count, dtype=torch.long)], outputs, tally)
+
+
+def _keep_valid(program: Program, rows: Datasets, outputs: Outputs, tally: Tally) -> list[Simulated]:
+    layout = rows.layout
+    parts: dict[str, Values] = {what: {} for what in ("value", "free", "mask", "leaf", "log_prob", "valid")}
+    for (what, name), value in outputs.items():
+        parts[what][name] = value
+    values, free = parts["value"], parts["free"]
+    for name, site in layout.latent.items():
+        if name not in free:
+            free[name] = supports.unconstrain(site.support, values[name], layout.dtype)
+
+    observed = {name: values[name] for name in layout.of_kind(Kind.OBSERVED)}
+    checks = [
+        *parts["valid"].items(),
+        *((name, value.isfinite()) for name, value in [*observed.items(), *parts["log_prob"].items()]),
+        # A value that was clamped to the float floor has no log-Jacobian.
+        *((name, supports.constrain(layout.sites[name].support, value)[1].isfinite())
+          for name, value in free.items() if name not in program.structure.moving),
+        *((name, value.isfinite()) for name, value in free.items()),
+    ]  # fmt: skip
+    valid = torch.ones(len(rows), dtype=torch.bool, device=program.model.device)
+    worst = 0
+    for name, check in checks:
+        passed = check.reshape(len(rows), -1).all(1)
+        valid &= passed
+        if (failures := len(rows) - int(passed.sum())) > worst:
+            worst, tally.reason = failures, f"the site '{name}' was not finite or left its support"
+    tally.dropped += len(rows) - int(valid.sum())
+
+    masks = {name: mask for name, mask in parts["mask"].items() if name in program.structure.masked}
+    data = replace(rows, leaves=rows.leaves | parts["leaf"], observed=observed, masks=masks)
+    z = layout.pack(take(free, (slice(None), None))) if free else torch.zeros(len(rows), 1, 0)
+    simulated = Simulated(data, z, values)
+    return [simulated] if not worst else [simulated[valid.nonzero()[:, 0]]] if valid.any() else []
