@@ -1,1 +1,27 @@
-"""Amortized inference for unmodified Pyro models."""
+"""Amortized inference for unmodified Pyro models: a right posterior, or a loud warning."""
+
+from pyro_amortize import diagnostics, summaries
+from pyro_amortize.arguments import Arguments
+from pyro_amortize.diagnostics import compare
+from pyro_amortize.errors import DataError, PosteriorWarning, UnsupportedModelError
+from pyro_amortize.guides.families import ConsistencyGuide, FlowGuide, FlowMatchingGuide, ScoreGuide
+from pyro_amortize.inference import Amortized
+from pyro_amortize.results.mcmc import from_mcmc
+from pyro_amortize.simulation.simulator import Simulator
+
+__all__ = [
+    "Amortized",
+    "Arguments",
+    "ConsistencyGuide",
+    "DataError",
+    "FlowGuide",
+    "FlowMatchingGuide",
+    "PosteriorWarning",
+    "ScoreGuide",
+    "Simulator",
+    "UnsupportedModelError",
+    "compare",
+    "diagnostics",
+    "from_mcmc",
+    "summaries",
+]

@@ -22,7 +22,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from pyro_amortize.diagnostics import calibrate
+from pyro_amortize.diagnostics.calibration import assess
 from pyro_amortize.randomness import seeded
 
 ROWS = 10
@@ -103,9 +103,9 @@ def repeat(seed: int, num_datasets: int, num_draws: int, x_centre: float) -> lis
                 summaries=torch.stack(moments, 1),
                 log_likelihood=density,
             )
-            known_posterior = SimpleNamespace(_simulate_and_fit=lambda *_, fitted=fitted: fitted)
             start = time.process_time()
-            report = calibrate(known_posterior, num_datasets=num_datasets, seed=seed)
+            with seeded(seed):
+                report = assess(fitted, None, 0.05)
             seconds = time.process_time() - start
             records.append({"case": case, "column": column, "failed": not report.passed, "seconds": seconds})
     return records

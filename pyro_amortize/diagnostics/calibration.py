@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pyro_amortize.diagnostics import hooks
 from pyro_amortize.diagnostics.calibration_report import CalibrationReport, Estimates
 from pyro_amortize.diagnostics.joint import MOST_DRAWS, MOST_PARAMETERS, assess_jointly
 from pyro_amortize.diagnostics.reports import check_level
@@ -63,7 +64,9 @@ def calibrate(
     check_level(level)
     _check_count("data sets (num_datasets)", num_datasets, LEAST_DATASETS)
     with seeded(seed):
-        return assess(amortized._simulate_and_fit(model_args, model_kwargs, num_datasets), quantities, level)
+        return assess(
+            hooks.simulate_and_fit(amortized, model_args, model_kwargs, num_datasets), quantities, level
+        )
 
 
 @torch.no_grad()

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from pyro_amortize.diagnostics import hooks
 from pyro_amortize.diagnostics.panels import ALARM, single_axes
 from pyro_amortize.diagnostics.reports import Report, check_level
 from pyro_amortize.diagnostics.scaling import compress, nonzero
@@ -107,7 +108,7 @@ def plot_summaries(amortized: Any, ax: Axes | None = None) -> Axes:
 
 
 def _summaries(amortized: Any) -> tuple[np.ndarray, np.ndarray]:
-    observed, simulated = (side.detach().cpu().double().numpy() for side in amortized._summaries())
+    observed, simulated = (side.detach().cpu().double().numpy() for side in hooks.summaries(amortized))
     if not len(observed) or len(simulated) < _LEAST_SIMULATIONS:
         raise ValueError(
             f"This needs a data set and at least {_LEAST_SIMULATIONS} simulations, "

@@ -1,9 +1,12 @@
 """One array from data sets of unequal size."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import reduce
 
 import numpy as np
+import torch
 from numpy.typing import ArrayLike
+from torch import Tensor
 
 
 def stack_padded(arrays: Sequence[ArrayLike], axis: int) -> np.ndarray:
@@ -28,3 +31,21 @@ def stack_padded(arrays: Sequence[ArrayLike], axis: int) -> np.ndarray:
     for row, value in zip(stacked, values, strict=True):
         row[tuple(slice(length) for length in value.shape)] = value
     return np.moveaxis(stacked, 0, axis)
+
+
+def gather_datasets(parts: Sequence[Mapping[str, Tensor]], positions: Sequence[Tensor]) -> dict[str, Tensor]:
+    """Batches of data sets of several shapes as one, padded, and in the user's order."""
+    if len(parts) == 1:
+        return dict(parts[0])
+    count, gathered = sum(map(len, positions)), {}
+    for name in dict.fromkeys(name for part in parts for name in part):
+        pieces = [(part[name], places) for part, places in zip(parts, positions, strict=True) if name in part]
+        shape = [max(lengths) for lengths in zip(*(piece.shape[1:] for piece, _ in pieces), strict=True)]
+        dtype = reduce(torch.promote_types, (piece.dtype for piece, _ in pieces), torch.int8)
+        whole = pieces[0][0].new_full(
+            (count, *shape), torch.nan if dtype.is_floating_point else -1, dtype=dtype
+        )
+        for piece, places in pieces:
+            whole[(slice(None), *map(slice, piece.shape[1:]))][places] = piece.to(whole)
+        gathered[name] = whole
+    return gathered

@@ -1,8 +1,9 @@
-import matplotlib.pyplot as plt
 import pytest
+
+from pyro_amortize.diagnostics import hooks
 
 
 @pytest.fixture(autouse=True)
-def close_figures():
-    yield
-    plt.close("all")
+def exact_posteriors_stand_in_for_amortized(monkeypatch):
+    monkeypatch.setattr(hooks, "simulate_and_fit", lambda fake, *rest: fake._simulate_and_fit(*rest))
+    monkeypatch.setattr(hooks, "summaries", lambda fake: fake._summaries())

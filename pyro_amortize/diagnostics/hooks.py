@@ -1,0 +1,106 @@
+"""What the diagnostics need from an `Amortized`: fresh simulations with their fits, and summaries."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyro_amortize.arguments import as_arguments
+from pyro_amortize.errors import UnsupportedModelError
+from pyro_amortize.guides.supply import Supply, split
+from pyro_amortize.inference import Amortized
+from pyro_amortize.program.execution import Values
+from pyro_amortize.program.layout import take
+from pyro_amortize.program.program import Program, sum_by_draw
+from pyro_amortize.results.padding import gather_datasets
+from pyro_amortize.simulation.designs import Design
+from pyro_amortize.simulation.joint import Simulated
+
+
+@dataclass
+class Fitted:
+    truth: Values
+    draws: Values
+    observed: Values
+    summaries: Tensor
+    log_likelihood: Callable[[], tuple[Tensor, Tensor]] | None
+
+
+def simulate_and_fit(
+    amortized: Amortized, model_args: Any, model_kwargs: Mapping[str, Any] | None, count: int
+) -> Fitted:
+    """With arguments, covariates stay as given; without, they are drawn as in training."""
+    guide = amortized.guide
+    is_given = model_args is not None or model_kwargs is not None
+    arguments = as_arguments(model_args or (), model_kwargs) if is_given else guide._example
+    if arguments is None:
+        raise ValueError("calibrate needs model_args, since the guide has not been fitted in this process.")
+    if not guide.is_trained:
+        amortized._train([arguments], many=False)
+    answerer = amortized._answerer(arguments)
+    target = answerer.target
+    if obstacle := target.structure.no_simulator or target.structure.no_prior_draws:
+        raise UnsupportedModelError(
+            f"Calibration simulates from the model, which is impossible because {obstacle}."
+        )
+    source = Program(target.model.function, arguments, structure=target.structure, device=target.model.device)
+    request = None if is_given else guide._request
+    design = Design(source, request.sizes, request.design) if request else Design(source, None, None)
+    if is_given:
+        design.varied = []
+    parts = _simulate(Supply(source, design), count)
+
+    positions = list(torch.arange(count).split([len(part) for part in parts]))
+    run = amortized._answer(
+        answerer, [(places, part.data) for places, part in zip(positions, parts, strict=True)], True
+    )
+    truths = [
+        {name: part.values[name] for name in drawn.values}
+        for part, drawn in zip(parts, run.parts, strict=True)
+    ]
+    fixed = [
+        name for name in truths[0] if len({t[name].shape[1:] if name in t else None for t in truths}) == 1
+    ]
+
+    def gathered(values: list[Values]) -> Values:
+        whole = gather_datasets([{name: part[name] for name in fixed} for part in values], positions)
+        sites = parts[0].data.layout.sites
+        return {
+            name: value.long() if sites[name].support.is_discrete else value for name, value in whole.items()
+        }
+
+    def log_likelihood() -> tuple[Tensor, Tensor]:
+        totals = []
+        for truth, drawn in zip(truths, run.parts, strict=True):
+            both = {
+                n: torch.cat([v, drawn.values[n]], 1) for n, v in take(truth, (slice(None), None)).items()
+            }
+            totals.append(sum(map(sum_by_draw, target.log_likelihood(drawn.data, both).values())))
+        total = torch.cat(totals)  # type: ignore[arg-type]
+        return total[:, 0], total[:, 1:]
+
+    observed = gather_datasets([part.data.observed for part in parts], positions)
+    has_likelihood = answerer.has_density and bool(target.informative)
+    draws = gathered([drawn.values for drawn in run.parts])
+    return Fitted(
+        gathered(truths), draws, observed, run.summaries, log_likelihood if has_likelihood else None
+    )
+
+
+def _simulate(supply: Supply, count: int) -> list[Simulated]:
+    parts: list[Simulated] = []
+    while (missing := count - sum(map(len, parts))) > 0:
+        parts += supply.draw(missing if not parts else max(missing, 32))
+    return split(parts, count)[0]
+
+
+def summaries(amortized: Amortized) -> tuple[Tensor, Tensor]:
+    """Those of the last run's data sets, and those of held-out simulations."""
+    run, trained = amortized._result(), amortized.guide._trained
+    if trained is None or not trained.coverage.outliers.count:
+        raise ValueError(
+            "The guide holds no simulations to compare with: it had too few, or was fitted to a density."
+        )
+    return run.summaries, trained.coverage.outliers.simulated

@@ -1,0 +1,1 @@
+"""The Pyro guides, which join the model, its simulations and the networks."""

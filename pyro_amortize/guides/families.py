@@ -1,0 +1,129 @@
+"""The four guides. They differ only in the estimator of the whitened posterior."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from pyro_amortize.estimators import ConsistencyOptions, FlowMatchingOptions, FlowOptions, ScoreOptions
+from pyro_amortize.guides.guide import Guide
+from pyro_amortize.summaries import Summary
+
+
+class FlowGuide(Guide):
+    """A normalizing flow: the fastest to draw from and to check, and the one to start with.
+
+    Args:
+        model: An unmodified Pyro model.
+        summary: A network from `pa.summaries`, or any module that maps scaled rows (batch, rows, columns), or
+            vectors (batch, columns) if the data have no rows, to (batch, k). By default the model's
+            symmetries choose.
+        observed: The names of the data sites, for a model that is called without data.
+        gradients: Whether the posterior may be whitened with the density's gradients. "auto" tries them where
+            they could help, and never under `num_simulations`. They are kept only if held-out simulations
+            favour them.
+        device: Where to simulate, train, draw and refine.
+        spline_layers: Spline couplings, which give skew and several modes.
+        affine_layers: Affine couplings, which are cheaper.
+        width: Hidden units of each coupling. Sizes left `None` follow from the dimension and the budget.
+        bins: Bins of each spline.
+    """
+
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        *,
+        summary: Summary | nn.Module | None = None,
+        observed: Sequence[str] | None = None,
+        gradients: bool | str = "auto",
+        device: torch.device | str | None = None,
+        spline_layers: int | None = None,
+        affine_layers: int | None = None,
+        width: int | None = None,
+        bins: int | None = None,
+    ) -> None:
+        options = FlowOptions(
+            spline_layers=spline_layers, affine_layers=affine_layers, width=width, bins=bins
+        )
+        super().__init__(model, options, summary, observed, gradients, device)
+
+
+class ScoreGuide(Guide):
+    """A diffusion model, trained by denoising score matching. The first five arguments are `FlowGuide`'s.
+
+    Args:
+        schedule: "cosine" or "linear" (variance preserving), "exploding" or "edm".
+        target: What the network predicts: "v", "noise" or "edm".
+        solver: "euler", "midpoint" or "rk4" for the probability-flow ODE, or "sde" for the reverse diffusion.
+            Weighted draws always come from the ODE.
+        width: Hidden units.
+        blocks: Residual blocks.
+    """
+
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        *,
+        summary: Summary | nn.Module | None = None,
+        observed: Sequence[str] | None = None,
+        gradients: bool | str = "auto",
+        device: torch.device | str | None = None,
+        schedule: str = ScoreOptions.schedule,
+        target: str = ScoreOptions.target,
+        solver: str = ScoreOptions.solver,
+        width: int | None = None,
+        blocks: int | None = None,
+    ) -> None:
+        options = ScoreOptions(schedule=schedule, target=target, solver=solver, width=width, blocks=blocks)
+        super().__init__(model, options, summary, observed, gradients, device)
+
+
+class FlowMatchingGuide(Guide):
+    """A velocity field along straight paths. The first five arguments are `FlowGuide`'s.
+
+    Args:
+        solver: "euler", "midpoint" or "rk4", with one, two and four network calls a step.
+        width: Hidden units.
+        blocks: Residual blocks.
+    """
+
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        *,
+        summary: Summary | nn.Module | None = None,
+        observed: Sequence[str] | None = None,
+        gradients: bool | str = "auto",
+        device: torch.device | str | None = None,
+        solver: str = FlowMatchingOptions.solver,
+        width: int | None = None,
+        blocks: int | None = None,
+    ) -> None:
+        options = FlowMatchingOptions(solver=solver, width=width, blocks=blocks)
+        super().__init__(model, options, summary, observed, gradients, device)
+
+
+class ConsistencyGuide(Guide):
+    """One to four network calls a draw, and no density. The first five arguments are `FlowGuide`'s.
+
+    Args:
+        steps: The network calls that training favours and that drawing takes by default.
+        width: Hidden units.
+        blocks: Residual blocks.
+    """
+
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        *,
+        summary: Summary | nn.Module | None = None,
+        observed: Sequence[str] | None = None,
+        gradients: bool | str = "auto",
+        device: torch.device | str | None = None,
+        steps: int | None = None,
+        width: int | None = None,
+        blocks: int | None = None,
+    ) -> None:
+        options = ConsistencyOptions(steps=steps, width=width, blocks=blocks)
+        super().__init__(model, options, summary, observed, gradients, device)

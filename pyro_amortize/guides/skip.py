@@ -1,0 +1,117 @@
+"""A linear guess at the posterior's location and scale, fitted in closed form."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+ROUNDS = 14
+DEGREES_OF_FREEDOM = 4.0
+PRUNING = 3.0  # a weight must explain about this many times its noise to stay
+MOST_FULL = 48  # coordinates up to which scales are full matrices
+MOST_WORK = 4e8  # multiplications a round
+
+
+class LinearSkip(nn.Module):
+    """loc = W f and log scale = V f, for fixed features f, with one correlation for the residuals.
+
+    A posterior can be thousands of times narrower than its prior, which a network cannot resolve. The fit is
+    iteratively reweighted least squares for Student-t errors of varying scale, and prunes features by
+    automatic relevance determination (MacKay 1992), so that irrelevant ones add no noise.
+    """
+
+    loc_weights: Tensor
+    scale_weights: Tensor
+    scale_limits: Tensor
+    correlation: Tensor
+
+    def __init__(self, features: int, size: int) -> None:
+        super().__init__()
+        self.register_buffer("loc_weights", torch.zeros(features + 1, size, dtype=torch.float64))
+        self.register_buffer("scale_weights", torch.zeros(features + 1, size, dtype=torch.float64))
+        self.register_buffer("scale_limits", torch.zeros(2, size, dtype=torch.float64))
+        self.register_buffer("correlation", torch.eye(size if size <= MOST_FULL else 0, dtype=torch.float64))
+
+    def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """The location and the scale of each coordinate, in float64."""
+        loc = torch.addmm(self.loc_weights[0], features.clamp(-1e15, 1e15), self.loc_weights[1:])
+        log_scale = torch.addmm(self.scale_weights[0], _tamed(features), self.scale_weights[1:])
+        return loc, log_scale.clamp(*self.scale_limits).exp()
+
+    @torch.no_grad()
+    def fit(self, features: Tensor, z: Tensor) -> None:
+        size, width = z.shape[1], features.shape[1] + 1
+        shared = size * width**2 * min(len(z), 4000) > MOST_WORK
+        kept = torch.randperm(len(z), device=z.device)[: max(4000, int(MOST_WORK / (size * width**2)))][
+            :20_000
+        ]
+        features, z = features[kept].clamp(-1e15, 1e15), z[kept].double()
+        centre = z.median(0).values
+        spread = (1.48 * (z - centre).abs().median(0).values).clamp_min(1e-30)
+        target = (z - centre) / spread
+        one = features.new_ones(len(z), 1)
+        design, tamed = torch.cat([one, features], 1), torch.cat([one, _tamed(features)], 1)
+        # A row with wild features must not steer the first rounds.
+        caution = 1 / (1 + design.square().amax(1, keepdim=True) / 100)
+
+        scale, residual = torch.ones_like(target), target
+        precision = scale_precision = features.new_ones(size, width)
+        for round in range(ROUNDS):
+            weights = (
+                _robustness(residual / scale) / scale.square() * (caution if round < 3 else caution.sqrt())
+            )
+            loc_weights, precision = _regress(design, target, weights, precision, shared, round > 3)
+            residual = target - design @ loc_weights
+            # For a normal, E log|e| = log sd - 0.635, with variance 1.23. The floor keeps ties finite.
+            logs = (residual.abs() + 0.02 * scale).log() + 0.58
+            scale_weights, scale_precision = _regress(
+                tamed, logs, one / 1.23, scale_precision, True, round > 3
+            )
+            scale = (tamed @ scale_weights).clamp(-25, 10).exp()
+
+        self.loc_weights.copy_(loc_weights * spread)
+        self.loc_weights[0] += centre
+        self.scale_weights.copy_(scale_weights)
+        self.scale_weights[0] += spread.log()
+        log_scale = (scale * spread).log()
+        self.scale_limits.copy_(torch.stack([log_scale.amin(0) - 3, log_scale.amax(0) + 1]))
+        if len(self.correlation) and len(z) > 10 * size:
+            standard = (residual / scale).clamp(-6, 6)
+            covariance = standard.T @ standard / len(z)
+            self.correlation.copy_(
+                torch.linalg.cholesky(covariance + 1e-9 * torch.eye(size, device=z.device))
+            )
+
+
+def _tamed(features: Tensor) -> Tensor:
+    return features.clamp(-6, 6)
+
+
+def _robustness(standard: Tensor) -> Tensor:
+    return (DEGREES_OF_FREEDOM + 1) / (DEGREES_OF_FREEDOM + standard.square())
+
+
+def _regress(
+    design: Tensor, target: Tensor, weights: Tensor, precision: Tensor, shared: bool, prune: bool
+) -> tuple[Tensor, Tensor]:
+    """Weighted ridge regressions, one for each column of `target`, and their updated prior precisions."""
+    if shared:
+        level = weights.median(0).values
+        weights = (weights / level).log().mean(1, keepdim=True).exp()
+        gram = level[:, None, None] * (design.T @ (weights * design))
+        moment = (design.T @ (weights * target) * level).T
+    else:
+        gram = torch.stack([design.T @ (column[:, None] * design) for column in weights.T])
+        moment = (design.T @ (weights * target)).T
+    gram = gram + torch.diag_embed(precision)
+    unit = gram.diagonal(dim1=1, dim2=2).rsqrt()
+    ridge = 1e-13 * torch.eye(design.shape[1], dtype=design.dtype, device=design.device)
+    covariance = (
+        torch.linalg.inv(gram * unit[:, None] * unit[..., None] + ridge) * unit[:, None] * unit[..., None]
+    )
+    solution = (covariance @ moment[..., None])[..., 0]
+    if prune:
+        determined = (1 - precision * covariance.diagonal(dim1=1, dim2=2)).clamp_min(1e-6)
+        precision = (PRUNING * determined / solution.square()).nan_to_num(math.inf).clamp(1e-6, 1e24)
+        precision[:, 0] = 1e-6
+    return solution.T, precision

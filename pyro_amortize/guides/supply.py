@@ -1,0 +1,98 @@
+"""Where training examples come from, and how they are cut into batches."""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+import torch
+
+from pyro_amortize.guides.encoder import Inputs
+from pyro_amortize.guides.focus import Focus
+from pyro_amortize.program.layout import join, take
+from pyro_amortize.program.program import Program
+from pyro_amortize.simulation.designs import Design
+from pyro_amortize.simulation.joint import Simulated, Tally, simulate
+
+ELEMENTS_AT_ONCE = 2**21
+CHUNK_OF_ONE_SIZE = 192  # with sizes=, each chunk has one size
+LOOP_CHUNK = 32
+PATIENCE = 1000  # simulations that may all be invalid before the model is given up
+
+
+@dataclass
+class Supply:
+    """Fresh simulations of the model, on its design, with some latents perhaps drawn from a proposal."""
+
+    program: Program
+    design: Design
+    focus: Focus | None = None
+    tally: Tally = field(default_factory=Tally)
+
+    @property
+    def is_slow(self) -> bool:
+        return self.program.simulation.method == "loop"
+
+    def draw(self, attempts: int, deadline: float | None = None) -> list[Simulated]:
+        """The valid ones among `attempts` simulations, or among as many as the deadline allows."""
+        chunk = max(LOOP_CHUNK, ELEMENTS_AT_ONCE // self.program.example.layout.elements)
+        if self.design.sizes:
+            chunk = min(chunk, CHUNK_OF_ONE_SIZE, max(attempts // 24, 8))
+        elif self.is_slow:
+            chunk = LOOP_CHUNK
+        elif deadline is not None:
+            chunk = min(chunk, 4096)
+        goal = self.tally.attempted + attempts
+        parts: list[Simulated] = []
+        while self.tally.attempted < goal and not (parts and deadline and time.monotonic() > deadline):
+            for design, repeats in self.design.draw(min(chunk, goal - self.tally.attempted)):
+                given = self.focus(len(design) * repeats) if self.focus else {}
+                parts += simulate(self.program, design, repeats, given, self.tally)
+            if self.tally.attempted >= PATIENCE:
+                self.tally.require_some()
+        self.tally.require_some()
+        return parts
+
+
+def split(parts: list[Simulated], count: int) -> tuple[list[Simulated], list[Simulated]]:
+    """The first `count` simulations, and the rest."""
+    first, rest = [], []
+    for part in parts:
+        taken = max(min(count, len(part)), 0)
+        first += [part[:taken]] if taken else []
+        rest += [part[taken:]] if taken < len(part) else []
+        count -= taken
+    return first, rest
+
+
+def size_of(examples: Inputs) -> int:
+    return len(next(iter(examples.values())))
+
+
+def merged(pool: list[Inputs]) -> list[Inputs]:
+    """Examples of one shape, joined."""
+    by_shape: dict[object, list[Inputs]] = {}
+    for examples in pool:
+        by_shape.setdefault(tuple(value.shape[1:] for value in examples.values()), []).append(examples)
+    return [join(parts) for parts in by_shape.values()]
+
+
+def epoch(pool: list[Inputs], batch_size: Callable[[Inputs], int]) -> Iterator[Inputs]:
+    """Every example once, in shuffled batches of one shape each."""
+    batches = []
+    for examples in pool:
+        order = torch.randperm(size_of(examples), device=next(iter(examples.values())).device)
+        count = max(1, round(len(order) / batch_size(examples)))
+        batches += [(examples, rows) for rows in order.tensor_split(count)]
+    for index in torch.randperm(len(batches)).tolist():
+        yield take(*batches[index])
+
+
+def stream(
+    refill: Callable[[], list[Inputs]], reuse: int, batch_size: Callable[[Inputs], int]
+) -> Iterator[Inputs]:
+    """Batches without end: `reuse` epochs over each pool that `refill` gives."""
+    while True:
+        with torch.no_grad():
+            pool = refill()
+        for _ in range(reuse):
+            yield from epoch(pool, batch_size)

@@ -1,0 +1,283 @@
+"""`Amortized`, which stands where `MCMC` stood."""
+
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+from pyro.infer.mcmc.util import diagnostics, print_summary, select_samples
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from pyro_amortize.arguments import Arguments, as_arguments
+from pyro_amortize.errors import DataError, PosteriorWarning
+from pyro_amortize.guides.answering import Answerer
+from pyro_amortize.guides.guide import Guide
+from pyro_amortize.guides.mode import find_mode
+from pyro_amortize.program.execution import UNKNOWN, Values
+from pyro_amortize.program.layout import Datasets, take
+from pyro_amortize.program.program import Program
+from pyro_amortize.program.reading import Batch, read
+from pyro_amortize.randomness import seeded
+from pyro_amortize.results.groups import Draws, Wanted, to_arviz
+from pyro_amortize.results.padding import gather_datasets
+
+CHUNK_VALUES, GPU_CHUNK_VALUES = 2**22, 2**26  # drawn values, over all data sets, that are refined together
+MEMORY_SHARE = 0.5
+
+
+@dataclass
+class Run:
+    """The outcome of `run` or `run_many`. `checks` and `summaries` are in the user's order."""
+
+    program: Program
+    parts: list[Draws]
+    checks: dict[str, np.ndarray]
+    summaries: Tensor
+    many: bool
+
+    def samples(self) -> Values:
+        """(data sets, draws, *site)."""
+        return gather_datasets([part.values for part in self.parts], [part.positions for part in self.parts])
+
+
+class Amortized:
+    """Posterior draws from an amortized guide, checked against the model and corrected where they fall short.
+
+    >>> mcmc = pa.Amortized(pa.FlowGuide(model), num_samples=1000)  # doctest: +SKIP
+    >>> mcmc.run(x, y)  # doctest: +SKIP
+
+    Args:
+        guide: Any of the package's guides. An untrained one is trained by the first run.
+        num_samples: Draws for each chain.
+        warmup_steps: For the HMC chains of those data sets that need them.
+        num_chains: The draws are returned as this many chains.
+        disable_progbar: Hides the progress bars.
+        refine: With False the guide's own draws are returned, and the density only judges them.
+        check: With False the model is treated as having no likelihood.
+        solver_steps: For guides that take steps.
+        fit_options: Keywords for `guide.fit`, when a run has to train first.
+        model: Another target with the same sites: a new prior, or other closed-over data.
+        seed: Makes each run repeatable, and leaves the global random state alone.
+    """
+
+    def __init__(
+        self,
+        guide: Guide,
+        num_samples: int = 1000,
+        warmup_steps: int | None = None,
+        *,
+        num_chains: int = 1,
+        disable_progbar: bool = False,
+        refine: bool = True,
+        check: bool = True,
+        solver_steps: int | None = None,
+        fit_options: Mapping[str, Any] | None = None,
+        model: Callable[..., Any] | None = None,
+        seed: int | None = None,
+    ) -> None:
+        if not isinstance(guide, Guide):
+            raise TypeError(
+                f"Amortized takes a guide, such as pa.FlowGuide(model), not {type(guide).__name__}."
+            )
+        counts = {
+            "num_samples": num_samples,
+            "num_chains": num_chains,
+            "solver_steps": 1 if solver_steps is None else solver_steps,
+        }
+        for name, count in counts.items():
+            if not isinstance(count, int | np.integer) or count < 1:
+                raise ValueError(f"{name} must be a positive integer, not {count!r}.")
+        if warmup_steps is not None and warmup_steps < 0:
+            raise ValueError(f"warmup_steps must not be negative, and is {warmup_steps!r}.")
+        self.guide = guide
+        self.num_samples, self.num_chains, self.warmup_steps = int(num_samples), int(num_chains), warmup_steps
+        self.disable_progbar, self.refine, self.check = disable_progbar, refine, check
+        self.solver_steps, self.model, self.seed = solver_steps, model, seed
+        self.fit_options = dict(fit_options or {})
+        self._targets: tuple[Program, Program] | None = None
+        self._last: Run | None = None
+
+    def run(self, /, *args: Any, **kwargs: Any) -> None:
+        """Fit one data set, given as the model's arguments."""
+        self._run([Arguments(*args, **kwargs)], many=False)
+
+    def run_many(self, datasets: Iterable[Arguments | tuple[Any, ...]]) -> None:
+        """Fit many data sets in batches. Results get a `dataset` dimension."""
+        datasets = datasets if isinstance(datasets, Sequence) else list(datasets)
+        if not len(datasets):
+            raise DataError("run_many was given no data sets. Pass a list of pa.Arguments.")
+        self._run(datasets, many=True)
+
+    def get_samples(self, num_samples: int | None = None, group_by_chain: bool = False) -> dict[str, Tensor]:
+        """The draws by site, as from `MCMC`; after `run_many`, of shape (draw, dataset, *site)."""
+        last = self._result()
+        by_chain = {name: value.unflatten(1, (self.num_chains, -1)) for name, value in last.samples().items()}
+        samples = {name: value.movedim(0, 2) if last.many else value[0] for name, value in by_chain.items()}
+        return select_samples(samples, num_samples, group_by_chain)
+
+    def summary(self, prob: float = 0.9) -> None:
+        """Print `MCMC`'s table of the draws, and the checks."""
+        print_summary(self._float_samples(), prob=prob)
+        print(_describe(self._result().checks))
+
+    def diagnostics(self) -> dict[str, Any]:
+        """Each site's `n_eff` and `r_hat`, as from `MCMC`, and the checks under their own names."""
+        last = self._result()
+        checks = {name: values if last.many else values[0].item() for name, values in last.checks.items()}
+        return checks | diagnostics(self._float_samples())
+
+    def mode(self) -> dict[str, Tensor]:
+        """The joint MAP in the model's own parameters; after `run_many`, one row for each data set."""
+        last, modes, positions = self._result(), [], []
+        with torch.no_grad():
+            for part in last.parts:
+                for row in range(len(part.data)):
+                    one = slice(row, row + 1)
+                    modes.append(take(find_mode(last.program, part.data[one], take(part.values, one)), None))
+                    positions.append(part.positions[one])
+        gathered = gather_datasets(modes, positions)
+        return gathered if last.many else take(gathered, 0)
+
+    def to_arviz(
+        self,
+        *,
+        dims: Mapping[str, Sequence[str | None]] | None = None,
+        coords: Mapping[str, Any] | None = None,
+        log_likelihood: bool | None = None,
+        posterior_predictive: bool = False,
+        prior: bool = False,
+    ) -> Any:
+        """The result in the installed ArviZ's own container, with the verdicts in its `checks` group.
+
+        Args:
+            dims: Names for a site's dimensions. By default a plate's name is its dimension's.
+            coords: Labels for a dimension, `dataset` included.
+            log_likelihood: Whether to add it pointwise. By default it is added after `run`, if there is one.
+            posterior_predictive: Whether to simulate data from each draw.
+            prior: Whether to add the `prior` and `prior_predictive` groups.
+        """
+        last = self._result()
+        if log_likelihood is None:
+            log_likelihood = not last.many and self.check and not last.program.structure.no_density
+        checks = {name: values if last.many else values[0] for name, values in last.checks.items()}
+        wanted = Wanted(log_likelihood, posterior_predictive, prior)
+        with seeded(None if self.seed is None else self.seed + 1):
+            return to_arviz(
+                last.program, last.parts, self.num_chains, last.many, wanted, {"checks": checks}, dims, coords
+            )
+
+    def _run(self, datasets: Sequence[Any], many: bool) -> None:
+        first = as_arguments(datasets[0])
+        if not self.guide.is_trained:
+            self._train(datasets, many)
+        answerer = self._answerer(first)
+        batches = read(answerer.target, datasets, many)
+        with seeded(self.seed):
+            self._last = self._answer(answerer, batches, many)
+        failed = np.flatnonzero(self._last.checks["verdict"] == "fail")
+        if len(failed):
+            warnings.warn(_failure(self._last.checks, failed, many), PosteriorWarning, stacklevel=3)
+
+    def _train(self, datasets: Sequence[Any], many: bool) -> None:
+        first = as_arguments(datasets[0])
+        if many:  # a bad data set, or too many, must not cost a training run first
+            program = Program(self.guide.model, first, self.guide._observed, device=self.guide._device)
+            self._require_memory(read(program, datasets, many))
+        options: dict[str, Any] = {
+            "model_args": first,
+            "seed": self.seed,
+            "disable_progbar": self.disable_progbar,
+        }
+        self.guide.fit(**options | self.fit_options)
+
+    def _answerer(self, arguments: Arguments) -> Answerer:
+        program, trained = self.guide._ready(arguments)
+        if self._targets is None or self._targets[0] is not program:
+            is_own = self.model is None or self.model is self.guide.model
+            self._targets = (program, program if is_own else program.retarget(self.model, arguments))  # type: ignore[arg-type]
+        total = self.num_samples * self.num_chains
+        return Answerer(
+            trained, *self._targets, total, self.refine, self.check, self.solver_steps, self.warmup_steps
+        )
+
+    def _answer(self, answerer: Answerer, batches: list[Batch], many: bool) -> Run:
+        self._require_memory(batches)
+        for _, data in batches:
+            answerer.trained.network.require_layout(data.layout)
+        count = sum(len(data) for _, data in batches)
+        parts, checks, summaries = [], [], []
+        with tqdm(total=count, desc="Data sets", disable=self.disable_progbar or not many, delay=0.5) as bar:
+            for positions, data in batches:
+                values: Values = {}
+                step = self._chunk_size(data, answerer)
+                for start in range(0, len(data), step):
+                    answers = answerer(data[start : start + step])
+                    for name, value in answers.values.items():
+                        if not start:
+                            values[name] = value.new_empty(len(data), *value.shape[1:])
+                        values[name][start : start + step] = value
+                    checks.append(answers.checks)
+                    summaries.append(answers.summaries)
+                    bar.update(len(answers.summaries))
+                parts.append(Draws(positions, data, values))
+        order = torch.cat([positions for positions, _ in batches]).argsort()
+        joined = {
+            name: np.concatenate([chunk[name] for chunk in checks])[order.numpy()] for name in checks[0]
+        }
+        return Run(answerer.target, parts, joined, torch.cat(summaries)[order], many)
+
+    def _chunk_size(self, data: Datasets, answerer: Answerer) -> int:
+        budget = CHUNK_VALUES if answerer.target.model.device.type == "cpu" else GPU_CHUNK_VALUES
+        by_draws = budget // (max(answerer.num_draws, 1000) * (data.layout.size + 1))
+        return max(1, min(by_draws, budget // 4 // data.layout.elements))
+
+    def _require_memory(self, batches: list[Batch]) -> None:
+        sites = ((len(data), site) for _, data in batches for site in data.layout.of_kind(*UNKNOWN).values())
+        each = sum(count * site.shape.numel() * site.dtype.itemsize for count, site in sites)
+        needed, limit = (
+            each * self.num_samples * self.num_chains,
+            MEMORY_SHARE * psutil.virtual_memory().total,
+        )
+        if needed > limit:
+            raise ValueError(
+                f"The draws would take {needed / 1e9:,.1f} GB of memory, and the limit is half of this "
+                "machine's, "
+                f"{limit / 1e9:,.1f} GB. Ask for fewer draws, or run fewer data sets at a time."
+            )
+
+    def _result(self) -> Run:
+        if self._last is None:
+            raise RuntimeError("There are no draws yet. Call run or run_many first.")
+        return self._last
+
+    def _float_samples(self) -> Values:
+        samples = self.get_samples(group_by_chain=True)
+        return {
+            name: value if value.is_floating_point() else value.double() for name, value in samples.items()
+        }
+
+
+def _describe(checks: dict[str, np.ndarray]) -> str:
+    if len(checks["verdict"]) > 1:
+        tallies = (Counter(checks[name].tolist()) for name in ("verdict", "method"))
+        verdicts, methods = (", ".join(f"{count} {key}" for key, count in tally.items()) for tally in tallies)
+        return f"Verdicts: {verdicts}. Methods: {methods}. Least ess: {np.min(checks['ess']):.0f}."
+    figures = {name: values[0] for name, values in checks.items() if values.dtype.kind == "f"}
+    listed = ", ".join(f"{name} {value:.4g}" for name, value in figures.items() if not np.isnan(value))
+    beyond = "" if checks["in_range"][0] else "; sizes or covariates lie outside the trained ranges"
+    return f"Verdict: {checks['verdict'][0]} (method: {checks['method'][0]}; {listed}{beyond})."
+
+
+def _failure(checks: dict[str, np.ndarray], failed: np.ndarray, many: bool) -> str:
+    advice = (
+        "Do not trust these draws. Keep refine=True and check=True, train on data like these, or use NUTS."
+    )
+    if not many:
+        return f"The posterior failed its checks. {_describe(checks)} {advice}"
+    listed = ", ".join(map(str, failed[:10])) + (", ..." if len(failed) > 10 else "")
+    return f"{len(failed)} of {len(checks['verdict'])} data sets failed their checks: {listed}. {advice}"

@@ -1,0 +1,47 @@
+"""Robust centring and scaling, done in float64 so that nothing is lost before the cast to float32."""
+
+import torch
+from torch import Tensor, nn
+
+MOST_ROWS = 50_000
+
+
+class Scaler(nn.Module):
+    """(x - median) / spread for each column, where the spread is the interquartile range of a unit normal.
+
+    A column that never varied gives zero, since a network has learnt nothing about it.
+    """
+
+    centre: Tensor
+    factor: Tensor
+
+    def __init__(self, columns: int) -> None:
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(columns, dtype=torch.float64))
+        self.register_buffer("factor", torch.ones(columns, dtype=torch.float64))
+
+    def fit(self, values: Tensor) -> None:
+        """Fit to (rows, columns)."""
+        if not values.numel():
+            return
+        values = values.double()
+        if len(values) > MOST_ROWS:
+            values = values[torch.randint(len(values), (MOST_ROWS,), device=values.device)]
+        ordered = values.sort(0).values
+        lower, centre, upper = (ordered[round(share * (len(values) - 1))] for share in (0.25, 0.5, 0.75))
+        rounding = 1e-13 * centre.abs()
+        spread = (upper - lower) / 1.349
+        # With ties at both quartiles, the typical distance of the other values takes over.
+        distances = (values - centre).abs()
+        others = torch.where(distances > rounding, distances, torch.nan).nanmedian(0).values.nan_to_num(0)
+        spread = torch.where(spread > rounding, spread, others)
+        self.centre.copy_(centre)
+        self.factor.copy_(torch.where(spread > 0, 1 / spread, 0))
+
+    def forward(self, values: Tensor) -> Tensor:
+        return (values.double() - self.centre) * self.factor
+
+
+def squash(values: Tensor) -> Tensor:
+    """Scaled values as a network's input: linear near zero, and logarithmic in heavy tails."""
+    return 2 * (values / 2).float().nan_to_num(0).clamp(-1e12, 1e12).asinh()
