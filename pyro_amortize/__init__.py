@@ -5,6 +5,7 @@ from pyro_amortize.arguments import Arguments
 from pyro_amortize.diagnostics import compare
 from pyro_amortize.errors import DataError, PosteriorWarning, UnsupportedModelError
 from pyro_amortize.guides.families import ConsistencyGuide, FlowGuide, FlowMatchingGuide, ScoreGuide
+from pyro_amortize.guides.loading import load
 from pyro_amortize.inference import Amortized
 from pyro_amortize.results.mcmc import from_mcmc
 from pyro_amortize.simulation.simulator import Simulator
@@ -23,5 +24,6 @@ __all__ = [
     "compare",
     "diagnostics",
     "from_mcmc",
+    "load",
     "summaries",
 ]

@@ -22,9 +22,10 @@ from pyro_amortize.program.execution import UNKNOWN, Values
 from pyro_amortize.program.layout import Datasets, take
 from pyro_amortize.program.program import Program
 from pyro_amortize.program.reading import Batch, read
-from pyro_amortize.randomness import seeded
+from pyro_amortize.randomness import draw_seed, seeded
 from pyro_amortize.results.groups import Draws, Wanted, to_arviz
 from pyro_amortize.results.padding import gather_datasets
+from pyro_amortize.simulation.workers import chunk_seed, spread
 
 CHUNK_VALUES, GPU_CHUNK_VALUES = 2**22, 2**26  # drawn values, over all data sets, that are refined together
 MEMORY_SHARE = 0.5
@@ -63,6 +64,7 @@ class Amortized:
         fit_options: Keywords for `guide.fit`, when a run has to train first.
         model: Another target with the same sites: a new prior, or other closed-over data.
         seed: Makes each run repeatable, and leaves the global random state alone.
+        n_jobs: Workers for `run_many`, as in joblib. A seed gives the same draws for any number of them.
     """
 
     def __init__(
@@ -79,6 +81,7 @@ class Amortized:
         fit_options: Mapping[str, Any] | None = None,
         model: Callable[..., Any] | None = None,
         seed: int | None = None,
+        n_jobs: int | None = None,
     ) -> None:
         if not isinstance(guide, Guide):
             raise TypeError(
@@ -98,6 +101,7 @@ class Amortized:
         self.num_samples, self.num_chains, self.warmup_steps = int(num_samples), int(num_chains), warmup_steps
         self.disable_progbar, self.refine, self.check = disable_progbar, refine, check
         self.solver_steps, self.model, self.seed = solver_steps, model, seed
+        self.n_jobs = n_jobs
         self.fit_options = dict(fit_options or {})
         self._targets: tuple[Program, Program] | None = None
         self._last: Run | None = None
@@ -215,8 +219,11 @@ class Amortized:
             for positions, data in batches:
                 values: Values = {}
                 step = self._chunk_size(data, answerer)
-                for start in range(0, len(data), step):
-                    answers = answerer(data[start : start + step])
+                starts, seed = range(0, len(data), step), draw_seed()
+                tasks = [(chunk_seed(seed, start), data[start : start + step]) for start in starts]
+                for start, answers in zip(
+                    starts, spread(answerer, tasks, self.n_jobs if many else 1), strict=True
+                ):
                     for name, value in answers.values.items():
                         if not start:
                             values[name] = value.new_empty(len(data), *value.shape[1:])
@@ -233,6 +240,8 @@ class Amortized:
 
     def _chunk_size(self, data: Datasets, answerer: Answerer) -> int:
         budget = CHUNK_VALUES if answerer.target.model.device.type == "cpu" else GPU_CHUNK_VALUES
+        if answerer.target.evaluation.method == "loop":
+            return 1  # a batch would save nothing, and workers need pieces to share
         by_draws = budget // (max(answerer.num_draws, 1000) * (data.layout.size + 1))
         return max(1, min(by_draws, budget // 4 // data.layout.elements))
 

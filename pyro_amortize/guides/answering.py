@@ -65,6 +65,7 @@ class Answerer:
             z = q.draw(q.all_rows, self.num_draws)
             values = self.program.complete(data, z)
             failed = (outlier_p < FAILING_P) | ~in_range | ~z.isfinite().flatten(1).all(1)
+            failed |= bool(self.trained.findings.changed)
             verdict, method = np.where(failed.cpu().numpy(), "fail", "unchecked"), np.full(len(data), "guide")
             figures = dict.fromkeys(FIGURES, torch.full_like(outlier_p, math.nan))
             figures["ess"] = torch.full_like(outlier_p, self.num_draws)
@@ -79,7 +80,10 @@ class Answerer:
         """Whether the guide may lack a mode even for typical data, which weights could not show."""
         findings = self.trained.findings
         return (
-            self.target is not self.program or not findings.from_prior or (findings.missed or 0) > MOST_MISSED
+            self.target is not self.program
+            or not findings.from_prior
+            or bool(findings.changed)
+            or (findings.missed or 0) > MOST_MISSED
         )
 
     def _checked(self, q: Conditioned, data: Datasets, suspect: Tensor) -> tuple[Values, Checked]:

@@ -21,6 +21,8 @@ class Coverage(nn.Module):
     """
 
     ranges: Tensor
+    is_fixed: Tensor
+    checksum: Tensor
 
     def __init__(
         self, tables: list[Table], lengths: dict[str, list[int]], features: int, of_data: bool
@@ -29,11 +31,16 @@ class Coverage(nn.Module):
         self.tables, self.lengths, self.of_data = tables, lengths, of_data
         columns = sum(3 * self._columns(table) for table in tables)
         self.register_buffer("ranges", torch.zeros(2, columns, dtype=torch.float64))
+        # Values that never varied are the user's own, so only a sum of them is kept.
+        self.register_buffer("is_fixed", torch.zeros(columns, dtype=torch.bool))
+        self.register_buffer("checksum", torch.zeros((), dtype=torch.float64))
         self.outliers = OutlierScore(features, REFERENCE)
 
     def fit_ranges(self, seen: Sequence[Datasets]) -> None:
         extents = torch.cat([self._extents(data) for data in seen])
         least, most = extents.nan_to_num(torch.inf).amin(0), extents.nan_to_num(-torch.inf).amax(0)
+        self.is_fixed.copy_(least == most)
+        self.checksum.copy_(self._checksum(least))
         # A column's least, mean and greatest share one range, unless they are the data themselves.
         if not self.of_data:
             least, most = (
@@ -41,11 +48,12 @@ class Coverage(nn.Module):
                 most.view(-1, 3).amax(1).repeat_interleave(3),
             )
         margin = MARGIN * (most - least) + 1e-6 * most.abs().maximum(least.abs())
-        self.ranges.copy_(torch.stack([least - margin, most + margin]))
+        self.ranges.copy_(torch.stack([least - margin, most + margin]).masked_fill(self.is_fixed, torch.nan))
 
     def in_range(self, structure: Structure, data: Datasets) -> Tensor:
         extents = self._extents(data)
         outside = ((extents < self.ranges[0]) | (extents > self.ranges[1])).any(1)
+        outside |= ~torch.isclose(self._checksum(extents), self.checksum, rtol=1e-6, atol=1e-6)
         lengths = data.lengths(structure)
         return ~outside & all(
             least <= lengths.get(name, least) <= most for name, (least, most) in self.lengths.items()
@@ -56,6 +64,10 @@ class Coverage(nn.Module):
         if not self.outliers.count:
             return torch.full_like(features[:, 0], torch.nan)
         return self.outliers(features)
+
+    def _checksum(self, extents: Tensor) -> Tensor:
+        weights = torch.arange(2, 2 + len(self.is_fixed), device=extents.device).double().sqrt()
+        return (extents.nan_to_num(0, 0, 0).asinh() * weights * self.is_fixed).sum(-1)
 
     def _columns(self, table: Table) -> int:
         return table.columns if self.of_data else table.covariates

@@ -1,23 +1,25 @@
 """What a guide is trained on: prior, focused or stored simulations, or draws from the density."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from pyro_amortize.errors import DataError, UnsupportedModelError
+from pyro_amortize.errors import UnsupportedModelError
 from pyro_amortize.guides import focus
 from pyro_amortize.guides.coverage import REFERENCE
 from pyro_amortize.guides.effort import Clock
 from pyro_amortize.guides.encoder import Encoder
+from pyro_amortize.guides.seeds import is_distributed
+from pyro_amortize.guides.stored import StoredSimulations
 from pyro_amortize.guides.supply import Supply, split
 from pyro_amortize.guides.tables import Table, plan_tables
-from pyro_amortize.program.execution import UNKNOWN, Kind
 from pyro_amortize.program.layout import Datasets
 from pyro_amortize.program.program import Program
 from pyro_amortize.simulation.designs import Design, Sizes
-from pyro_amortize.simulation.joint import Simulated, Tally, from_values
+from pyro_amortize.simulation.joint import Simulated, Tally
 from pyro_amortize.summaries.outliers import OutlierScore
 
 POOL, POOL_ELEMENTS = 8192, 2**22
@@ -40,6 +42,13 @@ class Request:
     simulations: Any
     focus: Any
     progress_bar: bool
+    n_jobs: int | None
+    checkpoint: Path | None
+
+    @property
+    def planning_clock(self) -> Clock:
+        """The clock for choices outside the training loop, which several processes must all make alike."""
+        return Clock(None) if is_distributed() else self.clock
 
 
 @dataclass
@@ -53,16 +62,13 @@ class Curriculum:
     refill: Callable[..., list[Simulated]] | None = None
     reuse: int = 1
     budget: int | None = None  # the simulations, where they are all that the guide will ever have
+    stored: int | None = None  # the examples, where training goes over the same ones again and again
     simulates: bool = True
     from_prior: bool = True
     varied: list[str] = field(default_factory=list)
     sizes: dict[str, tuple[int, int]] = field(default_factory=dict)
     changes_shape: bool = False
     tables: list[Table] = field(default_factory=list)
-
-    @property
-    def stored(self) -> int | None:
-        return None if self.refill else sum(len(part) * part.z.shape[1] for part in self.pilot)
 
     def lengths(self, program: Program) -> dict[str, list[int]]:
         """The least and the most of each axis."""
@@ -97,23 +103,15 @@ def _stored(program: Program, request: Request) -> Curriculum:
         raise ValueError(
             "simulations= were made on the example's arguments, so sizes= and design= cannot apply."
         )
-    if not isinstance(request.simulations, Mapping):
-        raise TypeError("simulations= takes what Simulator.sample returns: {site: (n, *site shape)}.")
-    values: dict[str, torch.Tensor] = {}
-    for name, site in program.example.layout.of_kind(*UNKNOWN, Kind.OBSERVED).items():
-        if name not in request.simulations:
-            raise DataError(f"simulations= has no values for the site '{name}'. Make them with pa.Simulator.")
-        value = torch.as_tensor(request.simulations[name], device=program.model.device)
-        if value.shape[1:] != site.shape or len(value) != len(request.simulations[next(iter(values), name)]):
-            raise DataError(
-                f"simulations= has shape {tuple(value.shape)} at the site '{name}', not (n, "
-                f"*{tuple(site.shape)})."
-            )
-        values[name] = value[: request.num_simulations]
-    tally = Tally()
-    parts = from_values(program, values, tally)
+    source, tally = StoredSimulations(program, request.simulations, request.num_simulations), Tally()
+    parts = source.window(0, tally)
     tally.require_some()
-    return _all_at_once("stored simulations", parts, tally)
+    curriculum = _all_at_once(f"{source.count:,} stored simulations", parts, tally)
+    if len(source.windows) > 1:
+        windows = source.cycle(curriculum.pilot)
+        curriculum.refill = lambda count=source.count: split(next(windows), count)[0]
+        curriculum.budget = curriculum.stored = source.count
+    return curriculum
 
 
 def _all_at_once(description: str, parts: list[Simulated], tally: Tally) -> Curriculum:
@@ -123,12 +121,12 @@ def _all_at_once(description: str, parts: list[Simulated], tally: Tally) -> Curr
             f"Training needs at least {FEWEST_SIMULATIONS} valid simulations, and there are {count}."
         )
     held_out, pilot = split(parts, max(min(count // 10, HELD_OUT), 2))
-    return Curriculum(description, pilot, held_out, tally, budget=count)
+    return Curriculum(description, pilot, held_out, tally, budget=count, stored=count)
 
 
 def _simulated(program: Program, request: Request, design: Design) -> Curriculum:
     obstacle = program.structure.no_prior_draws
-    supply = Supply(program, design)
+    supply = Supply(program, design, None, request.n_jobs)
     if request.focus is not False and not (isinstance(request.focus, str) and request.focus == "auto"):
         supply.focus, names = focus.from_user(program, request.focus)
         return _supplied(f"simulations with {names} drawn from the given proposal", supply, request)
@@ -153,21 +151,23 @@ def _simulated(program: Program, request: Request, design: Design) -> Curriculum
         if plain and not (obstacle and may_focus):
             return plain
 
-    pilot = focus.pilot_fit(program, program.example)
-    if plain and not pilot.passed.all():
+    draws, passed = focus.pilot_fit(
+        program, program.example, focus.PILOT_DRAWS, request.planning_clock.after(0.5)
+    )
+    if plain and not passed and supply.tally.share <= MOST_INVALID:
         return plain
-    _require_finite(pilot.draws)
-    proposal, names = focus.widened(program, pilot.draws[0])
+    _require_finite(draws)
+    proposal, names = focus.widened(program, draws[0])
     description = (
         f"focused, because {obstacle}: {names} are drawn round the example's posterior, {focus.WIDENING:g} "
         "times "
         "as wide. The guide serves data like the example, and refinement corrects it to the model"
     )
-    return _supplied(description, Supply(program, design, proposal), request)
+    return _supplied(description, Supply(program, design, proposal, request.n_jobs), request)
 
 
 def _supplied(description: str, supply: Supply, request: Request, time_share: float = 1) -> Curriculum:
-    program, clock = supply.program, request.clock
+    program, clock = supply.program, request.planning_clock
     if request.num_simulations or supply.is_slow:
         parts = supply.draw(request.num_simulations or SLOW_SIMULATIONS, clock.after(0.4 * time_share))
         curriculum = _all_at_once(description, parts, supply.tally)
@@ -217,16 +217,19 @@ def _from_density(program: Program, request: Request, design: Design) -> Curricu
     if design.function:
         batches += design.with_data(DESIGNS_FOR_A_DENSITY if design.shares_runs else 8)
         scope = f"the example and {sum(map(len, batches)) - 1} data sets drawn by design="
-    parts = []
+    parts: list[Simulated] = []
     for data in batches:
-        draws = focus.pilot_fit(program, data, 4000 if len(batches) == 1 else 256).draws
+        deadline = request.planning_clock.after(0.6 / (len(batches) - len(parts)))
+        draws, _ = focus.pilot_fit(program, data, 4000 if len(batches) == 1 else 256, deadline)
         _require_finite(draws)
         order = torch.randperm(len(data) * draws.shape[1], device=draws.device)
         parts.append(Simulated(data[order // draws.shape[1]], draws.flatten(0, 1)[order, None], {}))
     halves = [split([part], len(part) // 10) for part in parts]
     held_out, pilot = ([part for half in halves for part in half[side]] for side in (0, 1))
     description = f"fitted to the density, because {obstacle}. It is amortized over {scope}"
-    return Curriculum(description, pilot, held_out, Tally(), simulates=False, from_prior=False)
+    return Curriculum(
+        description, pilot, held_out, Tally(), stored=sum(map(len, pilot)), simulates=False, from_prior=False
+    )
 
 
 def _require_finite(draws: torch.Tensor) -> None:

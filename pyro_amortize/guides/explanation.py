@@ -90,6 +90,8 @@ def _training(trained: Trained) -> list[str]:
         lines.append(
             f"{findings.simulations:,} simulations, of which {findings.dropped:.1%} were invalid and dropped"
         )
+    if findings.changed:
+        lines.append(f"the model has changed since, at {findings.changed}")
     if findings.varied:
         lines.append(f"{', '.join(findings.varied)} varied from the example: {RULE}")
     for name, (least, most) in trained.coverage.lengths.items():

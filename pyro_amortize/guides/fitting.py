@@ -16,9 +16,11 @@ from pyro_amortize.guides.coverage import REFERENCE, Coverage
 from pyro_amortize.guides.curriculum import Curriculum, Request, choose_curriculum
 from pyro_amortize.guides.encoder import Encoder, Inputs
 from pyro_amortize.guides.network import Network
+from pyro_amortize.guides.seeds import rank
 from pyro_amortize.guides.supply import merged, size_of, split, stream
 from pyro_amortize.program.layout import take
 from pyro_amortize.program.program import Program
+from pyro_amortize.randomness import draw_seed, seeded
 from pyro_amortize.simulation.joint import Simulated
 from pyro_amortize.summaries import Summary
 from pyro_amortize.training import Plan, Record, train
@@ -43,6 +45,7 @@ class Findings:
     efficiency: float | None = None
     missed: float | None = None
     interrupted: bool = False
+    changed: list[str] = field(default_factory=list)  # sites whose densities are not those of training
 
 
 @dataclass
@@ -91,7 +94,7 @@ class Fitting:
                     self._try_gradients()
             except KeyboardInterrupt:
                 self.findings.interrupted = True
-        self.network.eval().requires_grad_(False)
+        self.network.freeze()
         self._report(curriculum)
         return Trained(self.network, self._coverage(), self.findings, self.history)
 
@@ -134,6 +137,7 @@ class Fitting:
         time_share: float,
     ) -> None:
         recipe, end = estimators[0].recipe, self.clock.after(time_share)
+        folder = self.request.checkpoint
         for phase, share in enumerate(recipe.phases):
             if phase == 1:  # later phases learn from the first, whose context must then stand still
                 inside = {id(parameter) for estimator in estimators for parameter in estimator.parameters()}
@@ -153,11 +157,13 @@ class Fitting:
                 weight_decay=recipe.weight_decay,
                 average=recipe.average,
                 deadline=deadline,
-                patience=PATIENCE if self.curriculum.refill is None else None,
+                patience=PATIENCE if self.curriculum.stored else None,
                 stage=name,
                 progress_bar=self.request.progress_bar,
+                checkpoint=folder and folder / f"{stage}-{phase}.safetensors",
             )
-            outcome = train(objective, batches, validation, plan)
+            with seeded(draw_seed() + rank()):  # each process trains on simulations of its own
+                outcome = train(objective, batches, validation, plan)
             self.history += outcome.history
             if outcome.interrupted:
                 self.findings.interrupted = True
@@ -180,7 +186,9 @@ class Fitting:
         if self.request.num_simulations and program.evaluation.method == "loop":
             return  # each density would cost another run of a slow model
         count = ASSESSED if batched else ASSESSED_IF_SLOW
-        count = int(min(count, count * self.clock.remaining / 4) / estimator.recipe.effort**2)
+        count = int(
+            min(count, count * self.request.planning_clock.remaining / 4) / estimator.recipe.effort**2
+        )
         assessment = correction.assess(self.network, program, self._held_out(count))
         self.findings.efficiency, self.findings.missed = assessment.efficiency, assessment.missed
 
@@ -188,7 +196,9 @@ class Fitting:
         program, network = self.program, self.network
         if self.gradients is False or (self.gradients == "auto" and self.request.num_simulations):
             return False
-        if self.gradients == "auto" and (self.request.simulations is not None or self.clock.remaining < 3):
+        if self.gradients == "auto" and (
+            self.request.simulations is not None or self.request.planning_clock.remaining < 3
+        ):
             return False
         fits = (network.local or network.main).size <= MOST_FITTED_COORDINATES
         return (

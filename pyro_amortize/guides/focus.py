@@ -1,6 +1,8 @@
 """Training near the example's posterior, for priors that cannot usefully be simulated."""
 
+import time
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,7 +14,7 @@ from pyro_amortize.guides.targets import posterior_target, prior_draws
 from pyro_amortize.program.execution import Values
 from pyro_amortize.program.layout import Datasets, take
 from pyro_amortize.program.program import Program
-from pyro_amortize.refinement import Checked, explore
+from pyro_amortize.refinement import explore
 
 Focus = Callable[[int], Values]  # draws some of the latent sites, in place of their prior
 
@@ -21,8 +23,18 @@ WIDENING = 4.0
 STARTS = 64
 
 
-def pilot_fit(program: Program, data: Datasets, num_draws: int = PILOT_DRAWS) -> Checked:
-    """Posterior draws for each data set, found with no guide."""
+class _OutOfTimeError(Exception):
+    pass
+
+
+def pilot_fit(
+    program: Program, data: Datasets, num_draws: int, deadline: float | None
+) -> tuple[Tensor, bool]:
+    """Posterior draws for each data set, found with no guide, and whether they passed their checks.
+
+    At the deadline, the highest points so far stand in for draws: a poor start, which refinement will
+    correct.
+    """
     candidates = prior_draws(program, data, STARTS)
     modest = torch.randn_like(candidates) * torch.linspace(0, 2, STARTS, device=candidates.device)[:, None]
     candidates = torch.cat([candidates, modest], 1)
@@ -34,7 +46,25 @@ def pilot_fit(program: Program, data: Datasets, num_draws: int = PILOT_DRAWS) ->
             "Check that the data are possible under the model, or give fit a proposal with focus=."
         )
     start = candidates[torch.arange(len(data)), heights.argmax(1)]
-    return explore(posterior_target(program, data), start, num_draws)
+    target = posterior_target(program, data)
+
+    def log_density(z: Tensor, rows: Tensor) -> Tensor:
+        if deadline is not None and time.monotonic() > deadline:
+            raise _OutOfTimeError
+        log_p = target.log_density(z, rows)
+        if deadline is not None:
+            heights[rows], best = torch.cat([heights[rows], log_p.detach()], 1).topk(heights.shape[1])
+            pool = torch.cat([candidates[rows], z.detach()], 1)
+            candidates[rows] = pool.gather(1, best[..., None].expand(-1, -1, z.shape[2]))
+        return log_p
+
+    try:
+        checked = explore(replace(target, log_density=log_density), start, num_draws)
+    except _OutOfTimeError:
+        picks = torch.multinomial(heights.isfinite().float(), num_draws, replacement=True)
+        draws = candidates.gather(1, picks[..., None].expand(-1, -1, candidates.shape[2]))
+        return draws + (1e-3 + draws.std(1, keepdim=True)) * torch.randn_like(draws), False
+    return checked.draws, bool(checked.passed.all())
 
 
 def widened(program: Program, pilot: Tensor) -> tuple[Focus, list[str]]:

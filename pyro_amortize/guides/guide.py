@@ -1,7 +1,9 @@
 """What all guides share."""
 
 import copy
+import warnings
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -15,6 +17,8 @@ from pyro_amortize.guides.effort import Clock
 from pyro_amortize.guides.explanation import explain
 from pyro_amortize.guides.fitting import Fitting, Trained
 from pyro_amortize.guides.posterior import Posterior
+from pyro_amortize.guides.seeds import agreed_seed
+from pyro_amortize.guides.storage import Contents, SavedModel, write_guide
 from pyro_amortize.program.program import Program
 from pyro_amortize.program.reading import check_values, read
 from pyro_amortize.randomness import seeded
@@ -49,6 +53,7 @@ class Guide:
         self._trained: Trained | None = None
         self._request: Request | None = None
         self._example: Arguments | None = None
+        self._saved_model: SavedModel | None = None
 
     @property
     def is_trained(self) -> bool:
@@ -72,6 +77,8 @@ class Guide:
         focus: Any = "auto",
         seed: int | None = None,
         disable_progbar: bool = False,
+        n_jobs: int | None = None,
+        checkpoint: str | Path | None = None,
     ) -> Self:
         """Train the guide afresh. Ctrl-C keeps the best weights so far; an error leaves the guide as it was.
 
@@ -82,18 +89,24 @@ class Guide:
             max_seconds: A cap on wall time. The schedule is planned to end inside it.
             sizes: The (least, most) rows to train on, or {plate name: (least, most)}.
             design: A function that draws `Arguments`: covariates, sizes, groupings or hyperparameters.
-            simulations: Stored simulations to train on, from `Simulator`.
+            simulations: What `Simulator.sample` returned, or a folder from `Simulator.write`.
             focus: "auto" trains near the example's posterior where the prior is of no use; False never does.
                 A proposal takes the prior's place: {site: distribution}, or another guide's `posterior`.
             seed: Makes training repeatable, and leaves the global random state alone.
             disable_progbar: Hides the progress bar.
+            n_jobs: Workers, as in joblib, for a model that runs in a loop.
+            checkpoint: A folder that training keeps its state in. The same call resumes from it.
         """
         for name, cap in (("num_simulations", num_simulations), ("max_seconds", max_seconds)):
             if cap is not None and not cap > 0:
                 raise ValueError(f"{name} must be positive, not {cap!r}.")
         budget = None if num_simulations is None else int(num_simulations)
-        request = Request(Clock(max_seconds), budget, sizes, design, simulations, focus, not disable_progbar)
-        with seeded(seed):
+        folder = None if checkpoint is None else Path(checkpoint)
+        clock = Clock(max_seconds)
+        request = Request(
+            clock, budget, sizes, design, simulations, focus, not disable_progbar, n_jobs, folder
+        )
+        with seeded(agreed_seed(seed, folder)):
             example = as_arguments(model_args, model_kwargs)
             if design is not None and not example.args and not example.kwargs:
                 example = as_arguments(design())
@@ -102,6 +115,7 @@ class Guide:
                 check_values(program, program.example)
             trained = self._train(program, request)
         self._program, self._trained, self._request, self._example = program, trained, request, example
+        self._saved_model = None
         return self
 
     def _train(self, program: Program, request: Request) -> Trained:
@@ -135,8 +149,32 @@ class Guide:
             return f"{type(self).__name__}: not trained. The model is read at the first fit or run."
         return explain(type(self).__name__, self._program, self._trained)
 
+    def save(self, path: str | Path) -> None:
+        """Write one safetensors file, atomically, for `pa.load`. It holds no pickle and none of your data."""
+        if self._trained is None:
+            raise RuntimeError(
+                "The guide is not trained, so there is nothing to save. Call guide.fit(...) first."
+            )
+        model = self._saved_model or SavedModel.of(self._program)  # type: ignore[arg-type]
+        family = next(c.__name__ for c in type(self).__mro__ if c.__module__.startswith("pyro_amortize."))
+        settings = (self._options, self._summary, self._observed, self._gradients)
+        write_guide(path, Contents(family, *settings, model, self._trained))
+
+    def _restore(self, contents: Contents) -> None:
+        self._options, self._saved_model, self._trained = contents.options, contents.model, contents.trained
+
     def _ready(self, arguments: Arguments) -> tuple[Program, Trained]:
         """The model as it was read, and the trained networks."""
+        if self._program is None and self._saved_model is not None and self._trained is not None:
+            self._program, changed = self._saved_model.trace(self.model, arguments, self._device)
+            self._trained.findings.changed = changed
+            if changed:
+                warnings.warn(
+                    f"The model has changed since the guide was saved: the densities at {changed} differ. "
+                    "Refined "
+                    "draws follow the model as it is now; the guide's own do not. Train it again.",
+                    stacklevel=4,
+                )
         if self._trained is None or self._program is None:
             raise RuntimeError(
                 "The guide is not trained. Call guide.fit(...), or run it through pa.Amortized."

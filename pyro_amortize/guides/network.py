@@ -105,6 +105,13 @@ class Network(nn.Module):
     def estimators(self) -> list[Estimator]:
         return [factor.estimator for factor in (self.main, self.local) if factor is not None]
 
+    def freeze(self) -> None:
+        """End training. The user's own module stays trainable, for the next fit."""
+        own = {id(parameter) for parameter in (self.encoder.own or nn.Identity()).parameters()}
+        for parameter in self.eval().parameters():
+            if id(parameter) not in own:
+                parameter.requires_grad_(False)
+
     def new_corrector(self) -> Corrector:
         factor = self.local or self.main
         return Corrector(factor.size, factor.trunk.out_features, self.options)

@@ -10,13 +10,12 @@ from pyro_amortize.guides.encoder import Inputs
 from pyro_amortize.guides.focus import Focus
 from pyro_amortize.program.layout import join, take
 from pyro_amortize.program.program import Program
+from pyro_amortize.randomness import draw_seed
 from pyro_amortize.simulation.designs import Design
-from pyro_amortize.simulation.joint import Simulated, Tally, simulate
+from pyro_amortize.simulation.joint import CHUNK_ELEMENTS, LOOP_CHUNK, PATIENCE, Simulated, Tally, simulate
+from pyro_amortize.simulation.workers import chunk_seed, spread
 
-ELEMENTS_AT_ONCE = 2**21
 CHUNK_OF_ONE_SIZE = 192  # with sizes=, each chunk has one size
-LOOP_CHUNK = 32
-PATIENCE = 1000  # simulations that may all be invalid before the model is given up
 
 
 @dataclass
@@ -26,6 +25,7 @@ class Supply:
     program: Program
     design: Design
     focus: Focus | None = None
+    n_jobs: int | None = None
     tally: Tally = field(default_factory=Tally)
 
     @property
@@ -34,23 +34,32 @@ class Supply:
 
     def draw(self, attempts: int, deadline: float | None = None) -> list[Simulated]:
         """The valid ones among `attempts` simulations, or among as many as the deadline allows."""
-        chunk = max(LOOP_CHUNK, ELEMENTS_AT_ONCE // self.program.example.layout.elements)
+        chunk = max(LOOP_CHUNK, CHUNK_ELEMENTS // self.program.example.layout.elements)
         if self.design.sizes:
             chunk = min(chunk, CHUNK_OF_ONE_SIZE, max(attempts // 24, 8))
         elif self.is_slow:
             chunk = LOOP_CHUNK
         elif deadline is not None:
             chunk = min(chunk, 4096)
-        goal = self.tally.attempted + attempts
-        parts: list[Simulated] = []
-        while self.tally.attempted < goal and not (parts and deadline and time.monotonic() > deadline):
-            for design, repeats in self.design.draw(min(chunk, goal - self.tally.attempted)):
-                given = self.focus(len(design) * repeats) if self.focus else {}
-                parts += simulate(self.program, design, repeats, given, self.tally)
-            if self.tally.attempted >= PATIENCE:
-                self.tally.require_some()
+        seed, parts = draw_seed(), []
+        starts = enumerate(range(0, attempts, chunk))
+        tasks = [(chunk_seed(seed, index), min(chunk, attempts - start)) for index, start in starts]
+        for simulated, tally in spread(self._chunk, tasks, self.n_jobs if self.is_slow else 1):
+            parts += simulated
+            self.tally.add(tally)
+            self.tally.require_some(after=PATIENCE)
+            if parts and deadline and time.monotonic() > deadline:
+                break
         self.tally.require_some()
         return parts
+
+    def _chunk(self, attempts: int) -> tuple[list[Simulated], Tally]:
+        tally, parts = Tally(), []
+        while tally.attempted < attempts:
+            for design, repeats in self.design.draw(attempts - tally.attempted):
+                given = self.focus(len(design) * repeats) if self.focus else {}
+                parts += simulate(self.program, design, repeats, given, tally)
+        return parts, tally
 
 
 def split(parts: list[Simulated], count: int) -> tuple[list[Simulated], list[Simulated]]:

@@ -78,7 +78,9 @@ class Probe:
         with seeded(0):
             visits = instance.run(point)
             scored = (Kind.LATENT, Kind.SUMMED, Kind.OBSERVED, Kind.FACTOR)
-            terms = {name: _term(visit) for name, visit in visits.items() if visit.kind in scored}
+            terms = {
+                name: density_or_stand_in(visit) for name, visit in visits.items() if visit.kind in scored
+            }
         masks = {name: visit.mask for name, visit in visits.items() if isinstance(visit.mask, Tensor)}
         return Response(terms, values_of(visits, Kind.OBSERVED), masks, visits)
 
@@ -132,11 +134,11 @@ def has_log_prob(visit: Visit) -> bool:
 
 def _implausibility(visits: Visits) -> float:
     counted = [visit for visit in visits.values() if visit.kind is not Kind.DETERMINISTIC]
-    terms = [_term(visit).double().abs().sum().nan_to_num(1e300, 1e300) for visit in counted]
+    terms = [density_or_stand_in(visit).double().abs().sum().nan_to_num(1e300, 1e300) for visit in counted]
     return float(sum(terms))
 
 
-def _term(visit: Visit) -> Tensor:
+def density_or_stand_in(visit: Visit) -> Tensor:
     """The log density or, where there is none, a stand-in that has the same dependencies and symmetries."""
     if has_log_prob(visit):
         return visit.log_prob()

@@ -29,7 +29,7 @@ def support_of(distribution: Any) -> Constraint:
 
 def bounds(support: Constraint) -> tuple[Any, Any]:
     """The ends of an elementwise support, `None` where it has none. Integers own the cell above them."""
-    if support is constraints.boolean:
+    if isinstance(support, type(constraints.boolean)):
         return 0, 2
     lower, upper = getattr(support, "lower_bound", None), getattr(support, "upper_bound", None)
     return lower, upper + 1 if support.is_discrete and upper is not None else upper
@@ -58,7 +58,7 @@ def free_shape(support: Constraint, shape: torch.Size) -> torch.Size:
 
 def constrain(support: Constraint, free: Tensor) -> tuple[Tensor, Tensor]:
     """The value, always inside the support, and the terms of its log-Jacobian."""
-    if support is constraints.real:
+    if isinstance(support, type(constraints.real)):
         return free, torch.zeros_like(free)
     lower, upper = bounds(support)
     limits = torch.finfo(free.dtype)
@@ -86,7 +86,7 @@ def unconstrain(support: Constraint, value: Tensor, dtype: torch.dtype) -> Tenso
     value = value.to(dtype)
     lower, upper = bounds(support)
     if lower is None and upper is None:
-        return value if support is constraints.real else biject_to(support).inv(value)
+        return biject_to(support).inv(value)
     if support.is_discrete:
         value = value + 0.001 + 0.998 * torch.rand(value.shape, dtype=dtype, device=value.device)
     if lower is not None and upper is not None:

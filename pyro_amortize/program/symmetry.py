@@ -186,7 +186,7 @@ class Symmetries:
         return {name: dim for name, dim in axis.sites.items() if name in self.structure.latent}
 
     def _groups_are_independent(self, axis: Axis) -> bool:
-        """Whether the log joint is a sum over groups, so that changing one leaves the others' effect alone."""
+        """Whether the log joint is a sum over groups, so that no group alters another's effect."""
         local, sites = self._local(axis), self.layout.sites
         others = [other for other in self.structure.axes if other is not axis and other.exchangeable]
         if (

@@ -13,6 +13,10 @@ from pyro_amortize.program.execution import UNKNOWN, Kind, Values
 from pyro_amortize.program.layout import Datasets, take
 from pyro_amortize.program.program import Program
 
+CHUNK_ELEMENTS = 2**21  # site elements that are simulated together
+LOOP_CHUNK = 32
+PATIENCE = 1000  # simulations that may all be invalid before the model is given up
+
 
 @dataclass(frozen=True)
 class Simulated:
@@ -42,8 +46,13 @@ class Tally:
     def share(self) -> float:
         return self.dropped / max(self.attempted, 1)
 
-    def require_some(self) -> None:
-        if self.dropped == self.attempted:
+    def add(self, other: "Tally") -> None:
+        self.attempted += other.attempted
+        self.dropped += other.dropped
+        self.reason, self.cause = other.reason or self.reason, other.cause or self.cause
+
+    def require_some(self, after: int = 0) -> None:
+        if self.dropped == self.attempted >= after:
             raise UnsupportedModelError(
                 f"All {self.attempted:,} simulations were invalid: {self.reason}. "
                 "Narrow the priors, or give fit a proposal with focus=."

@@ -1,7 +1,11 @@
 """The public simulator."""
 
+import math
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from numbers import Integral
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,12 +13,13 @@ from torch import Tensor
 
 from pyro_amortize.arguments import Arguments, as_arguments
 from pyro_amortize.errors import UnsupportedModelError
+from pyro_amortize.program.execution import Values
 from pyro_amortize.program.layout import join, take
 from pyro_amortize.program.program import Program
-from pyro_amortize.randomness import seeded
-from pyro_amortize.simulation.joint import Tally, simulate
-
-PATIENCE = 1000  # simulations that may all be invalid before the model is given up
+from pyro_amortize.randomness import draw_seed
+from pyro_amortize.simulation.joint import CHUNK_ELEMENTS, LOOP_CHUNK, PATIENCE, Tally, simulate
+from pyro_amortize.simulation.store import Plan, Store
+from pyro_amortize.simulation.workers import chunk_seed, spread
 
 
 class Simulator:
@@ -28,9 +33,10 @@ class Simulator:
         model_kwargs: Its example keyword arguments.
         observed: The names of the data sites, for a model called without data.
         device: Where to simulate.
+        n_jobs: Workers, as in joblib. A seed gives the same simulations for any number of them.
 
     Attributes:
-        dropped: The share of invalid simulations in the last call of `sample`.
+        dropped: The share of invalid simulations in the last call of `sample` or `write`.
     """
 
     def __init__(
@@ -41,6 +47,7 @@ class Simulator:
         *,
         observed: Sequence[str] | None = None,
         device: torch.device | str | None = None,
+        n_jobs: int | None = None,
     ) -> None:
         arguments = as_arguments(model_args, model_kwargs)
         self._program = Program(model, arguments, observed or (), None, torch.device(device or "cpu"), False)
@@ -50,6 +57,7 @@ class Simulator:
                 f"The model cannot be simulated, because {obstacle}. A guide can still be fitted to its "
                 "density."
             )
+        self._n_jobs = n_jobs
         self.dropped = 0.0
 
     @property
@@ -59,21 +67,60 @@ class Simulator:
 
     def sample(self, n: int, seed: int | None = None) -> dict[str, Tensor]:
         """`n` valid simulations, as {site: (n, *site shape)}. Invalid ones are replaced, with a warning."""
-        if n < 1:
-            raise ValueError(f"n must be at least 1, not {n!r}.")
-        tally, parts = Tally(), []
-        with seeded(seed):
-            while (missing := n - tally.attempted + tally.dropped) > 0:
-                count = (
-                    missing
-                    if not tally.dropped
-                    else min(int(missing / max(1 - tally.share, 0.05)) + 8, 10**6)
-                )
-                parts += simulate(self._program, self._program.example, count, {}, tally)
-                if tally.attempted >= PATIENCE:
-                    tally.require_some()
-        self.dropped = tally.share
-        if tally.dropped:
-            warnings.warn(f"Dropped {tally.share:.1%} of the simulations: {tally.reason}.", stacklevel=2)
-        values = take(join([part.values for part in parts]), slice(n))
+        counts = dict(enumerate(self._chunks(n)))
+        values = join(list(self._simulate(draw_seed() if seed is None else seed, counts)))
         return {name: value.contiguous() for name, value in values.items()}
+
+    def write(self, folder: str | Path, n: int, seed: int | None = None) -> Path:
+        """Store `n` simulations in chunks, for `guide.fit(simulations=folder)`, and return the folder.
+
+        Finished chunks are kept: the same call resumes a run that was killed, and a larger `n` adds to it.
+        """
+        store, sites = Store(folder), self._program.example.layout.sites
+        shapes = {name: list(site.shape) for name, site in sites.items()}
+        plan = store.read_plan() if store.exists else Plan(draw_seed() if seed is None else seed, shapes, [])
+        if plan.shapes != shapes or seed not in (None, plan.seed) or n < sum(plan.counts):
+            raise ValueError(
+                f"{folder} already holds {sum(plan.counts):,} simulations with seed {plan.seed} and the "
+                "sites "
+                f"{plan.shapes}. Use another folder, or the same model and seed with at least as many."
+            )
+        if n > sum(plan.counts) or not plan.counts:
+            plan.counts += self._chunks(n - sum(plan.counts))
+        store.write_plan(plan)
+        missing = {index: count for index, count in enumerate(plan.counts) if not store.has(index)}
+        for index, values in zip(missing, self._simulate(plan.seed, missing), strict=True):
+            store.write(index, values)
+        return store.folder
+
+    @staticmethod
+    def read(folder: str | Path) -> dict[str, Tensor]:
+        """All the finished simulations in a folder, as `sample` gives them."""
+        store = Store(folder)
+        chunks = [store.read(index) for index in range(len(store.read_plan().counts)) if store.has(index)]
+        return join(chunks) if chunks else {}
+
+    def _chunks(self, n: int) -> list[int]:
+        if not isinstance(n, Integral) or n < 1:
+            raise ValueError(f"n must be a positive integer, not {n!r}.")
+        size = max(CHUNK_ELEMENTS // self._program.example.layout.elements, 1)
+        size = min(size, LOOP_CHUNK) if self.batching == "loop" else size
+        return [min(size, n - start) for start in range(0, n, size)]
+
+    def _simulate(self, seed: int, counts: dict[int, int]) -> Iterator[Values]:
+        total = Tally()
+        tasks = [(chunk_seed(seed, index), count) for index, count in counts.items()]
+        for values, tally in spread(partial(_valid_simulations, self._program), tasks, self._n_jobs):
+            total.add(tally)
+            yield values
+        self.dropped = total.share
+        if total.dropped:
+            warnings.warn(f"Dropped {total.share:.1%} of the simulations: {total.reason}.", stacklevel=3)
+
+
+def _valid_simulations(program: Program, count: int) -> tuple[Values, Tally]:
+    tally, parts = Tally(), []
+    while (missing := count - tally.attempted + tally.dropped) > 0:
+        parts += simulate(program, program.example, math.ceil(missing / max(1 - tally.share, 0.1)), {}, tally)
+        tally.require_some(after=PATIENCE)
+    return take(join([part.values for part in parts]), slice(count)), tally

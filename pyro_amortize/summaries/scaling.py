@@ -35,7 +35,9 @@ class Scaler(nn.Module):
         distances = (values - centre).abs()
         others = torch.where(distances > rounding, distances, torch.nan).nanmedian(0).values.nan_to_num(0)
         spread = torch.where(spread > rounding, spread, others)
-        self.centre.copy_(centre)
+        # Rounded, so that a saved guide holds no value of the user's data.
+        step = spread / 8
+        self.centre.copy_(torch.where(spread > 0, (centre / step).round() * step, 0))
         self.factor.copy_(torch.where(spread > 0, 1 / spread, 0))
 
     def forward(self, values: Tensor) -> Tensor:

@@ -1,0 +1,72 @@
+"""Training examples from simulations that were made earlier, in memory or on disk."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from pyro_amortize.errors import DataError
+from pyro_amortize.program.execution import UNKNOWN, Kind, Values
+from pyro_amortize.program.layout import join, take
+from pyro_amortize.program.program import Program
+from pyro_amortize.simulation.joint import Simulated, Tally, from_values
+from pyro_amortize.simulation.store import Store
+
+RESIDENT_ELEMENTS = 2**23  # a larger store is streamed
+
+
+class StoredSimulations:
+    """At most `limit` stored simulations, in windows that fit in memory."""
+
+    def __init__(self, program: Program, source: Any, limit: int | None) -> None:
+        self.program, self.tally = program, Tally()
+        if isinstance(source, Mapping):
+            values = self._checked(source)
+            self._read, counts = lambda index: values, {0: len(next(iter(values.values())))}
+        elif isinstance(source, str | Path):
+            store = Store(source)
+            counts = {
+                index: count for index, count in enumerate(store.read_plan().counts) if store.has(index)
+            }
+            self._read = lambda index: self._checked(store.read(index))
+        else:
+            raise TypeError(
+                "simulations= takes the result of Simulator.sample, or a folder from Simulator.write."
+            )
+        self.windows: list[dict[int, int]] = [{}]
+        self.count, each = 0, program.example.layout.elements
+        for index, count in counts.items():
+            count = count if limit is None else min(count, limit - self.count)
+            if count > 0:
+                if self.windows[-1] and (sum(self.windows[-1].values()) + count) * each > RESIDENT_ELEMENTS:
+                    self.windows.append({})
+                self.windows[-1][index] = count
+                self.count += count
+        if not self.count:
+            raise DataError("simulations= holds no finished simulations.")
+
+    def window(self, index: int, tally: Tally) -> list[Simulated]:
+        values = join([take(self._read(chunk), slice(count)) for chunk, count in self.windows[index].items()])
+        return from_values(self.program, values, tally)
+
+    def cycle(self, first: list[Simulated]) -> Iterator[list[Simulated]]:
+        """All windows in random order, without end. `first` is window 0, less what is held out."""
+        while True:
+            for index in torch.randperm(len(self.windows)).tolist():
+                yield self.window(index, Tally()) if index else first
+
+    def _checked(self, stored: Mapping[str, Any]) -> Values:
+        values: Values = {}
+        for name, site in self.program.example.layout.of_kind(*UNKNOWN, Kind.OBSERVED).items():
+            if name not in stored:
+                raise DataError(
+                    f"simulations= has no values for the site '{name}'. Make them with pa.Simulator."
+                )
+            value = values[name] = torch.as_tensor(stored[name], device=self.program.model.device)
+            expected = (*next(iter(values.values())).shape[:1], *site.shape)
+            if value.shape != expected or not value.dim():
+                raise DataError(
+                    f"simulations= has shape {tuple(value.shape)} at the site '{name}', not {expected}."
+                )
+        return values

@@ -1,0 +1,47 @@
+"""Spreading seeded work over joblib's workers, so that Dask and Ray serve through their backends."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import joblib
+import numpy as np
+import torch
+
+from pyro_amortize.randomness import seeded
+
+Result = TypeVar("Result")
+
+TASKS_EACH_ROUND = 8  # for each worker; results come back, and can be saved, between rounds
+# Pyro's handler stack and the random state are global, so threads must take turns.
+_ONE_AT_A_TIME = threading.RLock()
+
+
+def chunk_seed(seed: int, index: int) -> int:
+    return int(np.random.SeedSequence([seed, index]).generate_state(1)[0])
+
+
+def spread(
+    function: Callable[[Any], Result], tasks: Sequence[tuple[int, Any]], n_jobs: int | None
+) -> Iterator[Result]:
+    """`function(item)` under each task's (seed, item), in order, and the same for any number of workers."""
+    workers = joblib.effective_n_jobs(n_jobs)
+    if workers == 1:
+        yield from (_run(function, *task, torch.get_default_dtype()) for task in tasks)
+        return
+    with joblib.Parallel(n_jobs) as parallel:
+        for start in range(0, len(tasks), workers * TASKS_EACH_ROUND):
+            round_ = tasks[start : start + workers * TASKS_EACH_ROUND]
+            yield from parallel(
+                joblib.delayed(_run)(function, *task, torch.get_default_dtype()) for task in round_
+            )
+
+
+def _run(function: Callable[[Any], Result], seed: int, item: Any, dtype: torch.dtype) -> Result:
+    with _ONE_AT_A_TIME, seeded(seed):
+        before = torch.get_default_dtype()
+        torch.set_default_dtype(dtype)  # a worker does not inherit it
+        try:
+            return function(item)
+        finally:
+            torch.set_default_dtype(before)
