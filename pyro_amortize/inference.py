@@ -18,6 +18,8 @@ from pyro_amortize.errors import DataError, PosteriorWarning
 from pyro_amortize.guides.answering import Answerer
 from pyro_amortize.guides.guide import Guide
 from pyro_amortize.guides.mode import find_mode
+from pyro_amortize.guides.priors import NewMass, new_mass, prior_sites, require_same_beyond
+from pyro_amortize.guides.tilting import Tilt, TiltFunction, check_guidance
 from pyro_amortize.program.execution import UNKNOWN, Values
 from pyro_amortize.program.layout import Datasets, take
 from pyro_amortize.program.program import Program
@@ -63,6 +65,10 @@ class Amortized:
         solver_steps: For guides that take steps.
         fit_options: Keywords for `guide.fit`, when a run has to train first.
         model: Another target with the same sites: a new prior, or other closed-over data.
+        tilt: A function from one draw, {site: value}, to a log weight. The target is the posterior times
+            exp(tilt), so minus infinity rules a draw out.
+        guidance: "uncorrected" only adds the tilt's gradient to a diffusion's score. Its draws are biased.
+        guidance_strength: The factor on that gradient.
         seed: Makes each run repeatable, and leaves the global random state alone.
         n_jobs: Workers for `run_many`, as in joblib. A seed gives the same draws for any number of them.
     """
@@ -80,6 +86,9 @@ class Amortized:
         solver_steps: int | None = None,
         fit_options: Mapping[str, Any] | None = None,
         model: Callable[..., Any] | None = None,
+        tilt: TiltFunction | None = None,
+        guidance: str = "corrected",
+        guidance_strength: float = 1.0,
         seed: int | None = None,
         n_jobs: int | None = None,
     ) -> None:
@@ -97,6 +106,8 @@ class Amortized:
                 raise ValueError(f"{name} must be a positive integer, not {count!r}.")
         if warmup_steps is not None and warmup_steps < 0:
             raise ValueError(f"warmup_steps must not be negative, and is {warmup_steps!r}.")
+        check_guidance(tilt, guidance, guidance_strength, model is not None)
+        self.tilt, self.guidance, self.guidance_strength = tilt, guidance, guidance_strength
         self.guide = guide
         self.num_samples, self.num_chains, self.warmup_steps = int(num_samples), int(num_chains), warmup_steps
         self.disable_progbar, self.refine, self.check = disable_progbar, refine, check
@@ -104,6 +115,7 @@ class Amortized:
         self.n_jobs = n_jobs
         self.fit_options = dict(fit_options or {})
         self._targets: tuple[Program, Program] | None = None
+        self._new_mass: NewMass | None = None
         self._last: Run | None = None
 
     def run(self, /, *args: Any, **kwargs: Any) -> None:
@@ -137,6 +149,10 @@ class Amortized:
 
     def mode(self) -> dict[str, Tensor]:
         """The joint MAP in the model's own parameters; after `run_many`, one row for each data set."""
+        if self.tilt is not None:
+            raise NotImplementedError(
+                "mode() does not follow tilt=. Put the tilt in the model with pyro.factor."
+            )
         last, modes, positions = self._result(), [], []
         with torch.no_grad():
             for part in last.parts:
@@ -204,15 +220,31 @@ class Amortized:
         if self._targets is None or self._targets[0] is not program:
             is_own = self.model is None or self.model is self.guide.model
             self._targets = (program, program if is_own else program.retarget(self.model, arguments))  # type: ignore[arg-type]
+            self._new_mass = None if is_own else new_mass(*self._targets)
+        target, mass = self._targets[1], self._new_mass
+        if target is not program and (not self.check or target.structure.no_density):
+            require_same_beyond(program, target, [*prior_sites(program), *prior_sites(target)])
+        if mass:
+            warnings.warn(str(mass), stacklevel=4)
         total = self.num_samples * self.num_chains
         return Answerer(
-            trained, *self._targets, total, self.refine, self.check, self.solver_steps, self.warmup_steps
+            trained,
+            program,
+            target,
+            total,
+            self.refine,
+            self.check,
+            self.solver_steps,
+            self.warmup_steps,
+            tilt=None if self.tilt is None else Tilt(self.tilt),
+            strength=self.guidance_strength if self.guidance == "uncorrected" else None,
+            leaves_support=mass is not None and mass.is_impossible,
         )
 
     def _answer(self, answerer: Answerer, batches: list[Batch], many: bool) -> Run:
         self._require_memory(batches)
         for _, data in batches:
-            answerer.trained.network.require_layout(data.layout)
+            answerer.require_layout(data)
         count = sum(len(data) for _, data in batches)
         parts, checks, summaries = [], [], []
         with tqdm(total=count, desc="Data sets", disable=self.disable_progbar or not many, delay=0.5) as bar:

@@ -56,6 +56,10 @@ class Estimator(nn.Module, ABC):
         """Draws (B, n, d) by the default solver."""
         return self.push(self.base_noise(context, n), context, steps)[0]
 
+    def transport(self, noise: Tensor, context: Tensor, steps: int | None = None) -> Tensor:
+        """Draws (B, n, d) as a fixed function of standard normal noise."""
+        return self.push(noise, context, steps)[0]
+
     def push(self, noise: Tensor, context: Tensor, steps: int | None = None) -> tuple[Tensor, Tensor]:
         """Map base noise (B, n, d) to z, with log|det dz/dnoise| (B, n). Standard normal noise gives q."""
         raise self._no_density()

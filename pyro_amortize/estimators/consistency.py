@@ -98,11 +98,13 @@ class Consistency(Estimator):
         return _pseudo_huber(error).mean(1)
 
     def sample(self, context: Tensor, n: int, steps: int | None = None) -> Tensor:
+        return self.transport(self.base_noise(context, n), context, steps)
+
+    def transport(self, noise: Tensor, context: Tensor, steps: int | None = None) -> Tensor:
         _check_steps(steps)
         if not self.distilled:
-            return self.teacher.sample(context, n)
+            return self.teacher.transport(noise, context)
         count = steps or self.steps
-        noise = self.base_noise(context, n)
         return in_chunks(lambda x, c: (self._solve(x, c, count),), noise, context, CPU_CHUNK)[0]
 
     def _solve(self, x: Tensor, context: Tensor, steps: int) -> Tensor:

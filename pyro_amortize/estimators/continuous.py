@@ -72,15 +72,21 @@ class ContinuousEstimator(Estimator):
         return self.time((strata + torch.rand_like(z[..., :1])) / z.shape[1])
 
     def sample(self, context: Tensor, n: int, steps: int | None = None) -> Tensor:
+        return self._solve(self.sampler, self.base_noise(context, n), context, steps)
+
+    def transport(self, noise: Tensor, context: Tensor, steps: int | None = None) -> Tensor:
+        return self._solve(self.ode_solver, noise, context, steps)
+
+    def _solve(self, step: Step, noise: Tensor, context: Tensor, steps: int | None) -> Tensor:
         grid = self.grid(steps, context)
 
         def solve(x: Tensor, context: Tensor) -> tuple[Tensor]:
             field = self.field(context)
             for start, end in pairwise(grid):
-                x = self.sampler(field, x, start, end)
+                x = step(field, x, start, end)
             return (x,)
 
-        return in_chunks(solve, self.base_noise(context, n), context, CPU_CHUNK)[0]
+        return in_chunks(solve, noise, context, CPU_CHUNK)[0]
 
     def push(self, noise: Tensor, context: Tensor, steps: int | None = None) -> tuple[Tensor, Tensor]:
         return self._with_jacobians(self._push, noise, context, steps)

@@ -87,7 +87,7 @@ class Conditioned:
             return top, log_q
         num_groups = self.data.layout.num_groups
         z = torch.cat([top, top.new_empty(len(rows), n, num_groups * network.blueprint.local_size)], -1)
-        for some, part in self._blocks(len(rows), n):
+        for some, part in self.blocks(len(rows), n):
             # The groups share one budget of heavy tails, or their product would waste every draw.
             local, log_local = draw(self.local_frame(rows[some], top[some, part]), 1, tail_share / num_groups)
             lead = top[some, part].shape[:2]
@@ -108,7 +108,7 @@ class Conditioned:
                 log_q
             )
         log_q = self.frame[rows].log_prob(z[..., : network.blueprint.global_size], self.steps)
-        for some, part in self._blocks(*z.shape[:2]) if network.local else ():
+        for some, part in self.blocks(*z.shape[:2]) if network.local else ():
             block = z[some, part]
             log_local = self.local_frame(rows[some], block).log_prob(network.local_part(block), self.steps)
             log_q[some, part] += log_local.view(*block.shape[:2], -1).sum(-1)
@@ -160,7 +160,7 @@ class Conditioned:
         inputs = self.network.given_discrete(self.inputs["features"][rows], self.summary[rows], discrete)
         return self.network.main(*inputs, self.dtype)
 
-    def _blocks(self, count: int, n: int) -> list[tuple[slice, slice]]:
+    def blocks(self, count: int, n: int) -> list[tuple[slice, slice]]:
         pairs = max(1, LOCAL_CHUNK // self.data.layout.num_groups)
         draws, rows = min(n, pairs), max(1, pairs // n)
         return [

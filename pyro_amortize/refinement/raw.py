@@ -28,6 +28,12 @@ def check_raw(
     rows = torch.arange(len(suspect), device=suspect.device)
     draws = proposal.draw(rows, max(num_draws, _COMPARED_DRAWS))
     reference = refine(target, proposal, suspect, _COMPARED_DRAWS, warmup_steps)
+    figures = reference.figures | {"ess": torch.full_like(reference.figures["ess"], num_draws)}
+    return answer(draws[:, :num_draws].contiguous(), "guide", agree(draws, reference), figures)
+
+
+def agree(draws: Tensor, reference: Checked) -> Tensor:
+    """Whether the reference passed, and independent `draws (B, n, d)` have its moments."""
     noise = (1 / draws.shape[1] + 1 / reference.figures["ess"]).sqrt()[:, None]
     means_agree, sds_agree = _compare(draws, reference.draws, noise)
     passed = reference.passed & means_agree & sds_agree
@@ -35,8 +41,7 @@ def check_raw(
         # Right margins can hide a wrong correlation.
         frame = fit_clouds(reference.draws[:, None])
         passed &= _compare(frame.whiten(draws)[:, 0], frame.whiten(reference.draws)[:, 0], noise)[1]
-    figures = reference.figures | {"ess": torch.full_like(noise[:, 0], num_draws)}
-    return answer(draws[:, :num_draws].contiguous(), "guide", passed, figures)
+    return passed
 
 
 def _compare(draws: Tensor, reference: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
