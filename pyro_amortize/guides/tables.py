@@ -132,7 +132,7 @@ def plan_tables(program: Program, resized: Collection[str], wants_rows: bool) ->
             table.labels, table.first_label = label, groups.labels[label]
         if is_site or name != label:
             dims = [(a.sites if is_site else a.arguments)[name] for a in in_groups + along[:1]]
-            table.sources.append(_source(program, name, is_site, dims))
+            table.sources.append(describe_source(program, name, is_site, dims))
     for table in tables.values():
         if table.form == "members" and not table.labels:
             # A covariate of the inner axis alone would need broadcasting; it was given its own table above.
@@ -155,7 +155,7 @@ def _is_first_of_data(program: Program, axis: Axis, wants_rows: bool) -> bool:
     )
 
 
-def _source(program: Program, name: str, is_site: bool, dims: list[int]) -> Source:
+def describe_source(program: Program, name: str, is_site: bool, dims: list[int]) -> Source:
     structure, example = program.structure, program.example
     shape = (example.layout.sites[name] if is_site else example.call.leaf(name)).shape
     is_covariate = not is_site and name not in structure.carried
