@@ -47,7 +47,8 @@ class LinearSkip(nn.Module):
         ]
         features, z = features[kept].clamp(-1e15, 1e15), z[kept].double()
         centre = z.median(0).values
-        spread = (1.48 * (z - centre).abs().median(0).values).clamp_min(1e-30)
+        deviations = (z - centre).abs()
+        spread = 1.48 * torch.where(deviations > 0, deviations, torch.nan).nanmedian(0).values.nan_to_num(1)
         target = (z - centre) / spread
         one = features.new_ones(len(z), 1)
         design, tamed = torch.cat([one, features], 1), torch.cat([one, _tamed(features)], 1)
