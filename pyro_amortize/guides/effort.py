@@ -15,7 +15,7 @@ from pyro_amortize.summaries.sets import DeepSetNetwork
 LARGEST_BATCH, SMALLEST_BATCH = 256, 16
 STEP_OVERHEAD, WORK_IN_A_BATCH = 5.0, 6.0
 WORK_OF_A_SET_ROW, WORK_OF_OTHER_ROWS, WORK_OF_A_GROUP = 0.0005, 0.003, 0.008
-PLAIN_WORK, RICH_WORK = 36_000, 110_000  # rich: many sizes, groups or a series
+PLAIN_WORK, RICH_WORK = 20_000, 90_000  # rich: many sizes, groups or a series
 STEPS_PER_ROOT_SIMULATION = 50
 
 
@@ -37,7 +37,7 @@ def planned_steps(network: Network, pool: list[Inputs], stored: int | None, is_r
     overhead = STEP_OVERHEAD * len(network.estimators)
     steps = (RICH_WORK if is_rich else PLAIN_WORK) / (overhead + work)
     if stored is not None:
-        steps = min(STEPS_PER_ROOT_SIMULATION * math.sqrt(stored), 4 * steps)
+        steps = min(STEPS_PER_ROOT_SIMULATION * math.sqrt(stored), 7 * steps)
     return max(int(steps * network.main.estimator.recipe.effort), 1)
 
 
