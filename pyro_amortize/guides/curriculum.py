@@ -129,7 +129,8 @@ def _simulated(program: Program, request: Request, design: Design) -> Curriculum
     supply = Supply(program, design, None, request.n_jobs)
     if request.focus is not False and not (isinstance(request.focus, str) and request.focus == "auto"):
         supply.focus, names = focus.from_user(program, request.focus)
-        return _supplied(f"simulations with {names} drawn from the given proposal", supply, request)
+        source = getattr(request.focus, "description", "the given proposal")
+        return _supplied(f"focused: {names} are drawn from {source}", supply, request)
     may_focus = request.focus is not False and program.has_data and not program.structure.no_density
     if obstacle and not may_focus:
         raise UnsupportedModelError(
@@ -146,7 +147,7 @@ def _simulated(program: Program, request: Request, design: Design) -> Curriculum
                 raise
         if supply.tally.share > MOST_INVALID:
             obstacle = f"{supply.tally.share:.0%} of the prior's simulations were invalid"
-        elif may_focus and plain and _example_is_outlying(program, plain):
+        elif may_focus and plain and not design.function and example_is_outlying(program, plain):
             obstacle = "the example is an outlier among the prior's simulations"
         if plain and not (obstacle and may_focus):
             return plain
@@ -186,7 +187,15 @@ def _supplied(description: str, supply: Supply, request: Request, time_share: fl
     return curriculum
 
 
-def _example_is_outlying(program: Program, curriculum: Curriculum) -> bool:
+def trial_of_prior(program: Program, request: Request) -> Curriculum:
+    supply = Supply(program, Design(program, None, None), None, request.n_jobs)
+    return Curriculum("", supply.draw(2 * REFERENCE, request.planning_clock.after(0.1)), [], supply.tally)
+
+
+def example_is_outlying(program: Program, curriculum: Curriculum) -> bool:
+    observed = program.example.observed.values()
+    if all(value.numel() > 1 and value.min() == value.max() for value in observed):
+        return False  # placeholders, which only give the shape
     resized = _resized(program, curriculum)
     lengths = program.example.lengths(program.structure)
     if not all(least <= lengths[name] <= most for name, (least, most) in curriculum.lengths(program).items()):

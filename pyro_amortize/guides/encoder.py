@@ -15,6 +15,7 @@ from pyro_amortize.summaries.scaling import Scaler, squash
 Inputs = dict[str, Tensor]  # every tensor has one leading row for each data set
 
 MEMBERS = DeepSet(width=32, out_features=16)
+BESIDE_FLAT = CNN(width=16, depth=3, out_features=16)  # a short series also reaches the trunk whole
 POSITION_SCALE = 0.05
 
 
@@ -41,7 +42,9 @@ class Encoder(nn.Module):
         for index, table in enumerate(tables if widths else []):
             if table.form == "vector" or (index == self.main and self.own is not None):
                 continue
-            default = {"series": CNN(), "members": MEMBERS}.get(table.form, DeepSet())
+            default = {"series": BESIDE_FLAT if table.flat_rows else CNN(), "members": MEMBERS}.get(
+                table.form, DeepSet()
+            )
             chosen = summary if isinstance(summary, Summary) and index == self.main else default
             extra = self.member_width if table.form == "groups" else 0
             self.networks[str(index)] = chosen.build(widths[f"rows{index}"] + extra)

@@ -29,6 +29,7 @@ GOOD_EFFICIENCY = 0.93  # above this, gradients have little to add
 MOST_FITTED_COORDINATES = 100
 CORRECTOR_STEPS, CORRECTOR_BATCH = 1500, 64
 ASSESSED, ASSESSED_IF_SLOW = 256, 8
+VALIDATION_BATCHES = 12
 PATIENCE = 5
 
 
@@ -118,7 +119,8 @@ class Fitting:
             t.form in ("groups", "series") and not t.flat_rows for t in curriculum.tables
         )
         steps = effort.planned_steps(network, pilot, curriculum.stored, is_rich)
-        validation = self._prepare(network.encoder, curriculum.held_out)
+        held_out = split(curriculum.held_out, VALIDATION_BATCHES * min(map(batch_size, pilot)))[0]
+        validation = self._prepare(network.encoder, held_out)
         validation = [
             take(part, slice(start, start + 512))
             for part in validation

@@ -19,6 +19,7 @@ from pyro_amortize.guides.fitting import Fitting, Trained
 from pyro_amortize.guides.posterior import Posterior
 from pyro_amortize.guides.seeds import agreed_seed
 from pyro_amortize.guides.storage import Contents, SavedModel, write_guide
+from pyro_amortize.guides.truncation import truncated
 from pyro_amortize.program.program import Program
 from pyro_amortize.program.reading import check_values, read
 from pyro_amortize.randomness import seeded
@@ -122,8 +123,12 @@ class Guide:
         own = self._summary if isinstance(self._summary, nn.Module) else None
         before = copy.deepcopy(own.state_dict()) if own is not None else {}
         trainable = [p for p in own.parameters() if p.requires_grad] if own is not None else []
-        try:
+
+        def fit(request: Request) -> Trained:
             return Fitting(program, request, self._options, self._summary, self._gradients).run()
+
+        try:
+            return fit(truncated(program, request, fit))
         except BaseException:
             if own is not None:
                 own.load_state_dict(before)

@@ -120,7 +120,8 @@ def nudges(leaf: Any) -> list[Any]:
     if is_whole(leaf):
         top = leaf.nan_to_num().max().clamp_min(1)
         return [(leaf + 1) % (top + 1), leaf + 1]
-    return [leaf * (0.7 + 0.2 * torch.rand_like(leaf)), leaf.flatten().roll(1).reshape(leaf.shape)]
+    rolled = leaf.nan_to_num(1).flatten().roll(1).reshape(leaf.shape)
+    return [leaf * (0.7 + 0.2 * torch.rand_like(leaf)), torch.where(leaf.isnan(), leaf, rolled)]
 
 
 def has_log_prob(visit: Visit) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from pyro_amortize.errors import UnsupportedModelError
+from pyro_amortize.errors import DataError, UnsupportedModelError
 from pyro_amortize.program import supports
 from pyro_amortize.program.enumeration import can_enumerate
 from pyro_amortize.program.execution import UNKNOWN, Kind, Values, Visit, log_probs, values_of
@@ -32,6 +32,13 @@ def require_latents_and_data(probe: Probe) -> None:
             f"The model has no observed site among {list(visits)}. Call it with its data, "
             "or name the data sites with the guide's observed=[...]."
         )
+    for name, visit in visits.items():
+        # Before any density is evaluated, since a Categorical would use such a value as an index.
+        is_label = visit.kind is Kind.OBSERVED and isinstance(visit.base, torch.distributions.Categorical)
+        if is_label and not visit.support.check(visit.filled()).all():
+            raise DataError(
+                f"The data at site '{name}' lie outside its support, {visit.support}. Count from 0."
+            )
 
 
 def find_density(probe: Probe) -> None:

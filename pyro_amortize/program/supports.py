@@ -38,7 +38,7 @@ def bounds(support: Constraint) -> tuple[Any, Any]:
 def is_same(first: Constraint, second: Constraint) -> bool:
     """Whether two supports have the same free coordinates."""
     ends = zip(bounds(first), bounds(second), strict=True)
-    if bounds(first) == (None, None):
+    if all(end is None for end in bounds(first)):
         return type(first) is type(second)
     return all(
         a is b or (a is not None and b is not None and bool(torch.as_tensor(a == b).all())) for a, b in ends
@@ -51,7 +51,7 @@ def has_tensor_bounds(support: Constraint) -> bool:
 
 def free_shape(support: Constraint, shape: torch.Size) -> torch.Size:
     """Raises `NotImplementedError` for a support that has no free coordinates."""
-    if bounds(support) != (None, None):
+    if any(end is not None for end in bounds(support)):
         return shape
     return torch.Size(biject_to(support).inverse_shape(shape))
 
@@ -95,6 +95,13 @@ def unconstrain(support: Constraint, value: Tensor, dtype: torch.dtype) -> Tenso
         inside = torch.where((share >= 0) & (share <= 1), share.clamp(1e-15, 1 - 1e-15), math.nan)
         return (math.sqrt(2) * torch.erfinv(2 * inside - 1)).to(dtype)
     return (value - lower if upper is None else upper - value).log()
+
+
+def is_ordinary(support: Constraint, free: Tensor) -> Tensor:
+    """Whether a draw is finite, and clear of the float floor, to which samplers clamp what underflows."""
+    if sum(end is None for end in bounds(support)) == 1:
+        return free.abs() < -0.75 * math.log(torch.finfo(free.dtype).tiny)
+    return free.isfinite()
 
 
 def _margin(end: Any, limits: torch.finfo) -> Any:

@@ -113,11 +113,8 @@ def _keep_valid(program: Program, rows: Datasets, outputs: Outputs, tally: Tally
     checks = [
         *parts["valid"].items(),
         *((name, value.isfinite()) for name, value in [*observed.items(), *parts["log_prob"].items()]),
-        # A value that was clamped to the float floor has no log-Jacobian.
-        *((name, supports.constrain(layout.sites[name].support, value)[1].isfinite())
-          for name, value in free.items() if name not in program.structure.moving),
-        *((name, value.isfinite()) for name, value in free.items()),
-    ]  # fmt: skip
+        *((name, supports.is_ordinary(layout.sites[name].support, value)) for name, value in free.items()),
+    ]
     valid = torch.ones(len(rows), dtype=torch.bool, device=program.model.device)
     worst = 0
     for name, check in checks:
