@@ -1,13 +1,12 @@
 """`Amortized`, which stands where `MCMC` stood."""
 
 import warnings
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
 from pyro.infer.mcmc.util import diagnostics, print_summary, select_samples
 from torch import Tensor
@@ -16,6 +15,8 @@ from tqdm.auto import tqdm
 from pyro_amortize.arguments import Arguments, as_arguments
 from pyro_amortize.errors import DataError, PosteriorWarning
 from pyro_amortize.guides.answering import Answerer
+from pyro_amortize.guides.composition.answering import ComposedAnswerer
+from pyro_amortize.guides.composition.guide import ComposedGuide
 from pyro_amortize.guides.guide import Guide
 from pyro_amortize.guides.mode import find_mode
 from pyro_amortize.guides.priors import NewMass, new_mass, prior_sites, require_same_beyond
@@ -26,11 +27,12 @@ from pyro_amortize.program.program import Program
 from pyro_amortize.program.reading import Batch, read
 from pyro_amortize.randomness import draw_seed, seeded
 from pyro_amortize.results.groups import Draws, Wanted, to_arviz
+from pyro_amortize.results.memory import require_memory
 from pyro_amortize.results.padding import gather_datasets
+from pyro_amortize.results.verdicts import describe_checks, describe_failure
 from pyro_amortize.simulation.workers import chunk_seed, spread
 
 CHUNK_VALUES, GPU_CHUNK_VALUES = 2**22, 2**26  # drawn values, over all data sets, that are refined together
-MEMORY_SHARE = 0.5
 
 
 @dataclass
@@ -42,6 +44,11 @@ class Run:
     checks: dict[str, np.ndarray]
     summaries: Tensor
     many: bool
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether no local site was left out."""
+        return all(set(part.values) >= set(part.data.layout.of_kind(*UNKNOWN)) for part in self.parts)
 
     def samples(self) -> Values:
         """(data sets, draws, *site)."""
@@ -69,6 +76,7 @@ class Amortized:
             exp(tilt), so minus infinity rules a draw out.
         guidance: "uncorrected" only adds the tilt's gradient to a diffusion's score. Its draws are biased.
         guidance_strength: The factor on that gradient.
+        local_sites: Whether a composed guide draws its groups' own sites: by default, up to 10 million draws.
         seed: Makes each run repeatable, and leaves the global random state alone.
         n_jobs: Workers for `run_many`, as in joblib. A seed gives the same draws for any number of them.
     """
@@ -89,6 +97,7 @@ class Amortized:
         tilt: TiltFunction | None = None,
         guidance: str = "corrected",
         guidance_strength: float = 1.0,
+        local_sites: bool | None = None,
         seed: int | None = None,
         n_jobs: int | None = None,
     ) -> None:
@@ -108,7 +117,9 @@ class Amortized:
             raise ValueError(f"warmup_steps must not be negative, and is {warmup_steps!r}.")
         check_guidance(tilt, guidance, guidance_strength, model is not None)
         self.tilt, self.guidance, self.guidance_strength = tilt, guidance, guidance_strength
-        self.guide = guide
+        if local_sites is False and not isinstance(guide, ComposedGuide):
+            raise ValueError("local_sites=False is for a guide with compose=.")
+        self.guide, self.local_sites = guide, local_sites
         self.num_samples, self.num_chains, self.warmup_steps = int(num_samples), int(num_chains), warmup_steps
         self.disable_progbar, self.refine, self.check = disable_progbar, refine, check
         self.solver_steps, self.model, self.seed = solver_steps, model, seed
@@ -139,7 +150,7 @@ class Amortized:
     def summary(self, prob: float = 0.9) -> None:
         """Print `MCMC`'s table of the draws, and the checks."""
         print_summary(self._float_samples(), prob=prob)
-        print(_describe(self._result().checks))
+        print(describe_checks(self._result().checks))
 
     def diagnostics(self) -> dict[str, Any]:
         """Each site's `n_eff` and `r_hat`, as from `MCMC`, and the checks under their own names."""
@@ -154,6 +165,8 @@ class Amortized:
                 "mode() does not follow tilt=. Put the tilt in the model with pyro.factor."
             )
         last, modes, positions = self._result(), [], []
+        if not last.is_whole:
+            raise ValueError("The joint mode needs the local sites. Run with local_sites=True.")
         with torch.no_grad():
             for part in last.parts:
                 for row in range(len(part.data)):
@@ -184,6 +197,7 @@ class Amortized:
         last = self._result()
         if log_likelihood is None:
             log_likelihood = not last.many and self.check and not last.program.structure.no_density
+            log_likelihood &= last.is_whole
         checks = {name: values if last.many else values[0] for name, values in last.checks.items()}
         wanted = Wanted(log_likelihood, posterior_predictive, prior)
         with seeded(None if self.seed is None else self.seed + 1):
@@ -201,13 +215,15 @@ class Amortized:
             self._last = self._answer(answerer, batches, many)
         failed = np.flatnonzero(self._last.checks["verdict"] == "fail")
         if len(failed):
-            warnings.warn(_failure(self._last.checks, failed, many), PosteriorWarning, stacklevel=3)
+            warnings.warn(describe_failure(self._last.checks, failed, many), PosteriorWarning, stacklevel=3)
 
     def _train(self, datasets: Sequence[Any], many: bool) -> None:
         first = as_arguments(datasets[0])
         if many:  # a bad data set, or too many, must not cost a training run first
-            program = Program(self.guide.model, first, self.guide._observed, device=self.guide._device)
-            self._require_memory(read(program, datasets, many))
+            batches = read(self.guide._read(first), datasets, many)
+            if not isinstance(self.guide, ComposedGuide):  # which may leave its local sites out
+                drawn = [(len(data), data.layout.of_kind(*UNKNOWN)) for _, data in batches]
+                require_memory(drawn, self.num_samples * self.num_chains)
         options: dict[str, Any] = {
             "model_args": first,
             "seed": self.seed,
@@ -219,19 +235,20 @@ class Amortized:
         program, trained = self.guide._ready(arguments)
         if self._targets is None or self._targets[0] is not program:
             is_own = self.model is None or self.model is self.guide.model
-            self._targets = (program, program if is_own else program.retarget(self.model, arguments))  # type: ignore[arg-type]
+            other = program if is_own else program.retarget(self.model, self.guide._readable(arguments))  # type: ignore[arg-type]
+            self._targets = (program, other)
             self._new_mass = None if is_own else new_mass(*self._targets)
         target, mass = self._targets[1], self._new_mass
         if target is not program and (not self.check or target.structure.no_density):
             require_same_beyond(program, target, [*prior_sites(program), *prior_sites(target)])
         if mass:
             warnings.warn(str(mass), stacklevel=4)
-        total = self.num_samples * self.num_chains
-        return Answerer(
+        is_composed = isinstance(self.guide, ComposedGuide)
+        return (partial(ComposedAnswerer, local_sites=self.local_sites) if is_composed else Answerer)(
             trained,
             program,
             target,
-            total,
+            self.num_samples * self.num_chains,
             self.refine,
             self.check,
             self.solver_steps,
@@ -242,7 +259,7 @@ class Amortized:
         )
 
     def _answer(self, answerer: Answerer, batches: list[Batch], many: bool) -> Run:
-        self._require_memory(batches)
+        require_memory([(len(data), answerer.returned(data)) for _, data in batches], answerer.num_draws)
         for _, data in batches:
             answerer.require_layout(data)
         count = sum(len(data) for _, data in batches)
@@ -277,20 +294,6 @@ class Amortized:
         by_draws = budget // (max(answerer.num_draws, 1000) * (data.layout.size + 1))
         return max(1, min(by_draws, budget // 4 // data.layout.elements))
 
-    def _require_memory(self, batches: list[Batch]) -> None:
-        sites = ((len(data), site) for _, data in batches for site in data.layout.of_kind(*UNKNOWN).values())
-        each = sum(count * site.shape.numel() * site.dtype.itemsize for count, site in sites)
-        needed, limit = (
-            each * self.num_samples * self.num_chains,
-            MEMORY_SHARE * psutil.virtual_memory().total,
-        )
-        if needed > limit:
-            raise ValueError(
-                f"The draws would take {needed / 1e9:,.1f} GB of memory, and the limit is half of this "
-                "machine's, "
-                f"{limit / 1e9:,.1f} GB. Ask for fewer draws, or run fewer data sets at a time."
-            )
-
     def _result(self) -> Run:
         if self._last is None:
             raise RuntimeError("There are no draws yet. Call run or run_many first.")
@@ -301,24 +304,3 @@ class Amortized:
         return {
             name: value if value.is_floating_point() else value.double() for name, value in samples.items()
         }
-
-
-def _describe(checks: dict[str, np.ndarray]) -> str:
-    if len(checks["verdict"]) > 1:
-        tallies = (Counter(checks[name].tolist()) for name in ("verdict", "method"))
-        verdicts, methods = (", ".join(f"{count} {key}" for key, count in tally.items()) for tally in tallies)
-        return f"Verdicts: {verdicts}. Methods: {methods}. Least ess: {np.min(checks['ess']):.0f}."
-    figures = {name: values[0] for name, values in checks.items() if values.dtype.kind == "f"}
-    listed = ", ".join(f"{name} {value:.4g}" for name, value in figures.items() if not np.isnan(value))
-    beyond = "" if checks["in_range"][0] else "; sizes or covariates lie outside the trained ranges"
-    return f"Verdict: {checks['verdict'][0]} (method: {checks['method'][0]}; {listed}{beyond})."
-
-
-def _failure(checks: dict[str, np.ndarray], failed: np.ndarray, many: bool) -> str:
-    advice = (
-        "Do not trust these draws. Keep refine=True and check=True, train on data like these, or use NUTS."
-    )
-    if not many:
-        return f"The posterior failed its checks. {_describe(checks)} {advice}"
-    listed = ", ".join(map(str, failed[:10])) + (", ..." if len(failed) > 10 else "")
-    return f"{len(failed)} of {len(checks['verdict'])} data sets failed their checks: {listed}. {advice}"

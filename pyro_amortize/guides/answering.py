@@ -13,8 +13,8 @@ from pyro_amortize.guides.steering import LEAST_PARTICLES, PILOT, Steering
 from pyro_amortize.guides.targets import prior_draws
 from pyro_amortize.guides.tilting import Tilt, tilted_target
 from pyro_amortize.program import supports
-from pyro_amortize.program.execution import Values
-from pyro_amortize.program.layout import Datasets
+from pyro_amortize.program.execution import UNKNOWN, Values
+from pyro_amortize.program.layout import Datasets, Site
 from pyro_amortize.program.program import Program
 from pyro_amortize.refinement import Checked, Proposal, check_raw, refine
 from pyro_amortize.refinement.problem import answer
@@ -94,6 +94,10 @@ class Answerer:
 
     def require_layout(self, data: Datasets) -> None:
         self.trained.network.require_layout(data.layout)
+
+    def returned(self, data: Datasets) -> dict[str, Site]:
+        """The sites that are drawn."""
+        return data.layout.of_kind(*UNKNOWN)
 
     def _unchecked(self, q: Conditioned, data: Datasets) -> Checked:
         """Draws that owe nothing to the likelihood."""

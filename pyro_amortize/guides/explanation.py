@@ -9,9 +9,9 @@ from pyro_amortize.simulation.variation import RULE
 MOST_SITES = 30
 
 
-def explain(family: str, program: Program | None, trained: Trained) -> str:
+def explain(family: str, program: Program | None, trained: Trained, networks: list[str] | None = None) -> str:
     sections = {} if program is None else _model_sections(program)
-    sections |= {"Networks": _networks(trained), "Training": _training(trained)}
+    sections |= {"Networks": networks or _networks(trained), "Training": _training(trained)}
     lines = [family]
     for title, entries in sections.items():
         lines += [title, *(f"  {entry}" for entry in entries)] if entries else []

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from pyro_amortize.estimators import ConsistencyOptions, FlowMatchingOptions, FlowOptions, ScoreOptions
+from pyro_amortize.guides.composition.guide import ComposedGuide
 from pyro_amortize.guides.guide import Guide
 from pyro_amortize.summaries import Summary
 
@@ -59,7 +60,14 @@ class ScoreGuide(Guide):
             Weighted draws always come from the ODE.
         width: Hidden units.
         blocks: Residual blocks.
+        compose: The name of a plate whose rows or groups are independent given the sites outside it. The
+            guide then learns one group's score, with no noise added, and sums it over any number of groups.
     """
+
+    _plate: str
+
+    def __new__(cls, *args: Any, compose: str | None = None, **kwargs: Any) -> "ScoreGuide":
+        return super().__new__(_ComposedScoreGuide if cls is ScoreGuide and compose is not None else cls)
 
     def __init__(
         self,
@@ -74,9 +82,29 @@ class ScoreGuide(Guide):
         solver: str = ScoreOptions.solver,
         width: int | None = None,
         blocks: int | None = None,
+        compose: str | None = None,
     ) -> None:
         options = ScoreOptions(schedule=schedule, target=target, solver=solver, width=width, blocks=blocks)
         super().__init__(model, options, summary, observed, gradients, device)
+        if compose is not None:
+            if not isinstance(compose, str) or not isinstance(self, ComposedGuide):
+                raise TypeError(
+                    f"compose takes a plate's name, on ScoreGuide itself; it was given {compose!r}."
+                )
+            if (
+                summary is not None
+                or gradients is True
+                or options != ScoreOptions(width=width, blocks=blocks)
+            ):
+                raise ValueError(
+                    "compose= reads one group at a time and runs no diffusion, so it takes no summary, "
+                    "gradients, schedule, target or solver."
+                )
+            self._plate = compose
+
+
+class _ComposedScoreGuide(ComposedGuide, ScoreGuide):
+    pass
 
 
 class FlowMatchingGuide(Guide):

@@ -111,13 +111,23 @@ class Guide:
             example = as_arguments(model_args, model_kwargs)
             if design is not None and not example.args and not example.kwargs:
                 example = as_arguments(design())
-            program = Program(self.model, example, self._observed, device=self._device)
-            if program.has_data:
-                check_values(program, program.example)
-            trained = self._train(program, request)
+            program, trained = self._fit(example, request)
         self._program, self._trained, self._request, self._example = program, trained, request, example
         self._saved_model = None
         return self
+
+    def _readable(self, arguments: Arguments) -> Arguments:
+        """The call that experiments on the model are made with."""
+        return arguments
+
+    def _read(self, example: Arguments) -> Program:
+        return Program(self.model, example, self._observed, device=self._device)
+
+    def _fit(self, example: Arguments, request: Request) -> tuple[Program, Trained]:
+        program = self._read(example)
+        if program.has_data:
+            check_values(program, program.example)
+        return program, self._train(program, request)
 
     def _train(self, program: Program, request: Request) -> Trained:
         own = self._summary if isinstance(self._summary, nn.Module) else None
@@ -171,7 +181,9 @@ class Guide:
     def _ready(self, arguments: Arguments) -> tuple[Program, Trained]:
         """The model as it was read, and the trained networks."""
         if self._program is None and self._saved_model is not None and self._trained is not None:
-            self._program, changed = self._saved_model.trace(self.model, arguments, self._device)
+            self._program, changed = self._saved_model.trace(
+                self.model, self._readable(arguments), self._device
+            )
             self._trained.findings.changed = changed
             if changed:
                 warnings.warn(

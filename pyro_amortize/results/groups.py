@@ -71,7 +71,10 @@ def _drawn_groups(program: Program, part: Draws, wanted: Wanted) -> dict[str, Va
     data, values, layout = part.data, part.values, part.data.layout
     num_draws = next(iter(values.values())).shape[1]
     groups = {"posterior": dict(values)}
-    if layout.of_kind(Kind.DETERMINISTIC):
+    missing = [name for name in layout.of_kind(*UNKNOWN) if name not in values]
+    if missing and (wanted.log_likelihood or wanted.posterior_predictive):
+        raise ValueError(f"That needs draws of the local sites {missing}. Run with local_sites=True.")
+    if layout.of_kind(Kind.DETERMINISTIC) and not missing:
         groups["posterior"] |= program.evaluation.map(_deterministic, data, values, num_draws)
     if wanted.log_likelihood:
         groups["log_likelihood"] = program.log_likelihood(data, values)
