@@ -26,6 +26,7 @@ from pyro_amortize.summaries import Summary
 from pyro_amortize.training import Plan, Record, train
 
 GOOD_EFFICIENCY = 0.93  # above this, gradients have little to add
+LEAST_GAIN = 0.02  # nats, or about 4 points of efficiency: less does not pay for six more runs of the model
 MOST_FITTED_COORDINATES = 100
 CORRECTOR_STEPS, CORRECTOR_BATCH = 1500, 64
 ASSESSED, ASSESSED_IF_SLOW = 256, 8
@@ -245,7 +246,8 @@ class Fitting:
             try:
                 gain = correction.corrector_gain(network, program, held_out)
             finally:
-                network.blueprint.corrected = gain > (0 if curriculum.simulates else -0.1)
+                least = LEAST_GAIN if self.gradients == "auto" else 0
+                network.blueprint.corrected = gain > (least if curriculum.simulates else -0.1)
                 network.corrector = corrector if network.blueprint.corrected else None
         if network.corrector:
             findings.whitening = (
@@ -253,7 +255,7 @@ class Fitting:
             )
             self._assess()
         else:
-            findings.whitening += f"; the density's gradients did worse ({gain:+.2f} nats on held-out draws)"
+            findings.whitening += f"; gradients did not pay ({gain:+.2f} nats on held-out draws)"
 
     def _coverage(self) -> Coverage:
         curriculum = self.curriculum
