@@ -1,6 +1,7 @@
-"""What the benchmarks share: two measures of error, a cache of results and a table."""
+"""What the benchmarks share: two measures of error, a cache of results and of guides, and a table."""
 
 import json
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,10 @@ from typing import Any
 import pandas as pd
 import torch
 from torch import Tensor
+
+import pyro_amortize as pa
+from examples.benchmarks.problems import PROBLEMS
+from pyro_amortize.guides.guide import Guide
 
 RESULTS = Path(__file__).resolve().parents[2] / ".results"
 Draws = Mapping[str, Tensor]
@@ -39,6 +44,28 @@ def cached(benchmark: str, name: str, compute: Callable[[], Any], folder: Path =
         partial.write_text(json.dumps(results, indent=1, default=lambda array: array.tolist()))
         partial.replace(path)
     return json.loads(path.read_text())[name]
+
+
+def timed(work: Callable[[], Any]) -> tuple[Any, float]:
+    """The result of `work`, and the CPU seconds that it took on all threads."""
+    began = time.process_time()
+    return work(), time.process_time() - began
+
+
+def trained(name: str, family: type[Guide] = pa.FlowGuide) -> tuple[Guide, float]:
+    """A guide with default options for one of `PROBLEMS`, and the CPU seconds that its training took."""
+    problem, label = PROBLEMS[name], f"{name} {family.__name__}".replace(" ", "_")
+    path = RESULTS / f"{label}.safetensors"
+
+    def train() -> float:
+        guide, (example,) = family(problem.model), problem.simulate(1, seed=0)[0]
+        seconds = timed(lambda: guide.fit(example, seed=0, disable_progbar=True))[1]
+        RESULTS.mkdir(exist_ok=True)
+        guide.save(path)
+        return seconds
+
+    seconds = cached("training", label, train)
+    return pa.load(path, problem.model), seconds
 
 
 def print_table(rows: Sequence[Mapping[str, Any]] | pd.DataFrame) -> None:

@@ -1,11 +1,14 @@
 """Models that the benchmarks share, with their exact posteriors where there are any."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import pyro
 import pyro.distributions as dist
 import torch
+from pyro import poutine
 from torch import Tensor
 
 
@@ -54,6 +57,92 @@ def eight_schools(sigma: Tensor, y: Tensor | None = None) -> None:
         theta_trans = pyro.sample("theta_trans", dist.Normal(0.0, 1.0))
         theta = pyro.deterministic("theta", mu + tau * theta_trans, event_dim=0)
         pyro.sample("y", dist.Normal(theta, sigma), obs=y)
+
+
+def logistic(x: Tensor, y: Tensor | None = None) -> None:
+    beta = pyro.sample("beta", dist.Normal(torch.zeros(x.shape[1]), 1.0).to_event(1))
+    with pyro.plate("rows", len(x)):
+        pyro.sample("y", dist.Bernoulli(logits=x @ beta), obs=y)
+
+
+def poisson(x: Tensor, y: Tensor | None = None) -> None:
+    intercept = pyro.sample("intercept", dist.Normal(1.0, 1.0))
+    beta = pyro.sample("beta", dist.Normal(torch.zeros(x.shape[1]), 0.5).to_event(1))
+    with pyro.plate("rows", len(x)):
+        pyro.sample("y", dist.Poisson((intercept + x @ beta).exp()), obs=y)
+
+
+def student(x: Tensor, y: Tensor | None = None) -> None:
+    beta = pyro.sample("beta", dist.Normal(torch.zeros(x.shape[1]), 2.0).to_event(1))
+    sigma = pyro.sample("sigma", dist.LogNormal(0.0, 0.7))
+    with pyro.plate("rows", len(x)):
+        pyro.sample("y", dist.StudentT(3.0, x @ beta, sigma), obs=y)
+
+
+def growth(t: Tensor, y: Tensor | None = None) -> None:
+    """A logistic growth curve."""
+    top = pyro.sample("top", dist.LogNormal(2.0, 0.5))
+    rate = pyro.sample("rate", dist.LogNormal(0.0, 0.5))
+    middle = pyro.sample("middle", dist.Normal(5.0, 1.5))
+    sigma = pyro.sample("sigma", dist.LogNormal(-1.0, 0.5))
+    with pyro.plate("rows", len(t)):
+        pyro.sample("y", dist.Normal(top * torch.sigmoid(rate * (t - middle)), sigma), obs=y)
+
+
+def squared_slope(x: Tensor, y: Tensor | None = None) -> None:
+    """The data cannot tell the slope's sign, and the prior favours one, so there are two unequal modes."""
+    intercept = pyro.sample("intercept", dist.Normal(0.0, 1.0))
+    slope = pyro.sample("slope", dist.Normal(0.3, 1.0))
+    with pyro.plate("rows", len(x)):
+        pyro.sample("y", dist.Normal(intercept + slope**2 * x, 0.5), obs=y)
+
+
+def positive_slope_share(x: Tensor, y: Tensor) -> float:
+    """The posterior weight of `squared_slope`'s upper mode, on a grid, with the intercept integrated out."""
+    slope = torch.linspace(-6, 6, 12_000, dtype=torch.float64)
+    residual = y.double() - slope[:, None] ** 2 * x.double()
+    misfit = (residual.square().sum(1) - residual.sum(1).square() / (len(x) + 0.25)) / 0.25
+    return ((-misfit - (slope - 0.3).square()) / 2).softmax(0)[slope > 0].sum().item()
+
+
+def covariates(rows: int, columns: int, intercept: bool = True) -> Tensor:
+    """Standard normal columns, the first of them constant if there is an `intercept`."""
+    x = torch.randn(rows, columns)
+    return torch.cat([torch.ones(rows, 1), x[:, 1:]], 1) if intercept else x
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A model whose last arguments are its `observed` sites, and a way to draw those that come before."""
+
+    model: Callable[..., None]
+    inputs: Callable[[], tuple[Any, ...]]
+    observed: tuple[str, ...] = ("y",)
+
+    def simulate(self, count: int, seed: int) -> tuple[list[tuple[Any, ...]], dict[str, Tensor]]:
+        """Data sets as the model's arguments, and the parameters that made them, by plain runs."""
+        datasets, truths = [], []
+        with torch.random.fork_rng([]):
+            torch.manual_seed(seed)
+            for _ in range(count):
+                inputs = self.inputs()
+                trace = poutine.trace(self.model).get_trace(*inputs)
+                values = {name: trace.nodes[name]["value"] for name in trace.stochastic_nodes}
+                datasets.append((*inputs, *(values.pop(name) for name in self.observed)))
+                truths.append(values)
+        names = [name for name, value in truths[0].items() if value.is_floating_point()]
+        return datasets, {name: torch.stack([truth[name] for truth in truths]) for name in names}
+
+
+PROBLEMS = {
+    "regression": Problem(regression, lambda: (10,), ("x", "y")),
+    "logistic": Problem(logistic, lambda: (covariates(200, 6),)),
+    "eight schools": Problem(eight_schools, lambda: (SCHOOL_ERRORS,)),
+    "poisson": Problem(poisson, lambda: (covariates(50, 3, intercept=False),)),
+    "student": Problem(student, lambda: (covariates(50, 3),)),
+    "growth": Problem(growth, lambda: (torch.linspace(0, 10, 30),)),
+    "squared slope": Problem(squared_slope, lambda: (torch.randn(20),)),
+}
 
 
 def exact_regression(
