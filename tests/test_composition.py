@@ -20,9 +20,9 @@ from pyro_amortize.refinement import recentring
 pytestmark = pytest.mark.filterwarnings("ignore:Only the global sites")
 
 
-def fitted(model, *args, plate="rows", steps=200, **options):
+def fitted(model, *args, plate="rows", steps=200, observed=None, **options):
     with mock.patch.multiple(fitting, STEPS=steps, LOCAL_STEPS=steps // 2, POOL=4096):
-        guide = pa.ScoreGuide(model, compose=plate, width=16, blocks=1)
+        guide = pa.ScoreGuide(model, compose=plate, observed=observed, width=16, blocks=1)
         return guide.fit(args, seed=0, disable_progbar=True, **options)
 
 
@@ -129,6 +129,20 @@ def test_a_simulator_with_no_density_is_composed():
     y = 0.5 + torch.randn(2000)
     mcmc = run(fitted(model, y), y)
     assert_close(mcmc.get_samples()["mean"], y.sum() / 2001, 2001**-0.5)
+
+
+def test_masked_groups_and_an_example_without_data():
+    def model(count, present, y=None):
+        mean = pyro.sample("mean", dist.Normal(0.0, 1.0))
+        with pyro.plate("rows", count, dim=-2), pyro.plate("repeats", 2), pyro.poutine.mask(mask=present):
+            pyro.sample("y", dist.Normal(mean, 1.0), obs=y)
+
+    present = torch.rand(400, 2) < 0.7
+    y = (0.5 + torch.randn(400, 2)).masked_fill(~present, math.nan)
+    guide = fitted(model, 400, present, observed=["y"])
+    precision = 1 + int(present.sum())
+    draws = run(guide, 400, present, y, check=False).get_samples()["mean"]
+    assert_close(draws, y.nansum() / precision, precision**-0.5)
 
 
 def test_tilts_and_new_priors_apply_to_the_global_sites(rows):

@@ -60,9 +60,14 @@ class Groups:
         structure, device = program.structure, program.model.device
         call = source.call.replace(take(source.leaves, 0))
         self.count = source.lengths(structure)[plate]
-        arrays = {name: call.arrays[name].to(device) for name in self.axis.arguments if name in call.arrays}
+        dims = {name: dim for name, dim in self.axis.arguments.items() if name in call.arrays}
+        # Data that the example left out were not seen to run over the groups.
+        for name, array in call.arrays.items():
+            if name not in [*dims, *structure.covariates, *structure.gaps] and self.count in array.shape:
+                dims[name] = array.shape.index(self.count)
+        arrays = {name: call.arrays[name].to(device) for name in dims}
         rows = torch.arange(size, device=device) % self.count
-        leaves = {name: array.index_select(self.axis.arguments[name], rows) for name, array in arrays.items()}
+        leaves = {name: array.index_select(dims[name], rows) for name, array in arrays.items()}
         try:
             self.template = program.survey(call.replace(leaves | dict.fromkeys(self.axis.counts, size)))
         except (RuntimeError, IndexError, ValueError) as error:
