@@ -20,31 +20,46 @@ from pyro_amortize.program.layout import take
 from pyro_amortize.program.probing import has_log_prob
 from pyro_amortize.program.program import Program, sum_by_draw
 
-ROUNDS, SIMULATIONS_EACH_ROUND = 2, 2000
-HALF_WIDTH = 6.0  # posterior sds of a round's guide, which is rough
+MOST_ROUNDS, SIMULATIONS_EACH_ROUND = 4, 2000
+# In posterior sds. The last box is narrow, or a steep prior would put nearly all its draws at the edge.
+SEARCH_WIDTH, LAST_WIDTH, CLEARANCE = 7.0, 3.5, 3.0
 CANDIDATES = 20_000
 
 
-class TruncatedPrior:
-    """The prior inside a box of free coordinates: uniform points, resampled by their prior weights."""
+class Box:
+    """Free coordinates round a posterior. The rounds draw from it evenly, and weigh by the prior later."""
 
-    description = "the prior truncated round the example, which is an outlier among the prior's simulations"
-
-    def __init__(self, program: Program, draws: Tensor) -> None:
+    def __init__(self, program: Program, draws: Tensor, half_width: float) -> None:
         self.program = program
         lower, centre, upper = draws.quantile(draws.new_tensor([0.001, 0.5, 0.999]), 0)
-        reach = HALF_WIDTH * draws.std(0)
+        reach = half_width * draws.std(0)
         self.lower, self.upper = lower.minimum(centre - reach), upper.maximum(centre + reach)
 
+    def holds(self, draws: Tensor) -> bool:
+        """Whether a posterior that was learnt inside the box stays clear of its edges."""
+        centre, margin = draws.median(0).values, CLEARANCE * draws.std(0)
+        return bool(((centre - margin > self.lower) & (centre + margin < self.upper)).all())
+
     def sample(self, n: int) -> Values:
-        program, example = self.program, self.program.example
-        count = 8 * n if program.evaluation.method == "loop" else max(CANDIDATES, 8 * n)
-        z = torch.lerp(self.lower, self.upper, self.lower.new_empty(1, count, len(self.lower)).uniform_())
-        values, log_jacobians = program.constrain(example, z)
-        terms = program.evaluation.map(_prior_terms, example, values, count)
-        log_prior = sum(map(sum_by_draw, [*terms.values(), *log_jacobians.values()]), z.new_zeros(1, count))
-        picks = torch.multinomial(log_prior[0].nan_to_num(-1e30).softmax(0), n, replacement=True)
-        return take(values, (0, picks))
+        return take(self.program.constrain(self.program.example, self._points(n)[None])[0], 0)
+
+    def _points(self, n: int) -> Tensor:
+        return torch.lerp(self.lower, self.upper, self.lower.new_empty(n, len(self.lower)).uniform_())
+
+
+class TruncatedPrior(Box):
+    description = "the prior truncated round the example, which is an outlier among the prior's simulations"
+
+    def _points(self, n: int) -> Tensor:
+        count = 8 * n if self.program.evaluation.method == "loop" else max(CANDIDATES, 8 * n)
+        return _resampled_by_prior(self.program, super()._points(count), n)
+
+
+def _resampled_by_prior(program: Program, z: Tensor, n: int) -> Tensor:
+    values, log_jacobians = program.constrain(program.example, z[None])
+    terms = program.evaluation.map(_prior_terms, program.example, values, len(z))
+    log_prior = sum(map(sum_by_draw, [*terms.values(), *log_jacobians.values()]), z.new_zeros(1, len(z)))
+    return z[torch.multinomial(log_prior[0].nan_to_num(-1e30).softmax(0), n, replacement=True)]
 
 
 def truncated(program: Program, request: Request, fit: Callable[[Request], Trained]) -> Request:
@@ -57,7 +72,7 @@ def truncated(program: Program, request: Request, fit: Callable[[Request], Train
     if request.sizes or request.design or not example_is_outlying(program, trial_of_prior(program, request)):
         return request
     focus: Any = False
-    for _ in range(ROUNDS):
+    for _ in range(MOST_ROUNDS):
         seconds = None if request.clock.end is None else max(request.clock.remaining / 4, 1e-3)
         one = replace(
             request,
@@ -70,8 +85,13 @@ def truncated(program: Program, request: Request, fit: Callable[[Request], Train
         if trained.findings.interrupted:
             raise KeyboardInterrupt
         q = Conditioned(trained.network, program, program.example)
-        focus = TruncatedPrior(program, q.draw(q.all_rows, 2000)[0])
-    return replace(request, focus=focus)
+        draws = q.draw(q.all_rows, CANDIDATES)[0]
+        if focus:
+            draws = _resampled_by_prior(program, draws.clamp(focus.lower, focus.upper), 4000)
+            if focus.holds(draws):
+                return replace(request, focus=TruncatedPrior(program, draws, LAST_WIDTH))
+        focus = Box(program, draws, SEARCH_WIDTH)
+    return request  # the rounds did not settle, so the example stays an outlier and fails
 
 
 class _PriorIsKnown(Exception):

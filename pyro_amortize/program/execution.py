@@ -77,7 +77,8 @@ class Visit:
             return torch.zeros((), device=self.value.device)
         value = self.filled()
         log_prob = self.base.log_prob(value)
-        if self.kind is Kind.OBSERVED and supports.has_tensor_bounds(self.support):
+        may_leave = self.kind is Kind.OBSERVED and supports.has_tensor_bounds(self.support)
+        if may_leave or (self.kind is Kind.FACTOR and not isinstance(self.base, dist.Unit)):
             log_prob = torch.where(self.support.check(value), log_prob, -math.inf)
         if self.mask is not None and self.kind not in UNKNOWN:
             log_prob = torch.where(self.mask, log_prob, 0)
@@ -203,7 +204,8 @@ class Run(Messenger):
         event_dim = len(getattr(msg["fn"], "event_shape", ()))
         visit = self.visits[name] = Visit(kind, base, mask, msg["scale"], event_dim, msg["cond_indep_stack"])
         if kind is Kind.OBSERVED:
-            visit.argument = None if msg["value"] is None else torch.as_tensor(msg["value"])
+            if msg["value"] is not None and not _is_computed(msg, base):
+                visit.argument = torch.as_tensor(msg["value"])
             msg["is_observed"] = True
             msg["value"] = self.observe(name, visit)
         elif kind in UNKNOWN:
@@ -243,10 +245,15 @@ def _unwrap(distribution: Any, mask: Any) -> tuple[Any, Any]:
         distribution = distribution.base_dist
 
 
+def _is_computed(msg: Any, base: Any) -> bool:
+    """Whether a `pyro.deterministic` site that is named as observed was given no data."""
+    return bool(msg["infer"].get("_deterministic")) and any(msg["value"] is v for v in (base.v, base.v._base))
+
+
 def _classify(msg: Any, base: Any, mask: Any, structure: Structure) -> Kind:
     if msg["name"] in structure.declared:
         return Kind.OBSERVED
-    if isinstance(base, dist.Unit):
+    if isinstance(base, dist.Unit) or msg["name"] in structure.derived:
         return Kind.FACTOR
     if msg["is_observed"]:
         return Kind.DETERMINISTIC if mask is False else Kind.OBSERVED

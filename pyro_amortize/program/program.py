@@ -51,6 +51,8 @@ class Program:
             self.probe = probe = Probe(Instance(self.model, self.structure, call))
             if for_inference:
                 roles.require_latents_and_data(probe)
+            if structure is None:
+                roles.find_derived(probe)
             probe.choose_points()
             if structure is None:
                 self._find_structure()

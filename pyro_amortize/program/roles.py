@@ -41,6 +41,17 @@ def require_latents_and_data(probe: Probe) -> None:
             )
 
 
+def find_derived(probe: Probe) -> None:
+    """Sites such as `obs=y - mean` are terms of the density. Their values must not be held fixed."""
+    structure = probe.instance.structure
+    given = [{n: v.argument for n, v in visits.items() if v.argument is not None} for visits in probe.surveys]
+    following = set().union(*(moved(given[0], other) for other in given[1:]))
+    structure.derived = [name for name in given[0] if name in following]
+    for visits in probe.surveys:
+        for name in structure.derived:
+            visits[name].kind = Kind.FACTOR
+
+
 def find_density(probe: Probe) -> None:
     """Set `no_density` where the model has no log joint that can be evaluated."""
     structure = probe.instance.structure
@@ -183,18 +194,16 @@ def _why_no_prior_draws(probe: Probe) -> str | None:
 
 
 def _why_no_simulator(probe: Probe, feeds: dict[str, set[str]]) -> str | None:
-    first, *others = (probe.respond(point).observed for point in probe.points)
-    follows_latents = set().union(*(moved(first, other) for other in others))
     seen: set[tuple[int, ...]] = set()
     for name, visit in probe.visits.items():
+        if name in probe.instance.structure.derived:
+            return f"the value observed at '{name}' depends on a latent"
         if visit.kind is Kind.FACTOR:
             return f"the site '{name}' is a factor"
         if visit.kind is not Kind.OBSERVED or name in probe.instance.structure.declared:
             continue
         if _is_scaled(visit):
             return f"the site '{name}' is scaled"
-        if name in follows_latents:
-            return f"the value observed at '{name}' depends on a latent"
         try:
             draws = [torch.as_tensor(visit.base.sample()) for _ in range(3)]
         except Exception:
@@ -213,7 +222,7 @@ def _why_no_simulator(probe: Probe, feeds: dict[str, set[str]]) -> str | None:
         if place in seen:
             return f"the data at '{name}' are also observed at another site"
         seen.add(place)
-    return _why_data_are_tied(probe, feeds, first)
+    return _why_data_are_tied(probe, feeds, probe.observed)
 
 
 def _why_data_are_tied(probe: Probe, feeds: dict[str, set[str]], observed: Values) -> str | None:

@@ -29,6 +29,7 @@ class Structure:
     sums_discrete: bool = False
 
     observed: list[str] = field(default_factory=list)  # observed sites that the networks read
+    derived: list[str] = field(default_factory=list)  # they observe a value that follows a latent: no data
     masked: list[str] = field(default_factory=list)
     bounded: list[str] = field(default_factory=list)  # their supports have ends that no latent moves
     sources: dict[str, str] = field(default_factory=dict)  # observed sites that equal an argument
