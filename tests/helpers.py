@@ -22,7 +22,8 @@ def short_training(steps):
 
 
 def fitted(model, *args, steps=30, family=pa.FlowGuide, guide=None, **options):
-    guide = family(model, **{"gradients": False} | (guide or {}))
+    small = {"spline_layers": 1, "affine_layers": 1, "width": 16} if family is pa.FlowGuide else {}
+    guide = family(model, **{"gradients": False} | small | (guide or {}))
     with short_training(steps):
         return guide.fit(args, **{"seed": 0, "disable_progbar": True} | options)
 

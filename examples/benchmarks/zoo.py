@@ -1,0 +1,123 @@
+"""The swap on a zoo of constructs, refined, against references that use only plain Pyro.
+
+python -m examples.benchmarks.zoo path/to/zoo.py [name ...]
+
+The file defines ZOO, which maps each name to a function that returns (model, arguments).
+"""
+
+import argparse
+import runpy
+import time
+import warnings
+from functools import partial
+
+import pandas as pd
+import pyro
+import torch
+from pyro import poutine
+from pyro.infer import MCMC, NUTS
+
+import pyro_amortize as pa
+from examples.benchmarks.harness import cached, print_table
+
+# NUTS is wrong on these, or cannot run, so prior draws are weighed by the likelihood instead.
+WEIGHED = {
+    "dependent_support",
+    "branch",
+    "numpy_inside",
+    "inplace_fill",
+    "raw_torch_noise",
+    "raw_numpy_noise",
+    "changepoint",
+}
+SAME_POSTERIOR = {"subsampled": "sizeless_plate"}  # NUTS would see another subsample at each step
+SORTED_SITE = {"mixture": "loc", "hmm": "loc"}  # labels switch, so only the sorted locations compare
+
+
+def weighed_prior(model, args, count=30_000):
+    traces = (poutine.trace(model).get_trace(*args) for _ in range(count))
+    draws, log_weights = [], []
+    for trace in traces:
+        sites = [
+            site
+            for site in trace.nodes.values()
+            if site["type"] == "sample" and site["fn"].__class__.__name__ != "_Subsample"
+        ]
+        draws.append({site["name"]: site["value"] for site in sites if not site["is_observed"]})
+        log_weights.append(
+            sum(site["fn"].log_prob(site["value"]).sum() for site in sites if site["is_observed"])
+        )
+    picks = torch.multinomial(torch.stack(log_weights).softmax(0), 4000, replacement=True)
+    return {name: torch.stack([draws[pick][name] for pick in picks]) for name in draws[0]}
+
+
+def reference(zoo, name):
+    pyro.set_rng_seed(0)
+    pyro.clear_param_store()
+    model, args = zoo[SAME_POSTERIOR.get(name, name)]()
+    start = time.process_time()
+    if name in WEIGHED:
+        return {"quartiles": quartiles(name, weighed_prior(model, args)), "seconds": None}
+    mcmc = MCMC(NUTS(model, max_tree_depth=6), num_samples=500, warmup_steps=150, disable_progbar=True)
+    mcmc.run(*args)
+    draws = {site: value for site, value in mcmc.get_samples().items() if not site.endswith("_unobserved")}
+    return {"quartiles": quartiles(name, draws), "seconds": time.process_time() - start}
+
+
+def quartiles(name, draws):
+    """Centre and spread that heavy tails cannot spoil: the 16%, 50% and 84% points."""
+    if name in SORTED_SITE:
+        draws = {"sorted": draws[SORTED_SITE[name]].sort().values}
+    levels = torch.tensor([0.16, 0.5, 0.84], dtype=torch.float64)
+    return {
+        site: value.detach().double().reshape(len(value), -1).quantile(levels, 0)
+        for site, value in draws.items()
+    }
+
+
+def ours(zoo, name, seconds):
+    pyro.clear_param_store()
+    model, args = zoo[name]()
+    try:
+        guide = pa.FlowGuide(model).fit(args, max_seconds=seconds, seed=0, disable_progbar=True)
+    except pa.UnsupportedModelError as error:
+        return {"verdict": "refused", "reason": str(error)}
+    mcmc, start = pa.Amortized(guide, 2000, seed=0), time.process_time()
+    mcmc.run(*args)
+    result = {"seconds": time.process_time() - start, "quartiles": quartiles(name, mcmc.get_samples())}
+    findings = guide._trained.findings
+    result |= {"trained on": findings.training.split(",")[0].split(":")[0]}
+    return result | {key: mcmc.diagnostics()[key] for key in ("verdict", "method", "efficiency")}
+
+
+def row(zoo, name, seconds):
+    found = cached("zoo", name, partial(ours, zoo, name, seconds))
+    if found["verdict"] == "refused":
+        return {"model": name, "verdict": "refused", "right": False}
+    truth = cached("zoo_references", name, partial(reference, zoo, name))
+    a, b = (
+        torch.cat([torch.tensor(side["quartiles"][site]) for site in truth["quartiles"]], 1)
+        for side in (found, truth)
+    )
+    centre = ((a[1] - b[1]) / (b[2] - b[0]) * 2).abs().max().item()
+    spread = ((a[2] - a[0]) / (b[2] - b[0]) - 1).abs().max().item()
+    shown = {key: found[key] for key in ("trained on", "verdict", "method", "efficiency", "seconds")}
+    scores = {"NUTS seconds": truth["seconds"], "centre": centre, "spread": spread}
+    return {"model": name} | shown | scores | {"right": centre <= 0.3 and spread <= 0.3}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("path")
+    parser.add_argument("names", nargs="*")
+    parser.add_argument("--seconds", type=float, default=30)
+    options = parser.parse_args()
+    zoo = runpy.run_path(options.path)["ZOO"]
+    warnings.simplefilter("ignore")
+    table = pd.DataFrame([row(zoo, name, options.seconds) for name in options.names or zoo])
+    print_table(table)
+    print(table.groupby(["right", "verdict", "method"], dropna=False).size())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,90 @@
+import arviz as az
+import matplotlib.pyplot as plt
+import numpy as np
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from pyro.infer import MCMC, NUTS
+
+import pyro_amortize as pa
+from tests.helpers import fitted, ran
+
+pytestmark = pytest.mark.arviz
+X = torch.linspace(-1, 1, 12)
+Y = X + torch.arange(12.0).sin()
+
+
+def model(x, y):
+    weights = pyro.sample("weights", dist.Normal(torch.zeros(2), 1.0).to_event(1))
+    with pyro.plate("rows", len(x)):
+        mean = pyro.deterministic("mean", weights[0] + weights[1] * x, event_dim=0)
+        pyro.sample("y", dist.Normal(mean, 1.0), obs=y)
+
+
+@pytest.fixture(scope="module")
+def guide():
+    return fitted(model, X, Y)
+
+
+@pytest.fixture(scope="module")
+def result(guide):
+    return ran(guide, X, Y, num_samples=500, num_chains=2).to_arviz(posterior_predictive=True, prior=True)
+
+
+def test_the_groups_hold_the_right_values(result):
+    assert result.posterior["mean"].dims == ("chain", "draw", "rows")
+    assert result.constant_data["x"].dims == result.observed_data["y"].dims == ("rows",)
+    expected = dist.Normal(torch.tensor(result.posterior["mean"].values), 1.0).log_prob(Y)
+    np.testing.assert_allclose(result.log_likelihood["y"], expected, atol=1e-5)
+    assert float((result.posterior_predictive["y"] - result.posterior["mean"]).std()) == pytest.approx(
+        1, abs=0.05
+    )
+    assert float(result.prior["weights"].std()) == pytest.approx(1, abs=0.08)
+    assert result.checks["verdict"].item() == "pass"
+
+
+def test_arviz_takes_the_result(result, tmp_path):
+    assert (az.summary(result, var_names=["weights"])["r_hat"].astype(float) < 1.02).all()
+    assert len(az.compare({"one": result, "other": result})) == 2
+    is_new = int(az.__version__.split(".")[0]) >= 1
+    for plot in (az.plot_trace, az.plot_pair, az.plot_forest):
+        plot(result, var_names=["weights"])
+    (az.plot_ppc_dist if is_new else az.plot_ppc)(result)
+    plt.close("all")
+    result.to_netcdf(str(tmp_path / "result.nc"))
+    again = az.from_netcdf(str(tmp_path / "result.nc"))
+    np.testing.assert_array_equal(again.posterior["weights"], result.posterior["weights"])
+    assert again.checks["verdict"].item() == "pass"
+
+
+def test_nuts_has_the_same_layout_and_posterior(result):
+    mcmc = MCMC(NUTS(model), 400, 100, disable_progbar=True)
+    mcmc.run(X, y=Y)
+    nuts = pa.from_mcmc(mcmc)
+    for group in ("posterior", "log_likelihood", "observed_data", "constant_data"):
+        ours, theirs = ({n: v.dims for n, v in side[group].data_vars.items()} for side in (result, nuts))
+        assert ours == theirs
+    assert abs(pa.compare(result, nuts, c2st=False)["mean_gap"]).max() < 0.25
+
+
+def test_unequal_data_sets_are_padded(guide):
+    mcmc = pa.Amortized(guide, 100, seed=0)
+    mcmc.run_many([(X, Y), (X[:5], Y[:5]), (X, -Y)])
+    many = mcmc.to_arviz(log_likelihood=True, posterior_predictive=True)
+    assert many.posterior["mean"].dims == ("chain", "draw", "dataset", "rows")
+    assert many.constant_data["rows_size"].values.tolist() == [12, 5, 12]
+    assert np.isnan(many.observed_data["y"].values).sum(1).tolist() == [0, 7, 0]
+    np.testing.assert_array_equal(many.observed_data["y"][2], -Y)
+    assert many.checks["in_range"].values.tolist() == [True, False, True]
+
+
+def test_the_log_likelihood_is_pointwise_and_omits_sites_with_no_latent():
+    def joint(x, y):
+        slope = pyro.sample("slope", dist.Normal(0.0, 1.0))
+        pyro.sample("x", dist.Normal(torch.zeros(12), 1.0).to_event(1), obs=x)
+        pyro.sample("y", dist.Normal(slope * x, 1.0).to_event(1), obs=y)
+
+    result = ran(fitted(joint, X, Y, steps=5), X, Y).to_arviz()
+    assert list(result.log_likelihood.data_vars) == ["y"]
+    assert az.loo(result, pointwise=True).pareto_k.shape == (12,)
