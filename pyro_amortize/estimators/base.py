@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 # Enough draws to fill a GPU, and few enough that their activations fit its memory.
 ACCELERATOR_CHUNK = 2**19
+DECAY_AT_ONE_SIMULATION, MOST_DECAY, AVERAGE = 10.0, 0.3, 0.99
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,13 @@ class Recipe:
     """How many noise draws for each simulation pay off; the caller repeats z that often."""
     phases: tuple[float, ...] = (1.0,)
     """Each phase's share of the steps."""
+
+    def within(self, num_simulations: int | None) -> "Recipe":
+        """The recipe for a limited number of simulations: the fewer, the stronger the weight decay."""
+        if num_simulations is None:
+            return self
+        decay = min(max(DECAY_AT_ONE_SIMULATION / math.sqrt(num_simulations), self.weight_decay), MOST_DECAY)
+        return replace(self, weight_decay=decay, average=self.average or AVERAGE)
 
 
 class Estimator(nn.Module, ABC):

@@ -12,7 +12,7 @@ TIME_FREQUENCIES = 8
 
 
 def default_width(features: int, num_simulations: int | None) -> int:
-    least = 128 if num_simulations is not None and num_simulations >= 50_000 else 64
+    least = 96 if num_simulations is not None and num_simulations >= 50_000 else 64
     return max(least, min(4 * features, 512))
 
 

@@ -17,6 +17,8 @@ STEP_OVERHEAD, WORK_IN_A_BATCH = 5.0, 6.0
 WORK_OF_A_SET_ROW, WORK_OF_OTHER_ROWS, WORK_OF_A_GROUP = 0.0005, 0.003, 0.008
 PLAIN_WORK, RICH_WORK = 20_000, 90_000  # rich: many sizes, groups or a series
 STEPS_PER_ROOT_SIMULATION = 50
+STAGED_STEPS = 26, 6000  # in each of the two stages: for each root of the simulations, and at most
+EFFORT_ON_A_BUDGET = 0.5  # the share of a slow learner's effort that reused simulations get
 
 
 def example_work(network: Network, examples: Inputs) -> float:
@@ -37,8 +39,15 @@ def planned_steps(network: Network, pool: list[Inputs], stored: int | None, is_r
     overhead = STEP_OVERHEAD * len(network.estimators)
     steps = (RICH_WORK if is_rich else PLAIN_WORK) / (overhead + work)
     if stored is not None:
-        steps = min(STEPS_PER_ROOT_SIMULATION * math.sqrt(stored), 7 * steps)
-    return max(int(steps * network.main.estimator.recipe.effort), 1)
+        rate, most = (STEPS_PER_ROOT_SIMULATION, 7 * steps) if network.main.reader is None else STAGED_STEPS
+        steps = min(rate * math.sqrt(stored), most)
+    return max(int(steps * estimator_effort(network, stored)), 1)
+
+
+def estimator_effort(network: Network, stored: int | None) -> float:
+    effort = network.main.estimator.recipe.effort
+    on_a_budget = stored is not None and network.blueprint.budget is not None
+    return max(EFFORT_ON_A_BUDGET * effort, 1) if on_a_budget else effort
 
 
 class Clock:

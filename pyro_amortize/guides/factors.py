@@ -1,6 +1,7 @@
 """The conditional densities that a guide is a product of."""
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -9,17 +10,22 @@ from torch.nn import functional
 from pyro_amortize.estimators import Estimator, EstimatorOptions
 from pyro_amortize.estimators.base import standard_normal_log_prob
 from pyro_amortize.guides.frames import LARGEST_RESIDUAL, Frame, student_log_prob
+from pyro_amortize.guides.screening import ScreenedSkip, needs_screening
 from pyro_amortize.guides.skip import MOST_FULL, LinearSkip
+from pyro_amortize.guides.staging import HEAD_DEGREES, FrameObjective, GatedMLP, StudentT
 from pyro_amortize.refinement import GaussianFit
 from pyro_amortize.summaries.scaling import Scaler, squash
 from pyro_amortize.summaries.vectors import ResidualMLP
 
-HEAD_DEGREES = 8.0
 MOST_CORRELATIONS = 12  # coordinates up to which a corrector is told the fit's correlations
 
 
 class Conditional(nn.Module):
-    """q(z | features, summary): a head predicts a location and a triangular scale, an estimator the rest."""
+    """q(z | features, summary): a head predicts a location and a triangular scale, an estimator the rest.
+
+    If `staged`, there is no summary, the trunk and the head are trained first through `frame_objective`, and
+    the estimator has a reader of its own.
+    """
 
     def __init__(
         self,
@@ -29,20 +35,38 @@ class Conditional(nn.Module):
         width: int,
         options: EstimatorOptions,
         budget: int | None,
+        staged: bool = False,
     ) -> None:
         super().__init__()
-        self.size = size
+        self.size, self.budget = size, budget
         self.is_full = 1 < size <= MOST_FULL
-        self.skip = LinearSkip(features, size)
-        self.trunk = ResidualMLP(features + summary + 1, width, width, 2)
+        self.skip = (ScreenedSkip if needs_screening(features, budget) else LinearSkip)(features, size)
+        inputs = self.skip.num_inputs + summary + 1
+        self.trunk = GatedMLP(inputs, width, 2) if staged else ResidualMLP(inputs, width, width, 2)
+        self.reader = ResidualMLP(self.skip.num_inputs + 2 * size, width, width, 1) if staged else None
         self.head = nn.Linear(width, 2 * size + self.is_full * size * (size - 1) // 2, dtype=torch.float32)
         nn.init.zeros_(self.head.weight)
         nn.init.zeros_(self.head.bias)
         self.estimator = options.build(size, width, budget)
+        self.estimator.recipe = self.estimator.recipe.within(budget)
+
+    def frame_objective(self) -> FrameObjective:
+        return FrameObjective(self._locate, [self.trunk, self.head], StudentT(self.size, self.budget))
 
     def forward(self, features: Tensor, summary: Tensor, dtype: torch.dtype) -> Frame:
+        frame = self._locate(features, summary, dtype)
+        if self.reader is None:
+            return frame
+        anchor, unit = self.skip(features)
+        moved = torch.cat([(frame.loc - anchor) / unit, (frame.diagonal / unit).log()], 1)
+        return replace(
+            frame, context=self.reader(torch.cat([self.skip.inputs(features, anchor), squash(moved)], 1))
+        )
+
+    def _locate(self, features: Tensor, summary: Tensor, dtype: torch.dtype) -> Frame:
         anchor, unit = (part.to(dtype) for part in self.skip(features))
-        context = self.trunk(functional.pad(torch.cat([squash(features), summary], 1), (0, 1)))
+        inputs = torch.cat([self.skip.inputs(features, anchor), summary], 1)
+        context = self.trunk(functional.pad(inputs, (0, 1)))
         output = self.head(context).to(dtype)
         shift, log_diagonal, below = output.tensor_split([self.size, 2 * self.size], 1)
         diagonal = (10 * (log_diagonal / 10).tanh()).exp()
@@ -59,7 +83,9 @@ class Conditional(nn.Module):
         """The head's Student-t loss, plus the estimator's on the residual, which the head does not chase."""
         frame = self(features, summary, z.dtype)
         residual = frame.whiten(z)
-        head = frame.log_det[:, 0] - student_log_prob(residual, HEAD_DEGREES).mean(1)
+        head = frame.log_det[:, 0]
+        if self.reader is None:
+            head = head - student_log_prob(residual, HEAD_DEGREES).mean(1)
         return head.float() + residual_loss(self.estimator, residual.detach(), frame.context, progress)
 
 

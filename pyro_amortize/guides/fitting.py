@@ -127,7 +127,13 @@ class Fitting:
             for part in validation
             for start in range(0, size_of(part), 512)
         ]
-        self._train("moments", network, network.estimators, batches, validation, steps, time_share)
+        if network.main.reader is not None:
+            frame = network.main.frame_objective()
+            frame_steps = int(steps / effort.estimator_effort(network, curriculum.stored))
+            self._train("frame", frame, [frame.shape], batches, validation, frame_steps, time_share / 3)
+            frame.requires_grad_(False)
+        if not self.findings.interrupted:
+            self._train("moments", network, network.estimators, batches, validation, steps, time_share)
 
     def _train(
         self,

@@ -53,7 +53,9 @@ class Network(nn.Module):
         # With no continuous latent, one dummy coordinate keeps every path the same.
         size = max(len(self.continuous_at), 1)
         width = max(WIDTH, min(2 * size, 256))
-        self.main = Conditional(features + len(counts) + sum(counts), summary, size, width, options, budget)
+        staged = budget is not None and not (summary or counts or blueprint.local_size)
+        features += len(counts) + sum(counts)
+        self.main = Conditional(features, summary, size, width, options, budget, staged)
         self.local = None
         self.global_scaler = Scaler(blueprint.global_size if blueprint.local_size else 0)
         if blueprint.local_size:

@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor, nn
 
+from pyro_amortize.summaries.scaling import squash
+
 ROUNDS = 14
 DEGREES_OF_FREEDOM = 4.0
 PRUNING = 3.0  # a weight must explain about this many times its noise to stay
@@ -25,8 +27,10 @@ class LinearSkip(nn.Module):
     scale_limits: Tensor
     correlation: Tensor
 
-    def __init__(self, features: int, size: int) -> None:
+    def __init__(self, features: int, size: int, thorough: bool = False) -> None:
         super().__init__()
+        self.num_inputs = features
+        self.most_work = MOST_WORK * (3 if thorough else 1)
         self.register_buffer("loc_weights", torch.zeros(features + 1, size, dtype=torch.float64))
         self.register_buffer("scale_weights", torch.zeros(features + 1, size, dtype=torch.float64))
         self.register_buffer("scale_limits", torch.zeros(2, size, dtype=torch.float64))
@@ -38,13 +42,16 @@ class LinearSkip(nn.Module):
         log_scale = torch.addmm(self.scale_weights[0], _tamed(features), self.scale_weights[1:])
         return loc, log_scale.clamp(*self.scale_limits).exp()
 
+    def inputs(self, features: Tensor, loc: Tensor) -> Tensor:
+        """What a network that improves on the guess `loc` should read, (B, num_inputs)."""
+        return squash(features)
+
     @torch.no_grad()
     def fit(self, features: Tensor, z: Tensor) -> None:
         size, width = z.shape[1], features.shape[1] + 1
-        shared = size * width**2 * min(len(z), 4000) > MOST_WORK
-        kept = torch.randperm(len(z), device=z.device)[: max(4000, int(MOST_WORK / (size * width**2)))][
-            :20_000
-        ]
+        shared = size * width**2 * min(len(z), 4000) > self.most_work
+        rows = min(max(4000, int(self.most_work / (size * width**2))), 20_000)
+        kept = torch.randperm(len(z), device=z.device)[:rows]
         features, z = features[kept].clamp(-1e15, 1e15), z[kept].double()
         centre = z.median(0).values
         deviations = (z - centre).abs()
