@@ -1,0 +1,95 @@
+"""Models with no density. Each observes the mean plus unit noise, so the posterior is N(y / 2, 1 / 2)."""
+
+import math
+
+import numpy as np
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+
+import pyro_amortize as pa
+from examples import robot_arm
+from pyro_amortize.guides import effort
+
+Y = torch.tensor(1.5)
+
+
+class SampleOnly(dist.TorchDistribution):
+    arg_constraints = {}  # noqa: RUF012
+    support = dist.constraints.real
+
+    def __init__(self, mean):
+        self.centre = mean
+        super().__init__(mean.shape, validate_args=False)
+
+    def sample(self, sample_shape=()):
+        return self.centre + torch.randn((*sample_shape, *self.batch_shape))
+
+
+def with_delta(y=None):
+    mean = pyro.sample("mean", dist.Normal(0.0, 1.0))
+    noise = pyro.sample("noise", dist.Normal(0.0, 1.0))
+    pyro.sample("y", dist.Delta(mean + noise), obs=y)
+
+
+def with_sample_only(y=None):
+    pyro.sample("y", SampleOnly(pyro.sample("mean", dist.Normal(0.0, 1.0))), obs=y)
+
+
+def with_numpy(y=None):
+    mean = pyro.sample("mean", dist.Normal(0.0, 1.0))
+    simulated = np.random.normal(mean.numpy(), 1.0)
+    pyro.sample("y", dist.Delta(torch.tensor(simulated, dtype=mean.dtype)), obs=y)
+
+
+@pytest.fixture(autouse=True)
+def short_training(monkeypatch):
+    monkeypatch.setattr(effort, "STAGED_STEPS", (26, 60))
+
+
+def fit(family, model, count):
+    return family(model).fit((Y,), num_simulations=count, seed=0, disable_progbar=True)
+
+
+@pytest.mark.parametrize(
+    ("model", "family"),
+    [(with_delta, pa.FlowMatchingGuide), (with_sample_only, pa.ScoreGuide), (with_numpy, pa.FlowGuide)],
+)
+def test_the_posterior_is_right_and_is_not_called_checked(model, family):
+    mcmc = pa.Amortized(fit(family, model, 2000), 2000, seed=0)
+    mcmc.run(Y)
+    draws = mcmc.get_samples()["mean"]
+    assert draws.mean() == pytest.approx(0.75, abs=0.12)
+    assert draws.std() == pytest.approx(math.sqrt(0.5), rel=0.12)
+    assert mcmc.diagnostics()["verdict"] == "unchecked"
+
+
+def test_num_simulations_is_a_hard_cap():
+    runs = []
+
+    def counted(y=None):
+        runs.append(y)
+        with_numpy(y)
+
+    def runs_of_a_fit(count):
+        runs.clear()
+        assert f"{count} simulations" in fit(pa.FlowGuide, counted, count).explain()
+        return len(runs)
+
+    # Reading the model costs the same runs whatever the budget.
+    few, many = runs_of_a_fit(50), runs_of_a_fit(333)
+    assert many - few == 333 - 50
+
+
+def test_too_few_simulations_are_refused():
+    with pytest.raises(ValueError, match="at least 10"):
+        fit(pa.FlowGuide, with_delta, 5)
+
+
+def test_the_robot_arm_reference_reaches_the_target_in_two_equal_modes():
+    h, a1, a2, a3 = (poses := robot_arm.rejection_reference(300, radius=0.04)).T
+    height = h + 0.5 * a1.sin() + 0.5 * (a1 + a2).sin() + (a1 + a2 + a3).sin()
+    reach = 0.5 * a1.cos() + 0.5 * (a1 + a2).cos() + (a1 + a2 + a3).cos()
+    assert torch.hypot(height, reach - 1.5).max() < 0.04001
+    assert robot_arm.share_bent_up(poses) == pytest.approx(0.5, abs=0.1)
