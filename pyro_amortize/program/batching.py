@@ -29,18 +29,19 @@ class AllRunsFailedError(RuntimeError):
 
 @dataclass(frozen=True)
 class Batching:
-    """One way to run the model. `over_data` says whether vmap may also batch the arguments."""
+    """One way to run the model. vmap may also batch `tensors`, and the arrays in `stand_ins`."""
 
     model: Model
     structure: Structure
     method: Method
-    over_data: bool = False
     writable: bool = False
+    tensors: frozenset[str] = frozenset()
+    stand_ins: frozenset[str] = frozenset()
 
     def batches(self, data: Datasets) -> bool:
         """Whether one run serves all these data sets."""
-        read = self._read_leaves(data)
-        return self.method == "vmap" and (not read or (self.over_data and not read & data.call.foreign))
+        allowed = (self.stand_ins & data.call.foreign) | (self.tensors - data.call.foreign)
+        return self.method == "vmap" and data.leaves.keys() <= allowed
 
     def map(
         self,
@@ -68,13 +69,6 @@ class Batching:
                 ]
             )
 
-    def _read_leaves(self, data: Datasets) -> set[str]:
-        """The varying leaves that matter: observed values are passed by site, once they are known."""
-        if not data.observed:
-            return set(data.leaves)
-        structure = self.structure
-        return {*structure.covariates, *structure.gaps, *structure.carried}.intersection(data.leaves)
-
     def _chunk(self, task: Task, data: Datasets, given: Values, num_draws: int) -> Outputs:
         if len(data) > 1:
             return self._vmap(task, data, given, num_draws)
@@ -99,9 +93,8 @@ class Batching:
                 return take(self._batched(task, instance)(zero[0], take(given, 0)), None)
             return vmap(self._batched(task, instance), randomness="different")(zero, given)
 
-        leaves = {name: data.leaves[name] for name in self._read_leaves(data)}
         zeros = torch.zeros(len(data), num_draws, device=self.model.device)
-        return vmap(one, randomness="different")(zeros, leaves, data.observed, given)
+        return vmap(one, randomness="different")(zeros, data.leaves, data.observed, given)
 
     def _batched(self, task: Task, instance: Instance) -> Callable[[Tensor, Values], Outputs]:
         def run(zero: Tensor, given: Values) -> Outputs:

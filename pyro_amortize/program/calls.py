@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from pyro_amortize.arguments import Arguments
+from pyro_amortize.program.stand_ins import ArrayStandIn, FrameStandIn
 
 NUMBER = (bool, int, float, np.bool_, np.integer, np.floating)
 
@@ -36,7 +37,7 @@ class Call:
         self.values = values
         self.arrays: dict[str, Tensor] = {}
         self.numbers: dict[str, Any] = {}
-        self.foreign: set[str] = set()  # arrays that are not tensors, which vmap cannot batch
+        self.foreign: set[str] = set()  # arrays that are not tensors
         self._key: list[Any] = []
         for name, value in values.items():
             self._collect(name, value)
@@ -111,7 +112,8 @@ def _rebuild(name: str, value: Any, leaves: Mapping[str, Any]) -> Any:
         return value._make(items) if hasattr(value, "_make") else type(value)(items)
     parts = {key: _rebuild(f"{name}[{key!r}]", part, leaves) for key, part in value.items()}
     if isinstance(value, pd.DataFrame):
-        return pd.DataFrame(parts)
+        is_batched = any(isinstance(part, ArrayStandIn) for part in parts.values())
+        return FrameStandIn(parts) if is_batched else pd.DataFrame(parts)
     rebuilt = copy.copy(value) if isinstance(value, dict) else {}
     rebuilt.update(parts)
     return rebuilt
@@ -121,8 +123,13 @@ def _like(original: Any, new: Any) -> Any:
     """`new` in the form that the model is used to."""
     if isinstance(original, (Tensor, *NUMBER)):
         return new
+    if isinstance(original, list) and isinstance(original[0], Tensor):
+        return list(new.unbind())
+    if torch._C._functorch.is_batchedtensor(new):
+        has_python_floats = isinstance(original, list) and new.is_floating_point()
+        return ArrayStandIn(new.to(torch.get_default_dtype()) if has_python_floats else new)
     if isinstance(original, list):
-        return list(new.unbind()) if isinstance(original[0], Tensor) else new.tolist()
+        return new.tolist()
     if isinstance(original, pd.Series):
         index = original.index if len(original) == len(new) else None
         return pd.Series(new.cpu().numpy(), index=index, name=original.name, dtype=original.dtype)

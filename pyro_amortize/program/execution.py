@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.distributions.constraints import Constraint
 
 from pyro_amortize.errors import UnsupportedModelError
-from pyro_amortize.program import supports
+from pyro_amortize.program import stand_ins, supports
 from pyro_amortize.program.calls import Call, signature_of
 from pyro_amortize.program.structure import Structure
 
@@ -119,6 +119,7 @@ class Model:
             stack.enter_context(poutine.block())
             stack.enter_context(_patched(SubsampleMessenger, "_subsample", staticmethod(_whole_plate)))
             stack.enter_context(_patched(pyro.ops.special, "_SafeLog", _SafeLog))
+            stack.enter_context(_patched(torch, "from_numpy", stand_ins.from_numpy))
             stack.enter_context(store.scope(merged))
             if self.device.type != "cpu":
                 stack.enter_context(self.device)

@@ -121,7 +121,7 @@ def nudges(leaf: Any) -> list[Any]:
         top = leaf.nan_to_num().max().clamp_min(1)
         return [(leaf + 1) % (top + 1), leaf + 1]
     rolled = leaf.nan_to_num(1).flatten().roll(1).reshape(leaf.shape)
-    return [leaf * (0.7 + 0.2 * torch.rand_like(leaf)), torch.where(leaf.isnan(), leaf, rolled)]
+    return [leaf * (0.7 + 0.2 * torch.rand_like(leaf)), torch.where(leaf.isnan(), leaf, rolled), -30 * leaf]
 
 
 def has_log_prob(visit: Visit) -> bool:

@@ -98,25 +98,12 @@ def _survey(program: Program, call: Call, where: Tensor | None, with_data: bool)
 
 def _with_observed(program: Program, data: Datasets, with_data: bool) -> Datasets | None:
     """Every data set's observed values, or `None` if each needs a run of its own."""
-    structure, batching = program.structure, program.evaluation
-    read = {*structure.covariates, *structure.gaps, *structure.carried}.intersection(data.leaves)
-    if read - data.call.foreign and not batching.over_data:
-        return None  # the values may decide the shapes
+    batching = program.evaluation
+    if data.leaves and not batching.batches(data):
+        return None  # the values may even decide the shapes
     if not with_data or not data.leaves:
-        first = replace(data, leaves={})[torch.zeros(len(data), dtype=torch.long)]
-        return None if read & data.call.foreign else replace(first, leaves=data.leaves)
-    if (
-        not data.masks
-        and all(name in structure.sources for name in data.observed)
-        and not read & data.call.foreign
-    ):
-        observed = {
-            name: data.leaf(structure.sources[name]).to(value) for name, value in data.observed.items()
-        }
-        return replace(data, observed=observed)
+        return replace(replace(data, leaves={})[torch.zeros(len(data), dtype=torch.long)], leaves=data.leaves)
     unread = replace(data, observed={}, masks={})
-    if not batching.batches(unread):
-        return None
 
     def task(instance: Instance, given: Values) -> Outputs:
         visits = instance.run(given)
@@ -127,7 +114,7 @@ def _with_observed(program: Program, data: Datasets, with_data: bool) -> Dataset
     try:
         with torch.random.fork_rng([]):
             outputs = take(batching.map(task, unread, program.constrain(unread, z)[0], 1), (slice(None), 0))
-    except RuntimeError:  # the model prepares its data in a way that vmap cannot follow
+    except (RuntimeError, TypeError):  # the model prepares its data in a way that vmap cannot follow
         return None
     masks = {name: outputs["mask", name] for name in data.masks}
     return replace(data, observed={name: outputs[name] for name in data.observed}, masks=masks)

@@ -121,12 +121,6 @@ def find_arguments(probe: Probe, layout: Layout) -> dict[str, set[str]]:
         for value in nudges(leaf):
             if free := probe.attempt(probe.points[0], {name: value}):
                 fed |= moved(plain.observed, free.observed)
-                copies = (
-                    site
-                    for site, seen in free.observed.items()
-                    if _is_copy(seen, value, leaf, plain.observed[site])
-                )
-                structure.sources.update(dict.fromkeys(copies, name))
             for point, before in zip(probe.points, pinned, strict=True):
                 after = probe.attempt(point, {name: value}, probe.observed)
                 is_gap |= after is not None and bool(moved(before.masks, after.masks))
@@ -265,16 +259,6 @@ def _writing_back_is_faithful(probe: Probe, layout: Layout) -> bool:
             if not torch.allclose(drawn, term, rtol=1e-4, atol=1e-5, equal_nan=True):
                 return False
     return True
-
-
-def _is_copy(seen: Tensor, nudged: object, leaf: object, original: Tensor) -> bool:
-    return (
-        isinstance(nudged, Tensor)
-        and isinstance(leaf, Tensor)
-        and seen.shape == leaf.shape
-        and bool(moved({"": seen}, {"": original}))
-        and not moved({"": seen, "0": original}, {"": nudged.to(seen.dtype), "0": leaf.to(seen.dtype)})
-    )
 
 
 def _moved_supports(first: dict[str, Visit], others: list[dict[str, Visit]]) -> set[str]:

@@ -32,7 +32,6 @@ class Structure:
     derived: list[str] = field(default_factory=list)  # they observe a value that follows a latent: no data
     masked: list[str] = field(default_factory=list)
     bounded: list[str] = field(default_factory=list)  # their supports have ends that no latent moves
-    sources: dict[str, str] = field(default_factory=dict)  # observed sites that equal an argument
 
     data: list[str] = field(default_factory=list)  # arguments that observed values come from
     covariates: list[str] = field(default_factory=list)
@@ -46,6 +45,11 @@ class Structure:
     no_density: str | None = None  # each of these says why, where it is so
     no_prior_draws: str | None = None
     no_simulator: str | None = None
+
+    @property
+    def inputs(self) -> set[str]:
+        """The arguments that the density depends on, even when the observed values are given by site."""
+        return {*self.covariates, *self.gaps, *self.carried}
 
     @property
     def groups(self) -> Axis | None:

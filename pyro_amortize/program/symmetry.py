@@ -31,8 +31,7 @@ class Symmetries:
         self.probe, self.layout = probe, layout
         self.structure = probe.instance.structure
         self.arrays = probe.instance.call.arrays
-        read = {*self.structure.covariates, *self.structure.gaps, *self.structure.carried}
-        self.inputs = [name for name in self.arrays if name in read]
+        self.inputs = [name for name in self.arrays if name in self.structure.inputs]
         self.sites = [*self.structure.observed, *layout.of_kind(*UNKNOWN)]
         self.observed = self._distinct_data()
         self.responses = [probe.respond(point, None, self.observed) for point in probe.points]

@@ -19,26 +19,35 @@ REPLAYED = (0, 101, 256)
 def fastest(
     loop: Batching, data: Datasets, agrees: Callable[[Batching, Datasets], bool], plate: bool
 ) -> Batching:
-    """Try vmap over draws and arguments, vmap over draws, a plate; else keep the loop."""
-    read = [*loop.structure.covariates, *loop.structure.gaps, *loop.structure.carried]
-    tensors = [name for name in read if name in data.call.arrays and name not in data.call.foreign]
-    twice = data[torch.zeros(2, dtype=torch.long)]
-    twice = replace(twice, leaves={name: twice.leaf(name) for name in tensors})
-    trials = [
-        (replace(loop, method="vmap", over_data=over_data, writable=writable), twice if over_data else data)
-        for over_data in (True, False)
-        for writable in (False, True)
-    ]
-    for batching, sample in trials + [(replace(loop, method="plate"), data)] * plate:
+    """Try vmap, then a plate; else keep the loop. Under vmap, batch all the arguments that allow it."""
+
+    def holds(batching: Batching) -> bool:
+        names, sample = batching.tensors | batching.stand_ins, data
+        if names:
+            sample = data[torch.zeros(2, dtype=torch.long)]
+            sample = replace(sample, leaves={name: sample.leaf(name) for name in names})
         try:
             with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-                if agrees(batching, sample):
-                    return batching
+                return agrees(batching, sample)
         except (UnsupportedModelError, Warning):
             raise
         except Exception:  # whatever the model does, the next way may allow it
-            continue
-    return loop
+            return False
+
+    vmapped = [replace(loop, method="vmap", writable=writable) for writable in (False, True)]
+    found = next(filter(holds, vmapped + [replace(loop, method="plate")] * plate), loop)
+    if found.method != "vmap":
+        return found
+    arrays, foreign, inputs = frozenset(data.call.arrays), data.call.foreign, loop.structure.inputs
+    wider = [
+        replace(found, writable=writable, tensors=names - foreign, stand_ins=names & foreign)
+        for names in dict.fromkeys([arrays, arrays & inputs])
+        for writable in sorted({found.writable, True})
+    ]
+    found = next(filter(holds, wider), found)
+    # Arguments that the example left out can only hold the data, and go straight to their sites.
+    absent = {name for name, value in data.call.values.items() if value is None}
+    return replace(found, tensors=found.tensors | absent)
 
 
 def evaluation_agrees(task: Task, probe: Probe, batching: Batching, data: Datasets) -> bool:

@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.distributions import Distribution
 from torch.overrides import TorchFunctionMode
 
+from pyro_amortize.program.stand_ins import ArrayStandIn
+
 RANDOM_FILLS = {
     getattr(Tensor, name)
     for name in ("normal_", "uniform_", "exponential_", "cauchy_", "log_normal_", "geometric_", "bernoulli_")
@@ -23,6 +25,7 @@ FACTORIES = {
     torch.ones_like,
     torch.empty_like,
 }
+CONVERSIONS = {torch.tensor, torch.as_tensor}
 LARGEST_POISSON_RATE = 1e15  # beyond about 9e18 the sampler overflows into negative counts
 
 
@@ -84,6 +87,10 @@ class BatchedOperations(TorchFunctionMode):
         self.zero = zero
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in CONVERSIONS and args and isinstance(args[0], ArrayStandIn | Tensor):
+            tensor = args[0].tensor if isinstance(args[0], ArrayStandIn) else args[0]
+            is_new = func is torch.tensor
+            return (tensor.detach().clone() if is_new else tensor).to(*args[1:], **kwargs or {})
         if func in RANDOM_FILLS and not torch._C._functorch.is_batchedtensor(args[0]):
             # A caller that reads the unbatched original, not the result, gets NaN and is run another way.
             args = (args[0].fill_(math.nan) + self.zero.to(args[0].dtype), *args[1:])

@@ -10,7 +10,7 @@ from pyro import poutine
 from pyro.distributions import constraints
 
 import pyro_amortize as pa
-from pyro_amortize.program import supports
+from pyro_amortize.program import reading, supports
 from pyro_amortize.program.program import Program
 from tests.helpers import line
 
@@ -112,6 +112,43 @@ def test_each_way_of_batching_gives_the_plain_log_joint(model, method):
     for draw in range(5):
         plain = poutine.condition(model, {name: value[0, draw] for name, value in values.items()})
         assert abs(found[0, draw] - poutine.trace(plain).get_trace(y).log_prob_sum()) < 1e-4
+
+
+@pytest.mark.parametrize(
+    "convert, batched",
+    [
+        (lambda frame: torch.tensor(frame.x.values, dtype=torch.float32), True),
+        (lambda frame: torch.from_numpy(frame[["x", "y"]].to_numpy("float32"))[:, 0], True),
+        (lambda frame: torch.tensor(((frame.x - frame.x.mean()) / frame.x.std()).values), False),
+        (lambda frame: torch.tensor(frame.x.values == 1.0) + 1.0, False),
+        (lambda frame: torch.tensor(frame.x.values > 3.0) + 1.0, False),
+    ],
+)
+def test_each_frame_keeps_its_own_covariates_in_a_batch(convert, batched):
+    def model(frame):
+        line(convert(frame), torch.tensor(frame.y.values))
+
+    frames = [
+        pd.DataFrame({"x": [-0.5, 0.3, 1.0 + 3 * shift], "y": np.cos(shift + np.arange(3))})
+        for shift in range(3)
+    ]
+    program = read(model, frames[0])
+    ((_, data),) = reading.read(program, [(frame,) for frame in frames], many=True)
+    assert program.evaluation.batches(data) == batched
+    for frame, found in zip(frames, program.log_joint(data, torch.ones(3, 1, 1)), strict=True):
+        plain = poutine.trace(poutine.condition(model, {"slope": torch.tensor(1.0)})).get_trace(frame)
+        assert abs(found - plain.log_prob_sum()) < 1e-4
+
+
+def test_an_argument_that_the_example_does_not_exercise_still_counts():
+    def model(dose, y):
+        line((dose > 1e4) + 1.0, y)
+
+    sets = [(torch.tensor([0.5, dose]), torch.ones(2)) for dose in (1.5, 1e5)]
+    program = read(model, *sets[0])
+    ((_, data),) = reading.read(program, sets, many=True)
+    low, high = program.log_joint(data, torch.ones(2, 1, 1)).flatten().tolist()
+    assert low - high == pytest.approx(0.5)
 
 
 SUPPORTS = [

@@ -57,7 +57,9 @@ class GroupFitting:
         is_noisy = has_hidden_noise(self.program)
         self.scored = [] if is_noisy else self._scored_sites()
         is_batched = self.program.simulation.method == "vmap" and (
-            not groups.pool or self.program.simulation.over_data
+            not groups.pool
+            or self.program.simulation.tensors
+            >= self.program.structure.inputs & self.program.example.call.arrays.keys()
         )
         self.pool_size = max(
             min(POOL if is_batched else POOL_IF_SLOW, POOL_ELEMENTS // layout.elements), 4 * BATCH
