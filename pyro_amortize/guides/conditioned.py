@@ -11,6 +11,7 @@ from pyro_amortize.guides.network import Network
 from pyro_amortize.program.layout import Datasets, take
 from pyro_amortize.program.program import Program
 from pyro_amortize.refinement import GaussianFit, Proposal, fit_gaussian
+from pyro_amortize.refinement.gaussian import group_gradients
 
 FIT_STEPS, LOCAL_FIT_STEPS = 3, 2
 LOCAL_CHUNK = 2**15  # groups, over all draws and data sets, that the local factor sees at once
@@ -136,16 +137,11 @@ class Conditioned:
         return self.corrector.frame(self.fit_locally(rows, z, head), head.context) if self.corrector else head
 
     def fit_locally(self, rows: Tensor, z: Tensor, head: Frame) -> GaussianFit:
-        """A Gaussian for each group. As groups are independent, one gradient of the joint serves them all."""
-        top = z[..., : self.network.blueprint.global_size].detach()
-        count, n, size = top.shape
+        """A Gaussian for each group."""
+        top, data = z[..., : self.network.blueprint.global_size].detach(), self.data[rows]
 
         def evaluate(points: Tensor) -> tuple[None, Tensor]:
-            m, width = points.shape[1:]
-            local = points.reshape(count, n, -1, m, width).transpose(2, 3).reshape(count, n * m, -1)
-            joint = torch.cat([top.repeat_interleave(m, 1), local], -1)
-            gradient = self._with_gradient(self.data[rows], joint)[1][..., size:]
-            return None, gradient.reshape(count, n, m, -1, width).transpose(2, 3).reshape(-1, m, width)
+            return None, group_gradients(lambda z: self._with_gradient(data, z)[1], top, points)
 
         return fit_gaussian(evaluate, head.loc.detach(), head.matrix.detach(), LOCAL_FIT_STEPS)
 

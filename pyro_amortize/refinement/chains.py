@@ -25,6 +25,8 @@ SUPERCHAINS = 8
 MOST_R_HAT = 1.01
 MOST_DIVERGENT_SHARE = 0.001
 _WARMUP_STEPS = 64
+_SECONDS = 12.0
+_NEARLY_MIXED = 1.05
 
 
 @dataclass(frozen=True)
@@ -63,20 +65,29 @@ def run_chains(
     warmup_steps: int | None,
     gradients: bool,
     efforts: tuple[Effort, ...] = EFFORTS,
+    seconds: float = _SECONDS,
 ) -> Checked:
     """Run HMC, or Metropolis without `gradients`, from `starts (b, SUPERCHAINS, chains, d)`.
 
     A data set passes if nested R-hat is at most 1.01, the effective sample size is at least 400, and at
     most one transition in 1,000 diverged. Those that fail go on with the next effort. The first start of
     each superchain is followed to the end, so starts in modes that do not mix give a failure.
+
+    An effort that would take one data set's estimated work beyond `seconds` is made only for chains that
+    have nearly mixed and did not diverge, or if the user chose `warmup_steps`.
     """
     chains = _Chains(target, rows, starts, gradients)
     places = torch.arange(len(rows), device=rows.device)
     result = None
-    for effort in (_SLOW_EFFORT,) if target.slow else efforts:
+    efforts = (_SLOW_EFFORT,) if target.slow else efforts
+    for index, effort in enumerate(efforts):
         chains.warm_up(_WARMUP_STEPS if warmup_steps is None else warmup_steps, effort)
         attempt = chains.sample(num_draws, effort)
-        again = indices(~attempt.passed & (attempt.figures["r_hat"] < effort.hopeless))
+        r_hat, divergences = attempt.figures["r_hat"], attempt.figures["divergences"]
+        hopeful = ~attempt.passed & (r_hat < effort.hopeless)
+        if warmup_steps is None and sum(map(chains.seconds, efforts[: index + 2])) > seconds:
+            hopeful &= (r_hat < _NEARLY_MIXED) & ~(divergences > MOST_DIVERGENT_SHARE * effort.draws)
+        again = indices(hopeful)
         if result is None:
             result = attempt
         else:
@@ -112,6 +123,14 @@ class _Chains:
         self.rows, self.scale = self.rows[places], self.scale[places]
         self.step, self.reach = self.step[places], self.reach[places]
         self.state = State(*(part[places] for part in self.state))
+
+    def seconds(self, effort: Effort) -> float:
+        """About the most that an effort costs for one data set."""
+        count = SUPERCHAINS * self.members
+        transitions = _WARMUP_STEPS + 1.25 * max(effort.draws // count, 32)
+        # A step of Metropolis costs about half as much as one of HMC.
+        leaps = 0.8 * effort.most_leaps if self.gradients else min(1 + self.dim, effort.most_leaps)
+        return transitions * leaps * self.target.seconds(count)
 
     def warm_up(self, steps: int, effort: Effort) -> None:
         """In the first half each chain has its own step, as they may be far apart; then they share one."""

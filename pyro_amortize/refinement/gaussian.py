@@ -74,6 +74,17 @@ def fit_gaussian(
     return GaussianFit(loc, scale, asymmetry)
 
 
+def group_gradients(gradient: Callable[[Tensor], Tensor], top: Tensor, points: Tensor) -> Tensor:
+    """The gradients at `points (b n groups, m, width)`, given the global coordinates `top (b, n, size)`.
+
+    As groups are independent, one `gradient` of the joint, `(b, k, d) -> (b, k, d)`, serves them all.
+    """
+    (count, n, size), (m, width) = top.shape, points.shape[1:]
+    local = points.reshape(count, n, -1, m, width).transpose(2, 3).reshape(count, n * m, -1)
+    slopes = gradient(torch.cat([top.repeat_interleave(m, 1), local], -1))[..., size:]
+    return slopes.reshape(count, n, m, -1, width).transpose(2, 3).reshape(-1, m, width)
+
+
 def sigma_points(loc: Tensor, scale: Tensor, radius: float) -> Tensor:
     """The centre, then a point ahead on each axis, then a point behind: `(B, 2 d + 1, d)`."""
     centre, offsets = loc[:, None], radius * scale.mT

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .chains import EFFORTS, SUPERCHAINS, Effort, chains_in_superchain, run_chains
+from .groups import retry_by_groups, suits_groups
 from .importance import importance_sample
 from .mixture import Mixture, adapt, fit_clouds, sample_mixture, spread_over
 from .problem import Checked, Proposal, Target, answer, chunks, concatenate, indices, overwrite
@@ -20,6 +21,8 @@ _FEW_DIMENSIONS = 32
 _POOR_EFFICIENCY = 0.1
 # A pass below this efficiency may have missed a tail by luck, so the later rungs get a say.
 _DOUBTFUL_EFFICIENCY = 1 / 3
+# For Metropolis, after HMC has had its own allowance.
+_WALK_SECONDS = 5.0
 
 
 @torch.no_grad()
@@ -32,8 +35,9 @@ def refine(
 
     1. Importance sampling from the guide.
     2. Importance sampling from a Student-t adapted to the target, where the guide was near.
-    3. A search for modes from dispersed starts, and importance sampling from a mixture over them.
-    4. Many short HMC or Metropolis chains, started in all those modes.
+    3. In a hierarchy, rung 4 for the global coordinates alone, with a normal fit to each group given them.
+    4. A search for modes from dispersed starts, and importance sampling from a mixture over them.
+    5. Many short HMC or Metropolis chains, started in all those modes.
 
     Args:
         target: The posteriors.
@@ -81,7 +85,7 @@ def refine(
 
 @torch.no_grad()
 def explore(target: Target, start: Tensor, num_draws: int) -> Checked:
-    """Sample with no guide, from `start (B, d)`, by the last two rungs of `refine` with less patience."""
+    """Sample with no guide, from `start (B, d)`, by the last three rungs of `refine` with less patience."""
     check_sizes(len(start), num_draws, None)
     dim, parts = start.shape[1], []
     for rows in _hard_chunks(torch.arange(len(start), device=start.device), dim, num_draws):
@@ -89,7 +93,7 @@ def explore(target: Target, start: Tensor, num_draws: int) -> Checked:
         cloud = start[rows, None] + noise * (1e-2 + 1e-4 * start[rows, None].abs())
         # The start itself may be the only valid point at hand.
         cloud[:, 0] = start[rows]
-        disperse = torch.zeros_like(rows, dtype=torch.bool)
+        disperse = torch.full_like(rows, dim <= _FEW_DIMENSIONS, dtype=torch.bool)
         parts.append(_start_afresh(target, rows, cloud, disperse, num_draws, None, EFFORTS[:2]))
     return concatenate(parts)
 
@@ -130,7 +134,29 @@ def _start_afresh(
     warmup_steps: int | None,
     efforts: tuple[Effort, ...],
 ) -> Checked:
-    """The search and the chains. Where the search costs too much, `disperse` says whose chains do its job."""
+    """The rungs that use the guide's draws, `cloud`, only as starts."""
+    dim = cloud.shape[2]
+    if not suits_groups(target):
+        return _search_then_chains(target, rows, cloud, disperse, num_draws, warmup_steps, efforts)
+    result = answer(cloud.new_zeros(len(rows), num_draws, dim), "guide", torch.zeros_like(disperse), {})
+    retry_by_groups(target, rows, cloud, result)
+    left = indices(~result.passed)
+    if len(left):
+        rest = rows[left], cloud[left], disperse[left]
+        overwrite(result, left, _search_then_chains(target, *rest, num_draws, warmup_steps, efforts))
+    return result
+
+
+def _search_then_chains(
+    target: Target,
+    rows: Tensor,
+    cloud: Tensor,
+    disperse: Tensor,
+    num_draws: int,
+    warmup_steps: int | None,
+    efforts: tuple[Effort, ...],
+) -> Checked:
+    """Where the search costs too much, `disperse` says whose chains do its job."""
     dim = cloud.shape[2]
     members = chains_in_superchain(target, len(rows), dim, num_draws)
     order = torch.arange(SUPERCHAINS * members, device=rows.device) % cloud.shape[1]
@@ -198,7 +224,7 @@ def _chains(
         stalled = indices(~result.passed & (result.figures["divergences"] == 0))
         if len(stalled):
             walked = run_chains(
-                target, rows[stalled], starts[stalled], num_draws, warmup_steps, False, efforts
+                target, rows[stalled], starts[stalled], num_draws, warmup_steps, False, efforts, _WALK_SECONDS
             )
             overwrite(result, stalled, walked, walked.passed)
     return result

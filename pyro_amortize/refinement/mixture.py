@@ -12,7 +12,7 @@ from .problem import Checked, Target, density, or_impossible, take
 
 # These proposals never saw the model's simulations, so they must fit well to be believed: a poor one can
 # miss the neck of a funnel and still show a low k-hat.
-_LEAST_EFFICIENCY = 0.25
+LEAST_EFFICIENCY = 0.25
 
 
 class Mixture(NamedTuple):
@@ -120,7 +120,7 @@ def sample_mixture(target: Target, rows: Tensor, mixture: Mixture, num_draws: in
         z, log_joint = mixture.select(torch.searchsorted(rows, chosen)).draw(count)
         return z, log_joint.logsumexp(1)
 
-    return importance_sample(target, draw, rows, num_draws, _LEAST_EFFICIENCY)
+    return importance_sample(target, draw, rows, num_draws, LEAST_EFFICIENCY)
 
 
 def spread_over(mixture: Mixture, groups: int, count: int) -> Tensor:

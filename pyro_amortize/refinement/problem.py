@@ -23,12 +23,18 @@ class Target:
         differentiable: Whether autograd can go through `log_density`.
         dispersed: `(rows, n) -> (b, n, d)`, prior draws or other wide starts. They may hold NaN.
         slow: Whether each draw costs a run of the model, so that evaluations must be rationed.
+        global_size: In a hierarchy, the number of coordinates that come before the groups'.
+        group_size: The coordinates of each group, which given the global ones is independent of the rest.
+        seconds: What a gradient at so many points costs, from a count of its work and never from a clock.
     """
 
     log_density: Callable[[Tensor, Tensor], Tensor]
     differentiable: bool
     dispersed: Callable[[Tensor, int], Tensor]
     slow: bool = False
+    global_size: int = 0
+    group_size: int = 0
+    seconds: Callable[[int], float] = lambda points: 0.0
 
 
 @dataclass(frozen=True)
