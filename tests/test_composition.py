@@ -21,7 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Only the global sites")
 
 
 def fitted(model, *args, plate="rows", steps=200, observed=None, **options):
-    with mock.patch.multiple(fitting, STEPS=steps, LOCAL_STEPS=steps // 2, POOL=4096):
+    with mock.patch.multiple(fitting, STEPS=steps, LOCAL_STEPS=steps // 2, POOL=4096, NORMALISING_RUNS=2048):
         guide = pa.ScoreGuide(model, compose=plate, observed=observed, width=16, blocks=1)
         return guide.fit(args, seed=0, disable_progbar=True, **options)
 

@@ -9,6 +9,7 @@ import functools
 import resource
 import time
 import warnings
+from collections import defaultdict
 
 import numpy as np
 import pyro
@@ -19,14 +20,15 @@ from torch import Tensor
 import pyro_amortize as pa
 from examples import many_groups
 from examples.benchmarks.harness import RESULTS, cached, print_table
+from pyro_amortize.program.layout import take
+from pyro_amortize.randomness import seeded
 
 ROWS = 5  # in each group
 PRIORS = dist.Normal(0.0, 1.0), dist.Normal(0.0, 0.5)  # of the centre and the log spread
-TRUTHS = range(10)
 RUNS = [
     *(("normal", groups, False) for groups in (100, 10_000)),
     *(("poisson", groups, False) for groups in (100, 1000, 10_000, 250_000)),
-    *(("poisson", groups, True) for groups in (100, 1000, 10_000, 250_000)),
+    *(("poisson", groups, True) for groups in (100, 10_000, 250_000)),
 ]
 
 
@@ -67,15 +69,23 @@ def trained(name: str) -> pa.ScoreGuide:
     path = RESULTS / f"composition-{name}.safetensors"
     if not path.exists():
         RESULTS.mkdir(exist_ok=True)
-        pa.ScoreGuide(model, compose="groups").fit((simulate(250_000, 0),), seed=0).save(path)
+        began = time.process_time()
+        guide = pa.ScoreGuide(model, compose="groups").fit((simulate(250_000, 0),), seed=0)
+        print(f"{name}: trained in {time.process_time() - began:.0f} s on", guide.explain().splitlines()[-1])
+        guide.save(path)
     return pa.load(path, model)
 
 
 def measure(name: str, groups: int, refine: bool, seed: int) -> dict:
     _, simulate, exact = PROBLEMS[name]
     y = simulate(groups, seed)
-    mcmc = pa.Amortized(trained(name), 4000, refine=refine, check=False, local_sites=False, seed=seed)
+    mcmc = pa.Amortized(trained(name), 4000, check=False, local_sites=False, seed=seed)
     began = time.process_time()
+    if not refine:  # the draws of refine=False, without the recentring that would judge them
+        with seeded(seed):
+            pooled = trained(name).posterior(y)._q
+            draws = take(pooled.few.global_values(pooled.raw(4000).draws[0]), 0)
+        return dict(zip(("gap", "ratio"), many_groups.errors(draws, exact(y)), strict=True))
     with warnings.catch_warnings(action="ignore", category=pa.PosteriorWarning):
         mcmc.run(y)
     seconds, checks = time.process_time() - began, mcmc.diagnostics()
@@ -94,9 +104,12 @@ def main() -> None:
     rows = []
     for run in RUNS:
         found = [
-            cached("composition", f"{run} {seed}", functools.partial(measure, *run, seed)) for seed in TRUTHS
+            cached("composition", f"{run} {seed}", functools.partial(measure, *run, seed))
+            for seed in range(10)
         ]
-        column = {key: np.array([one[key] for one in found]) for key in found[0]}
+        column = defaultdict(
+            lambda: np.array([np.nan]), {key: np.array([one[key] for one in found]) for key in found[0]}
+        )
         rows.append(
             {
                 "model": run[0],

@@ -129,12 +129,12 @@ class ComposedAnswerer(Answerer):
 
         target = self._tilted(q, q.target(found.log_likelihood))
         if q.has_few_groups:  # their posterior may be far from normal
-            proposal = Proposal(lambda rows, n: _resampled(raw.draws[0], n)[None], None)
+            target = replace(target, dispersed=lambda rows, n: _resampled(raw.draws[0], n)[None])
         else:
-            proposal, target = Proposal(near, None), replace(target, dispersed=near)
+            target = replace(target, dispersed=near)
         suspect = torch.full_like(raw.passed, q.has_few_groups or self.tilt is not None)
         # Picking from more draws leaves fewer repeats.
-        result = refine(target, proposal, suspect, 4 * total, self.warmup_steps)
+        result = refine(target, Proposal(target.dispersed, None), suspect, 4 * total, self.warmup_steps)
         shift = torch.linalg.solve(found.scale, result.draws[0].median(0).values - found.loc)
         result.passed &= q.is_in_reach(result.draws[0]) and (
             q.has_few_groups or bool(shift.abs().max() < FARTHEST)

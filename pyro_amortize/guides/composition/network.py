@@ -85,10 +85,39 @@ class Likelihood(nn.Module):
 
     def psi(self, theta: Tensor) -> Tensor:
         """It is flat beyond the reach of training, where the prior alone then pulls back."""
+        basis, gain = self._basis(theta)
+        return self.natural(basis) * gain
+
+    def normaliser_equations(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """X'X and X'y of the least squares by which `shift_normaliser` brings the mean score to zero.
+
+        The first entry of phi is 1, so that of psi is the log normaliser, and it is linear in its weights.
+        """
+        theta = batch["theta"]
+        weight = (-self._log_variance(theta) / 2).exp()[..., None]
+        basis, gain = self._basis(self.stencil(theta))
+        design = (
+            (weight * self.slopes(functional.pad(basis, (0, 1), value=1.0) * gain[..., :1]))
+            .flatten(0, 1)
+            .double()
+        )
+        mean = weight * self.slopes(self.natural(basis) * gain) @ self.phi(batch["scaled"]).mean(1)[..., None]
+        return design.T @ design, design.T @ mean.flatten().double()
+
+    def shift_normaliser(self, gram: Tensor, moment: Tensor) -> None:
+        ridge = 1e-6 * gram.diagonal().mean() * torch.eye(len(gram)).to(gram)
+        shift = torch.linalg.solve(gram + ridge, moment).float().nan_to_num(0.0, 0.0, 0.0)
+        self.natural.weight[0] -= shift[:-1]
+        self.natural.bias[0] -= shift[-1]
+
+    def _basis(self, theta: Tensor) -> tuple[Tensor, Tensor]:
         scaled = self.scaler(theta.double().clamp(*self.reach)).to(self.natural.weight.dtype)
         plain, soft = scaled.clamp(-LARGEST_PLAIN, LARGEST_PLAIN), 2 * (scaled / 2).asinh()
-        natural = self.natural(torch.cat([self.trunk(soft), plain, plain.square() / 2], -1))
-        return natural * self.log_gain(plain).exp() / 4
+        return torch.cat([self.trunk(soft), plain, plain.square() / 2], -1), self.log_gain(plain).exp() / 4
+
+    def _log_variance(self, theta: Tensor) -> Tensor:
+        """Of the score. It is learned on the side, so that each theta counts in its own units."""
+        return 3 * self.log_variance(squash(self.scaler(theta)))
 
     def stencil(self, theta: Tensor) -> Tensor:
         """(n, 2d, d): a step up each axis, then a step down."""
@@ -108,16 +137,17 @@ class Likelihood(nn.Module):
         theta, phi = batch["theta"], self.phi(batch["scaled"])
         logits = phi @ self.psi(theta).T
         loss = (logits.logsumexp(2) - logits.diagonal(dim1=0, dim2=2).T).mean(1)
+        score = self.slopes(self.psi(self.stencil(theta))) @ phi.mT
+        log_variance = self._log_variance(theta)
+        weight = (-log_variance).exp()
+        spread = batch.get("score", score.detach()).square().mean(2) + 0.1
+        side = (spread * weight + log_variance).mean(1)
+        loss = loss + side - side.detach()  # it trains the variance, and says nothing of the likelihood
         if "score" not in batch:
             return loss
-        score = self.slopes(self.psi(self.stencil(theta))) @ phi.mT
-        # Each theta counts in the units of its own score, whose variance is learned on the side.
-        log_variance = 3 * self.log_variance(squash(self.scaler(theta)))
-        spread = batch["score"].square().mean(2) + 0.1
-        weight = (-log_variance).exp().detach()
-        misfit = weight * (score - batch["score"]).square().mean(2)
-        calibration = spread * (-log_variance).exp() + log_variance
-        return 0.1 * loss + (misfit + 0.1 * calibration).mean(1)
+        # Validation needs units that stand still.
+        weight = weight.detach() if self.training else 1 / spread
+        return 0.1 * loss + (weight * (score - batch["score"]).square().mean(2)).mean(1)
 
 
 class Locals(nn.Module):

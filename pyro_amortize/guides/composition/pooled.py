@@ -3,6 +3,8 @@
 import copy
 import math
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -13,7 +15,8 @@ from pyro_amortize.guides.composition.groups import Groups, features
 from pyro_amortize.guides.frames import TAIL_SHARE
 from pyro_amortize.program.layout import Datasets
 from pyro_amortize.program.program import Program
-from pyro_amortize.refinement import Checked, Target, explore
+from pyro_amortize.refinement import Checked, Proposal, Target, explore, fit_gaussian, refine
+from pyro_amortize.refinement.problem import density, density_and_gradient
 from pyro_amortize.refinement.recentring import MANY_GROUPS, LogDensity, Pool
 
 CHUNK = 2**14  # groups that a network sees at once
@@ -67,11 +70,28 @@ class Pooled:
 
     @torch.no_grad()
     def raw(self, n: int) -> Checked:
-        """The global sites under the network's likelihood, as it is."""
-        target = self.target(self.log_likelihood)
-        starts = target.dispersed(self.all_rows, STARTS)
-        best = target.log_density(starts, self.all_rows).nan_to_num(-math.inf).argmax(1)
-        return explore(target, starts[0, best], n)
+        """The global sites under the network's likelihood, as it is.
+
+        The mode is followed from a few groups to all. A wide search would find the network's errors in the
+        prior's far tails, which many groups magnify into modes.
+        """
+        if self.fresh.count <= MODE_GROUPS:
+            return self._explore(self.fresh.count, n)
+        cloud, count = self._cloud, MODE_GROUPS
+        best = self.target(self._log_likelihood(count)).log_density(cloud, self.all_rows).argmax(1)
+        loc, scale = cloud[0, best], (cloud[0].std(0) / 2).diag()[None]
+        while count < self.fresh.count:
+            count = min(4 * count, self.fresh.count)
+            target = self.target(self._log_likelihood(count))
+            loc, scale, _ = fit_gaussian(
+                partial(density_and_gradient, target, rows=self.all_rows), loc, scale / 2, 3
+            )
+
+        def near(rows: Tensor, n: int) -> Tensor:
+            return loc + loc.new_empty(1, n, loc.shape[1]).normal_() @ scale.mT
+
+        trusted = torch.zeros_like(self.all_rows, dtype=torch.bool)
+        return refine(replace(target, dispersed=near), Proposal(near, None), trusted, n)
 
     @torch.no_grad()
     def has_rival_modes(self, centre: Tensor) -> bool:
@@ -81,14 +101,9 @@ class Pooled:
         """
         if self.fresh.count <= MODE_GROUPS:
             return False
-        target = self.target(self._log_likelihood(MODE_GROUPS))
-        draws = explore(target, centre[None], STARTS).draws
-        ends = target.log_density(draws, self.all_rows).minimum(
-            target.log_density(centre[None, None], self.all_rows)
-        )
-        return bool(
-            (target.log_density((draws + centre) / 2, self.all_rows) < ends - 3).float().mean() > 0.02
-        )
+        height = self.target(self._log_likelihood(MODE_GROUPS)).log_density
+        ends = height(self._cloud, self.all_rows).minimum(height(centre[None, None], self.all_rows))
+        return bool((height((self._cloud + centre) / 2, self.all_rows) < ends - 3).float().mean() > 0.02)
 
     def is_in_reach(self, theta: Tensor) -> bool:
         least, most = self.precise.reach
@@ -121,6 +136,16 @@ class Pooled:
                     local[draws, groups] = drawn.view_as(local[draws, groups])
                     log_q[draws] += log_local.view(len(theta[draws]), -1).sum(1)
         return z[None], log_q[None]
+
+    @cached_property
+    def _cloud(self) -> Tensor:
+        """Draws (1, n, d) as if a few groups had the features that all have on average."""
+        return self._explore(MODE_GROUPS, STARTS).draws
+
+    def _explore(self, count: int, n: int) -> Checked:
+        target = self.target(self._log_likelihood(count))
+        starts = target.dispersed(self.all_rows, STARTS)
+        return explore(target, starts[0, density(target, starts, self.all_rows).argmax(1)], n)
 
     def _log_likelihood(self, count: int) -> LogDensity:
         total = count * self.pool.phi.mean(0, dtype=torch.float64)
