@@ -149,7 +149,8 @@ class Amortized:
 
     def summary(self, prob: float = 0.9) -> None:
         """Print `MCMC`'s table of the draws, and the checks."""
-        print_summary(self._float_samples(), prob=prob)
+        if self.num_samples >= 4:  # the least that Pyro's R-hat takes
+            print_summary(self._float_samples(), prob=prob)
         print(describe_checks(self._result().checks))
 
     def diagnostics(self) -> dict[str, Any]:

@@ -1,9 +1,11 @@
 """A call of the model, taken apart into named arrays and put together again with other values."""
 
 import copy
+import dataclasses
 import inspect
 from collections.abc import Callable, Mapping
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -74,6 +76,9 @@ class Call:
         elif isinstance(value, Mapping | pd.DataFrame | list | tuple):
             for key, part in enumerate(value) if isinstance(value, list | tuple) else value.items():
                 self._collect(f"{name}[{key!r}]", part)
+        elif _is_record(value):
+            for key, part in vars(value).items():
+                self._collect(f"{name}[{key!r}]", part)
         elif isinstance(value, pd.Series):
             self._key.append((name, tuple(map(str, value))))
         else:
@@ -83,6 +88,11 @@ class Call:
         if not leaves:
             return self.values
         return {name: _rebuild(name, value, leaves) for name, value in self.values.items()}
+
+
+def _is_record(value: Any) -> bool:
+    is_instance = hasattr(value, "__dict__") and not isinstance(value, type)
+    return is_instance and (dataclasses.is_dataclass(value) or isinstance(value, SimpleNamespace))
 
 
 def _as_tensor(value: Any) -> Tensor | None:
@@ -110,6 +120,10 @@ def _rebuild(name: str, value: Any, leaves: Mapping[str, Any]) -> Any:
     if isinstance(value, list | tuple):
         items = [_rebuild(f"{name}[{index}]", item, leaves) for index, item in enumerate(value)]
         return value._make(items) if hasattr(value, "_make") else type(value)(items)
+    if _is_record(value):
+        record = copy.copy(value)
+        vars(record).update(_rebuild(name, vars(value), leaves))
+        return record
     parts = {key: _rebuild(f"{name}[{key!r}]", part, leaves) for key, part in value.items()}
     if isinstance(value, pd.DataFrame):
         is_batched = any(isinstance(part, ArrayStandIn) for part in parts.values())

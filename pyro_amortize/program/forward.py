@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -39,7 +40,7 @@ class Forward(Run):
         value = self.given[name] if name in self.given else torch.as_tensor(self.instance.draw(base))
         if name in self.written:
             assert visit.argument is not None
-            index = ... if self.row is None else slice(self.row, self.row + 1)
+            index = ... if self.row is None else _step(self.instance, self.row)
             visit.argument[index].copy_(value[index])
         return value
 
@@ -74,6 +75,10 @@ def simulate(instance: Instance, given: Values, layout: Layout, free: Collection
     return outputs
 
 
+def _step(instance: Instance, row: int) -> Any:
+    return slice(row, row + 1) if instance.structure.stepwise > 0 else (..., slice(row, row + 1))
+
+
 def _row_by_row(
     instance: Instance, given: Values, free: Collection[str], layout: Layout, written: list[str]
 ) -> tuple[Visits, Values]:
@@ -81,13 +86,14 @@ def _row_by_row(
     first = instance.run_with(Forward(instance, given, free))
     latents = values_of(first, *UNKNOWN)
     given = {**given, **latents}
+    dim = min(instance.structure.stepwise, 0)
     rows: dict[str, list[Tensor]] = {name: [] for name in written}
-    for row in range(max(layout.sites[name].shape[0] for name in written)):
+    for row in range(max(layout.sites[name].shape[dim] for name in written)):
         visits = instance.run_with(Forward(instance, given, (), written, row))
         for name in written:
-            rows[name].append(visits[name].log_prob()[row : row + 1])
+            rows[name].append(visits[name].log_prob()[_step(instance, row)])
     for name in written:
         visits[name].value = visits[name].argument  # type: ignore[assignment]
     # The latents' densities are those under which they were drawn.
     visits.update({name: first[name] for name in latents})
-    return visits, {name: torch.cat(terms) for name, terms in rows.items()}
+    return visits, {name: torch.cat(terms, dim) for name, terms in rows.items()}

@@ -73,14 +73,15 @@ class Program:
             raise UnsupportedModelError(
                 f"The model has {layout.size:,} latent values; the limit is {MOST_LATENTS:,}."
             )
-        roles.find_simulator(probe, layout, roles.find_arguments(probe, layout))
+        feeds = roles.find_arguments(probe, layout)
+        roles.find_simulator(probe, layout, feeds)
         obstacle = structure.no_simulator or structure.no_prior_draws
         if structure.no_density and obstacle:
             raise UnsupportedModelError(
                 f"The model can be neither simulated ({obstacle}) nor evaluated ({structure.no_density}). "
                 "Change it so that one of the two is possible."
             )
-        Symmetries(probe, layout).find()
+        Symmetries(probe, layout, feeds).find()
         counts = {name for axis in structure.axes for name in axis.counts}
         structure.covariates = [name for name in structure.covariates if name not in counts]
         structure.declared = list(probe.observed)  # later calls may leave their data out

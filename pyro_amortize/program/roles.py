@@ -162,14 +162,14 @@ def find_simulator(probe: Probe, layout: Layout, feeds: dict[str, set[str]]) -> 
     if not read_back and not sequences:
         return
     structure.carried = read_back + sequences
-    for structure.stepwise in (False, True):
+    for structure.stepwise in (0, 1, -1):
         if _writing_back_is_faithful(probe, layout):
             structure.covariates = [name for name in structure.covariates if name not in structure.carried]
             structure.observed = [
                 name for name in structure.observed if layout.sites[name].holder not in structure.carried
             ]
             return
-    structure.carried, structure.stepwise = [], False
+    structure.carried, structure.stepwise = [], 0
     if read_back:
         structure.no_simulator = f"the model also reads its data '{read_back[0]}' as an input"
 

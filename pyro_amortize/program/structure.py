@@ -37,7 +37,7 @@ class Structure:
     covariates: list[str] = field(default_factory=list)
     gaps: list[str] = field(default_factory=list)  # arguments that decide what is masked
     carried: list[str] = field(default_factory=list)  # data arguments that simulation writes into
-    stepwise: bool = False  # whether it must write them one row at a time
+    stepwise: int = 0  # if it must write them one step at a time: 1 along the first dimension, -1 the last
 
     axes: list[Axis] = field(default_factory=list)
     group_axis: str | None = None  # its latents are independent given the others

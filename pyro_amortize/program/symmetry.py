@@ -27,8 +27,8 @@ class Member(NamedTuple):
 class Symmetries:
     """Finds the axes of a model, and the one, if any, whose latents form independent groups."""
 
-    def __init__(self, probe: Probe, layout: Layout) -> None:
-        self.probe, self.layout = probe, layout
+    def __init__(self, probe: Probe, layout: Layout, feeds: dict[str, set[str]]) -> None:
+        self.probe, self.layout, self.feeds = probe, layout, feeds
         self.structure = probe.instance.structure
         self.arrays = probe.instance.call.arrays
         self.inputs = [name for name in self.arrays if name in self.structure.inputs]
@@ -125,12 +125,23 @@ class Symmetries:
         swap = torch.arange(length)
         swap[:2] = swap[:2].flip(0)
         orders = [torch.randperm(length), torch.arange(length).roll(1), swap]
-        for members in islice(self._subsets(anchor), MOST_SUBSETS):
+
+        def is_invariant(members: tuple[Member, ...]) -> bool:
             trials = [(index % len(self.responses), order) for index, order in enumerate(orders * 2, 0)]
             trials[3:] = [((index + 1) % len(self.responses), order) for index, order in trials[3:]]
-            if all(self._is_invariant(members, index, order) for index, order in trials):
-                return members
-        return None
+            return all(self._is_invariant(members, index, order) for index, order in trials)
+
+        subsets = list(islice(self._subsets(anchor), MOST_SUBSETS))
+        largest = next(filter(is_invariant, subsets), None)
+        plate = self._plate(anchor)
+        observed = [
+            member for member in largest or () if member.is_site and member.name in self.structure.observed
+        ]
+        if largest and len(observed) > 1 and not (plate and all(self._plate(m) == plate for m in observed)):
+            # Two samples may be equally long by chance, and then each is an axis of its own.
+            fewer = (s for s in reversed(subsets) if set(s) < set(largest) and not set(observed) <= set(s))
+            return next(filter(is_invariant, fewer), largest)
+        return largest
 
     def _is_invariant(self, members: tuple[Member, ...], index: int, order: Tensor) -> bool:
         point, observed, leaves = dict(self.probe.points[index]), dict(self.observed), {}
@@ -150,7 +161,11 @@ class Symmetries:
         length = self._length(anchor)
         members = list(invariant or (anchor, *self._peers(anchor, self.sites, self.inputs)))
         # Data and unused arguments do not enter the test, but must follow when the length changes.
-        members += self._peers(anchor, [], [name for name in self.arrays if name not in self.inputs])
+        sites = {member.name for member in members if member.is_site}
+        followers = [
+            name for name in self.arrays if name not in self.inputs and self.feeds.get(name, sites) & sites
+        ]
+        members += self._peers(anchor, [], followers)
         dims: dict[tuple[bool, str], int] = {}
         for member in members:
             if member.dim is not None and dims.setdefault(member[:2], member.dim) == member.dim:

@@ -51,6 +51,13 @@ def _bernoulli(probs: Tensor) -> Tensor:
     return torch.where(valid, (uniform < probs).to(probs.dtype), math.nan)
 
 
+def _binomial(count: Tensor, probs: Tensor) -> Tensor:
+    valid = (probs >= 0) & (probs <= 1) & (count >= 0)
+    return torch.where(
+        valid, torch.binomial(torch.where(valid, count, 0), torch.where(valid, probs, 0)), math.nan
+    )
+
+
 def _normal(mean: Any, std: Any = 1.0, size: Any = None) -> Tensor:
     mean, std = torch.broadcast_tensors(torch.as_tensor(mean), torch.as_tensor(std))
     noise = torch.randn(size or mean.shape, dtype=torch.result_type(mean + std, 1.0), device=mean.device)
@@ -71,6 +78,7 @@ REPLACEMENTS: dict[Any, Callable[..., Tensor]] = {
     torch.linalg.cholesky: _cholesky,
     torch.poisson: _poisson,
     torch.bernoulli: _bernoulli,
+    torch.binomial: _binomial,
     torch.normal: _normal,
 }
 

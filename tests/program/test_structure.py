@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pandas as pd
 import pyro
@@ -71,6 +73,20 @@ def test_groups_must_be_independent_given_the_rest(coupled):
             pyro.sample("y", dist.Normal(effect - coupled * effect.mean(), 1.0), obs=y)
 
     assert read(model, torch.randn(6)).structure.group_axis == (None if coupled else "groups")
+
+
+def test_two_samples_of_one_length_are_two_axes():
+    def model(data):
+        level = pyro.sample("level", dist.Normal(0.0, 1.0))
+        pyro.sample("control", dist.Normal(level, 1.0), obs=data.control)
+        pyro.sample("treated", dist.Normal(level * data.dose, 1.0), obs=data.treated)
+
+    data = SimpleNamespace(control=torch.randn(5), treated=torch.randn(5), dose=torch.rand(5))
+    axes = read(model, data).structure.axes
+    assert [set(axis.arguments) for axis in axes] == [
+        {"data['control']"},
+        {"data['treated']", "data['dose']"},
+    ]
 
 
 def checked_scale(y):

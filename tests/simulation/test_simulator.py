@@ -80,12 +80,17 @@ def vectorised(y):
     pyro.sample("y", dist.Normal(rho * y[:-1], 1.0).to_event(1), obs=y[1:])
 
 
-@pytest.mark.parametrize("model", [by_site, vectorised])
+def panel(y):
+    rho, y = pyro.sample("rho", dist.Uniform(0.79, 0.81)), y.view(1, -1)
+    pyro.sample("y", dist.Normal(rho * y[:, :-1], 1.0), obs=y[:, 1:])
+
+
+@pytest.mark.parametrize("model", [by_site, vectorised, panel])
 def test_an_autoregression_reads_its_own_simulated_past(model):
     y = torch.randn(8)
     before = y.clone()
     draws = pa.Simulator(model, (y,)).sample(4000, seed=0)
-    earlier, later = (draws["y_6"], draws["y_7"]) if model is by_site else draws["y"][:, -2:].T
+    earlier, later = (draws["y_6"], draws["y_7"]) if model is by_site else draws["y"].flatten(1)[:, -2:].T
     assert (earlier * later).mean() / earlier.square().mean() == pytest.approx(0.8, abs=0.04)
     assert torch.equal(y, before)
 
