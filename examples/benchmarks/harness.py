@@ -52,14 +52,16 @@ def timed(work: Callable[[], Any]) -> tuple[Any, float]:
     return work(), time.process_time() - began
 
 
-def trained(name: str, family: type[Guide] = pa.FlowGuide) -> tuple[Guide, float]:
+def trained(
+    name: str, family: type[Guide] = pa.FlowGuide, max_seconds: float | None = None
+) -> tuple[Guide, float]:
     """A guide with default options for one of `PROBLEMS`, and the CPU seconds that its training took."""
     problem, label = PROBLEMS[name], f"{name} {family.__name__}".replace(" ", "_")
     path = RESULTS / f"{label}.safetensors"
 
     def train() -> float:
         guide, (example,) = family(problem.model), problem.simulate(1, seed=0)[0]
-        seconds = timed(lambda: guide.fit(example, seed=0, disable_progbar=True))[1]
+        seconds = timed(lambda: guide.fit(example, max_seconds=max_seconds, seed=0, disable_progbar=True))[1]
         RESULTS.mkdir(exist_ok=True)
         guide.save(path)
         return seconds

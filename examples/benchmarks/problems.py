@@ -105,6 +105,34 @@ def positive_slope_share(x: Tensor, y: Tensor) -> float:
     return ((-misfit - (slope - 0.3).square()) / 2).softmax(0)[slope > 0].sum().item()
 
 
+def exact_schools(sigma: Tensor, y: Tensor, num_draws: int) -> dict[str, Tensor]:
+    """Draws of `eight_schools`: tau from a grid, and the rest, which is normal given tau."""
+    sigma, y = sigma.double(), y.double()
+    grid = torch.linspace(-12, 14, 5000, dtype=torch.float64)[:, None].exp()
+    weights = 1 / (sigma**2 + grid**2)
+    precision, pull = weights.sum(1) + 1 / 25, weights @ y
+    log_likelihood = (weights.log().sum(1) - weights @ y**2 + pull**2 / precision - precision.log()) / 2
+    log_prior = (grid / (25 + grid**2)).log()[:, 0]
+    cells = torch.multinomial((log_likelihood + log_prior).softmax(0), num_draws, replacement=True)
+    tau, noise = grid[cells], torch.randn(num_draws, 1 + len(y), dtype=torch.float64)
+    mu = (pull / precision)[cells] + noise[:, 0] * precision[cells].rsqrt()
+    theta_trans = tau * (y - mu[:, None]) * weights[cells] + noise[:, 1:] * sigma * weights[cells].sqrt()
+    return {"mu": mu, "tau": tau[:, 0], "theta_trans": theta_trans}
+
+
+def awkward_regressions(seed: int) -> dict[str, tuple[int, Tensor, Tensor]]:
+    """Arguments of `regression` that its prior would hardly ever simulate."""
+    x, noise = torch.randn(2, 10, generator=torch.Generator().manual_seed(seed))
+    y = 2.5 + 0.7 * x + noise
+    return {
+        "y + 20": (10, x, y + 20),
+        "y - 100": (10, x, y - 100),
+        "noise of 0.004": (10, x, 2.5 + 0.7 * x + 0.004 * noise),
+        "x times 30": (10, 30 * x, y),
+        "one outlier of 400": (10, x, torch.cat([torch.tensor([400.0]), y[1:]])),
+    }
+
+
 def covariates(rows: int, columns: int, intercept: bool = True) -> Tensor:
     """Standard normal columns, the first of them constant if there is an `intercept`."""
     x = torch.randn(rows, columns)
