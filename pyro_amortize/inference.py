@@ -21,6 +21,7 @@ from pyro_amortize.guides.guide import Guide
 from pyro_amortize.guides.mode import find_mode
 from pyro_amortize.guides.priors import NewMass, new_mass, prior_sites, require_same_beyond
 from pyro_amortize.guides.tilting import Tilt, TiltFunction, check_guidance
+from pyro_amortize.program.devices import placed
 from pyro_amortize.program.execution import UNKNOWN, Values
 from pyro_amortize.program.layout import Datasets, take
 from pyro_amortize.program.program import Program
@@ -30,6 +31,7 @@ from pyro_amortize.results.groups import Draws, Wanted, to_arviz
 from pyro_amortize.results.memory import require_memory
 from pyro_amortize.results.padding import gather_datasets
 from pyro_amortize.results.verdicts import describe_checks, describe_failure
+from pyro_amortize.simulation.designs import sizes_spanning
 from pyro_amortize.simulation.workers import chunk_seed, spread
 
 CHUNK_VALUES, GPU_CHUNK_VALUES = 2**22, 2**26  # drawn values, over all data sets, that are refined together
@@ -212,7 +214,7 @@ class Amortized:
             self._train(datasets, many)
         answerer = self._answerer(first)
         batches = read(answerer.target, datasets, many)
-        with seeded(self.seed):
+        with seeded(self.seed), placed(self.guide._device):
             self._last = self._answer(answerer, batches, many)
         failed = np.flatnonzero(self._last.checks["verdict"] == "fail")
         if len(failed):
@@ -220,16 +222,19 @@ class Amortized:
 
     def _train(self, datasets: Sequence[Any], many: bool) -> None:
         first = as_arguments(datasets[0])
-        if many:  # a bad data set, or too many, must not cost a training run first
-            batches = read(self.guide._read(first), datasets, many)
-            if not isinstance(self.guide, ComposedGuide):  # which may leave its local sites out
-                drawn = [(len(data), data.layout.of_kind(*UNKNOWN)) for _, data in batches]
-                require_memory(drawn, self.num_samples * self.num_chains)
         options: dict[str, Any] = {
             "model_args": first,
             "seed": self.seed,
             "disable_progbar": self.disable_progbar,
         }
+        if many:  # a bad data set, or too many, must not cost a training run first
+            program = self.guide._read(first)
+            batches = read(program, datasets, many)
+            if not isinstance(self.guide, ComposedGuide):  # which may leave its local sites out
+                drawn = [(len(data), data.layout.of_kind(*UNKNOWN)) for _, data in batches]
+                require_memory(drawn, self.num_samples * self.num_chains)
+                if not self.fit_options.keys() & {"design", "simulations"}:
+                    options["sizes"] = sizes_spanning(program, [data for _, data in batches])
         self.guide.fit(**options | self.fit_options)
 
     def _answerer(self, arguments: Arguments) -> Answerer:

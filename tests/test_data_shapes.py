@@ -8,7 +8,16 @@ from pyro import poutine
 from torch import nn
 
 import pyro_amortize as pa
-from tests.helpers import assert_near, exact_slope, fitted, grid_moments, line, normal_mean, ran
+from tests.helpers import (
+    assert_near,
+    exact_slope,
+    fitted,
+    grid_moments,
+    line,
+    normal_mean,
+    ran,
+    short_training,
+)
 
 
 def test_one_guide_serves_many_sizes_in_any_row_order():
@@ -23,6 +32,13 @@ def test_one_guide_serves_many_sizes_in_any_row_order():
         raw, flipped = (guide.posterior(rows).sample(4000, seed=0)["mu"] for rows in (y, y.flip(0)))
         assert_near(raw, *exact_slope(1, y), 0.25, 0.14)
         assert torch.allclose(raw, flipped, atol=1e-4)
+
+
+def test_run_many_trains_over_the_sizes_that_it_is_given():
+    mcmc = pa.Amortized(pa.FlowGuide(normal_mean, gradients=False), 100, seed=0, disable_progbar=True)
+    with short_training(5):
+        mcmc.run_many([(torch.randn(n),) for n in (6, 4, 9)])
+    assert mcmc.diagnostics()["in_range"].all() and "rows: 4 to 9" in mcmc.guide.explain()
 
 
 def test_a_design_varies_sizes_and_hyperparameters():

@@ -18,7 +18,7 @@ from pyro_amortize.guides.supply import Supply, split
 from pyro_amortize.guides.tables import Table, plan_tables
 from pyro_amortize.program.layout import Datasets
 from pyro_amortize.program.program import Program
-from pyro_amortize.simulation.designs import Design, Sizes
+from pyro_amortize.simulation.designs import Design, Sizes, length_ranges
 from pyro_amortize.simulation.joint import Simulated, Tally
 from pyro_amortize.summaries.outliers import OutlierScore
 
@@ -72,9 +72,8 @@ class Curriculum:
 
     def lengths(self, program: Program) -> dict[str, list[int]]:
         """The least and the most of each axis."""
-        seen = [part.data.lengths(program.structure) for part in self.pilot + self.held_out]
-        ends = {name: [min(s[name] for s in seen), max(s[name] for s in seen)] for name in seen[0]}
-        return ends | {name: list(pair) for name, pair in self.sizes.items()}
+        ends = length_ranges(program, [part.data for part in self.pilot + self.held_out]) | self.sizes
+        return {name: list(pair) for name, pair in ends.items()}
 
 
 def choose_curriculum(program: Program, request: Request, wants_rows: bool) -> Curriculum:

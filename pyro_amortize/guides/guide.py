@@ -20,6 +20,7 @@ from pyro_amortize.guides.posterior import Posterior
 from pyro_amortize.guides.seeds import agreed_seed
 from pyro_amortize.guides.storage import Contents, SavedModel, write_guide
 from pyro_amortize.guides.truncation import truncated
+from pyro_amortize.program.devices import placed
 from pyro_amortize.program.program import Program
 from pyro_amortize.program.reading import check_values, read
 from pyro_amortize.randomness import seeded
@@ -107,7 +108,7 @@ class Guide:
         request = Request(
             clock, budget, sizes, design, simulations, focus, not disable_progbar, n_jobs, folder
         )
-        with seeded(agreed_seed(seed, folder)):
+        with seeded(agreed_seed(seed, folder)), placed(self._device):
             example = as_arguments(model_args, model_kwargs)
             if design is not None and not example.args and not example.kwargs:
                 example = as_arguments(design())

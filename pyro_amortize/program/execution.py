@@ -21,6 +21,7 @@ from torch.distributions.constraints import Constraint
 from pyro_amortize.errors import UnsupportedModelError
 from pyro_amortize.program import stand_ins, supports
 from pyro_amortize.program.calls import Call, signature_of
+from pyro_amortize.program.devices import placed
 from pyro_amortize.program.structure import Structure
 
 Values = dict[str, Tensor]
@@ -121,8 +122,7 @@ class Model:
             stack.enter_context(_patched(pyro.ops.special, "_SafeLog", _SafeLog))
             stack.enter_context(_patched(torch, "from_numpy", stand_ins.from_numpy))
             stack.enter_context(store.scope(merged))
-            if self.device.type != "cpu":
-                stack.enter_context(self.device)
+            stack.enter_context(placed(self.device))
             yield
             self._own_params = dict(store.get_state())  # type: ignore[arg-type]
 

@@ -43,7 +43,7 @@ def group(program: Program, calls: Sequence[Call], many: bool = False, with_data
         by_key.setdefault(call.key, []).append(index)
     batches = []
     for indices in by_key.values():
-        positions = torch.tensor(indices)
+        positions = torch.tensor(indices, device="cpu")
         where = positions if many else None
         leaves = _varying([calls[index] for index in indices], program.model.device)
         _check_arguments(program, calls[indices[0]], leaves, where)
@@ -129,7 +129,7 @@ def _one_by_one(
         by_layout.setdefault(data.layout.key, []).append((row, data))
     batches = []
     for members in by_layout.values():
-        rows, parts = torch.tensor([row for row, _ in members]), [data for _, data in members]
+        rows, parts = torch.tensor([row for row, _ in members], device="cpu"), [data for _, data in members]
         observed = {name: torch.cat([part.observed[name] for part in parts]) for name in parts[0].observed}
         masks = {name: torch.cat([part.masks[name] for part in parts]) for name in parts[0].masks}
         data = Datasets(

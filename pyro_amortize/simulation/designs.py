@@ -1,7 +1,7 @@
 """The arguments that training simulates on: sizes, groupings, covariates and hyperparameters."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -190,6 +190,17 @@ class Design:
             if not axes[0].exchangeable and (times := variation.is_sorted(known)).any():
                 rows = torch.where(times, variation.vary_times(known, count, rows.shape[1]), rows)
         return rows.reshape(moved.shape).movedim(1, dim + 1).contiguous()
+
+
+def length_ranges(program: Program, batches: Sequence[Datasets]) -> dict[str, tuple[int, int]]:
+    seen = [data.lengths(program.structure) for data in batches]
+    return {name: (min(s[name] for s in seen), max(s[name] for s in seen)) for name in seen[0]}
+
+
+def sizes_spanning(program: Program, batches: Sequence[Datasets]) -> Sizes | None:
+    """The ranges of those lengths that differ between these data sets, where the model can be simulated."""
+    varying = {name: ends for name, ends in length_ranges(program, batches).items() if ends[0] < ends[1]}
+    return None if program.structure.no_simulator else varying or None
 
 
 def _size_ranges(program: Program, sizes: Sizes | None) -> dict[str, tuple[int, int]]:
