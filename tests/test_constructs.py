@@ -230,6 +230,15 @@ def test_a_refusal_names_the_cause_and_a_remedy(construct):
         fitted(model, Y)
 
 
+def test_a_model_past_the_limits_is_refused():
+    def wide(y):
+        observe(pyro.sample("weights", dist.Normal(torch.arange(6000.0), 1.0).to_event(1)).mean(), y)
+
+    for model, y in ((wide, Y), (normal_mean, torch.randn(500_001))):
+        with pytest.raises(pa.UnsupportedModelError, match="the limit"):
+            fitted(model, y)
+
+
 def test_the_documented_table_is_the_tested_one():
     text = (
         (Path(__file__).parents[1] / "docs" / "models.md")

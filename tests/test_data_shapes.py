@@ -48,7 +48,7 @@ def test_a_design_varies_sizes_and_hyperparameters():
 
     def design():
         return pa.Arguments(
-            float(torch.empty(()).uniform_(0.1, 2)), torch.zeros(int(torch.randint(3, 7, ())))
+            float(torch.empty(()).uniform_(-2.3, 0.7).exp()), torch.zeros(int(torch.randint(3, 7, ())))
         )
 
     guide, y = fitted(model, design=design, steps=400), torch.tensor([0.5, -0.5, 1.5, 0.5])

@@ -23,6 +23,7 @@ from pyro_amortize.simulation.joint import Simulated, Tally
 from pyro_amortize.summaries.outliers import OutlierScore
 
 POOL, POOL_ELEMENTS = 8192, 2**22
+MOST_ELEMENTS, MOST_GLOBAL_LATENTS = 500_000, 5000
 HELD_OUT = 2000
 SLOW_SIMULATIONS = 20_000
 FEWEST_SIMULATIONS = 10
@@ -77,6 +78,17 @@ class Curriculum:
 
 
 def choose_curriculum(program: Program, request: Request, wants_rows: bool) -> Curriculum:
+    layout = program.example.layout
+    if layout.global_size > MOST_GLOBAL_LATENTS:
+        raise UnsupportedModelError(
+            f"The model has {layout.global_size:,} latent values that do not form independent groups; "
+            f"the limit is {MOST_GLOBAL_LATENTS:,}. Use SVI or NUTS for it."
+        )
+    if layout.elements > MOST_ELEMENTS:
+        raise UnsupportedModelError(
+            f"The model's sites hold {layout.elements:,} values, and the limit for training is "
+            f"{MOST_ELEMENTS:,}. Fit the guide on fewer rows, or use ScoreGuide(compose=)."
+        )
     if request.simulations is not None:
         curriculum = _stored(program, request)
     else:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pyro_amortize.errors import DataError, UnsupportedModelError
+from pyro_amortize.errors import DataError
 from pyro_amortize.estimators import Estimator, EstimatorOptions
 from pyro_amortize.guides.encoder import Encoder, Inputs
 from pyro_amortize.guides.factors import Categories, Conditional, Corrector
@@ -19,7 +19,6 @@ from pyro_amortize.summaries.scaling import Scaler
 
 WIDTH, LOCAL_WIDTH = 96, 48
 MOST_CATEGORIES = 1024
-MOST_GLOBAL_LATENTS = 5000
 
 
 @dataclass
@@ -82,11 +81,6 @@ class Network(nn.Module):
         budget: int | None,
     ) -> "Network":
         """A network whose linear parts are fitted to the pilot examples."""
-        if layout.global_size > MOST_GLOBAL_LATENTS:
-            raise UnsupportedModelError(
-                f"The model has {layout.global_size:,} latent values that do not form independent groups; "
-                f"the limit is {MOST_GLOBAL_LATENTS:,}. Use SVI or NUTS for it."
-            )
         with torch.no_grad():
             summary_width = encoder({name: value[:2] for name, value in pilot[0].items()})[0].shape[1]
         sizes = (layout.global_size, layout.local_size)

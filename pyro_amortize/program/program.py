@@ -21,8 +21,6 @@ from pyro_amortize.program.structure import Structure
 from pyro_amortize.program.symmetry import Symmetries
 from pyro_amortize.randomness import seeded
 
-MOST_LATENTS = 1_000_000
-
 
 class Program:
     """The model, its structure, and its batched density.
@@ -69,10 +67,6 @@ class Program:
         roles.find_density(probe)
         roles.find_latents(probe)
         layout = Layout(probe.visits, probe.instance.call, structure)
-        if layout.size > MOST_LATENTS:
-            raise UnsupportedModelError(
-                f"The model has {layout.size:,} latent values; the limit is {MOST_LATENTS:,}."
-            )
         feeds = roles.find_arguments(probe, layout)
         roles.find_simulator(probe, layout, feeds)
         obstacle = structure.no_simulator or structure.no_prior_draws

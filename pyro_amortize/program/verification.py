@@ -12,8 +12,12 @@ from pyro_amortize.program.execution import UNKNOWN, Instance, Kind, Values, log
 from pyro_amortize.program.layout import Datasets, take
 from pyro_amortize.program.probing import Probe, moved
 
-BATCH_SIZE = 257  # a prime, so that no dimension of the model matches it by chance
-REPLAYED = (0, 101, 256)
+REPLAYED = (0, 4, -1)
+
+
+def _batch_size(data: Datasets) -> int:
+    """A prime, which no dimension of the model matches by chance. Large models run in small batches."""
+    return 257 if data.layout.elements < 2**14 else 11
 
 
 def fastest(
@@ -52,14 +56,15 @@ def fastest(
 
 def evaluation_agrees(task: Task, probe: Probe, batching: Batching, data: Datasets) -> bool:
     """Whether a task with every latent given has the same outputs batched as in plain runs."""
-    choice = torch.arange(BATCH_SIZE) % len(probe.points)
+    size = _batch_size(data)
+    choice = torch.arange(size) % len(probe.points)
     given = {
         name: torch.stack([point[name] for point in probe.points])[choice].expand(
             len(data), *[-1] * (1 + value.dim())
         )
         for name, value in probe.points[0].items()
     }
-    outputs = batching.map(task, data, given, BATCH_SIZE)
+    outputs = batching.map(task, data, given, size)
     plain = replace(probe.instance, observed=take(data.observed, 0))
     if batching.structure.no_density:
         return True  # raw noise cannot be replayed; vmap is right wherever it runs
@@ -68,15 +73,15 @@ def evaluation_agrees(task: Task, probe: Probe, batching: Batching, data: Datase
 
 def simulation_agrees(task: Task, probe: Probe, batching: Batching, data: Datasets) -> bool:
     """Whether the plain model gives a batch's rows the densities that the batch drew them with."""
-    structure = batching.structure
+    structure, size = batching.structure, _batch_size(data)
     given: Values = {}
     if structure.no_prior_draws:
-        given = {name: value.expand(1, BATCH_SIZE, *value.shape) for name, value in probe.points[0].items()}
+        given = {name: value.expand(1, size, *value.shape) for name, value in probe.points[0].items()}
 
     def simulate() -> Outputs:
         if len(data) == 1:
-            return take(batching.map(task, data, given, BATCH_SIZE), 0)
-        rows = data[torch.arange(BATCH_SIZE) % len(data)]
+            return take(batching.map(task, data, given, size), 0)
+        rows = data[torch.arange(size) % len(data)]
         return take(
             batching.map(task, rows, {k: v.transpose(0, 1) for k, v in given.items()}, 1), (slice(None), 0)
         )
@@ -86,7 +91,7 @@ def simulation_agrees(task: Task, probe: Probe, batching: Batching, data: Datase
     if moved(outputs, simulate()):
         return False  # noise from outside torch, of which the whole batch would share one draw
     values = {name: value for (what, name), value in outputs.items() if what == "value"}
-    if any(value.isnan().reshape(BATCH_SIZE, -1).any(1).all() for value in values.values()):
+    if any(value.isnan().reshape(size, -1).any(1).all() for value in values.values()):
         return False
     return bool(structure.no_density) or all(
         _replays(probe.instance, data, take(outputs, row)) for row in REPLAYED

@@ -1,0 +1,44 @@
+"""The manual's `python` blocks run, each page going on from the first block of the index.
+
+Blocks marked `py` need a cluster or a launcher, and are only compiled.
+"""
+
+import copy
+import re
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import pyro
+import pytest
+
+from tests.helpers import short_training
+
+DOCS = Path(__file__).parents[1] / "docs"
+
+
+def blocks(page, language="python"):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.fixture(scope="module")
+def running_example():
+    names = {}
+    pyro.set_rng_seed(0)
+    with short_training(30):
+        exec(blocks(DOCS / "index.md")[0], names)
+    return names
+
+
+@pytest.mark.filterwarnings("ignore::pyro_amortize.errors.PosteriorWarning")
+@pytest.mark.parametrize(
+    "page", [*sorted(DOCS.glob("*.md")), DOCS.parent / "README.md"], ids=lambda page: page.name
+)
+def test_the_code_on_a_page_runs(page, running_example, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = running_example | {"mcmc": copy.copy(running_example["mcmc"])}
+    with short_training(5):
+        for block in blocks(page)[page.name == "index.md" :]:
+            exec(compile(block, page.name, "exec"), names)
+    for block in blocks(page, "py"):
+        compile(block, page.name, "exec")
+    plt.close("all")
