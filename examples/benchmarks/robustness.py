@@ -12,7 +12,13 @@ from torch import Tensor
 
 import pyro_amortize as pa
 from examples.benchmarks.harness import cached, log_sd_ratio, mean_error, print_table, timed, trained
-from examples.benchmarks.problems import PROBLEMS, SCHOOL_EFFECTS, SCHOOL_ERRORS, awkward_regressions
+from examples.benchmarks.problems import (
+    PROBLEMS,
+    SCHOOL_EFFECTS,
+    SCHOOL_ERRORS,
+    awkward_regressions,
+    exact_schools,
+)
 from examples.benchmarks.problems import exact_regression as exact
 from pyro_amortize.guides.guide import Guide
 from pyro_amortize.guides.targets import posterior_target
@@ -70,17 +76,17 @@ def unidentified(y: Tensor) -> None:
         pyro.sample("y", dist.Normal(terms.sum(-1), 10.0), obs=y)
 
 
-def centred(y: Tensor) -> None:
+def centred(y: Tensor, sigma: Tensor = SCHOOL_ERRORS) -> None:
     mu = pyro.sample("mu", dist.Normal(0.0, 5.0))
     tau = pyro.sample("tau", dist.HalfCauchy(5.0))
     with pyro.plate("school", len(y)):
-        pyro.sample("y", dist.Normal(pyro.sample("theta", dist.Normal(mu, tau)), SCHOOL_ERRORS), obs=y)
+        pyro.sample("y", dist.Normal(pyro.sample("theta", dist.Normal(mu, tau)), sigma), obs=y)
 
 
 def centred_walk(y: Tensor) -> None:
     """A funnel whose coordinates do not form independent groups."""
     tau = pyro.sample("tau", dist.HalfCauchy(5.0))
-    level = pyro.sample("level", dist.GaussianRandomWalk(tau, len(y)))
+    level = pyro.sample("steps", dist.Normal(torch.zeros(len(y)), tau).to_event(1)).cumsum(-1)
     pyro.sample("y", dist.Normal(level, SCHOOL_ERRORS).to_event(1), obs=y)
 
 
@@ -91,7 +97,12 @@ def whole_ladder(model: Any) -> dict[str, Any]:
     proposal = Proposal(lambda rows, n: torch.randn(len(rows), n, size), None)
     result, seconds = timed(lambda: refine(target, proposal, torch.tensor([True]), 1000))
     verdict = "pass" if result.passed[0] else "fail"
-    return {"model": model.__name__, "verdict": verdict, "method": result.method[0], "seconds": seconds}
+    row = {"model": model.__name__, "verdict": verdict, "method": result.method[0], "seconds": seconds}
+    if model is not centred:
+        return row | {"mean error": ""}
+    reference = exact_schools(SCHOOL_ERRORS, SCHOOL_EFFECTS, 20_000)
+    top = torch.stack([reference["mu"], reference["tau"].log()], 1)
+    return row | {"mean error": mean_error({"top": result.draws[0, :, :2]}, {"top": top})}
 
 
 if __name__ == "__main__":

@@ -173,6 +173,7 @@ class _Chains:
         r_hat, ess = judge(draws.unflatten(1, (SUPERCHAINS, -1)))
         passed = (r_hat <= MOST_R_HAT) & (ess >= LEAST_ESS) & self.state.log_p.isfinite().all(1)
         passed &= divergences <= MOST_DIVERGENT_SHARE * count * length
+        passed &= _is_resolved(self.state.z)
         thinned = draws[:, :, length - 1 - torch.arange(kept, device=draws.device).flip(0) * length // kept]
         # Evenly spaced, in the order of the chains, so that every superchain has its share.
         spaced = torch.arange(num_draws, device=draws.device) * (count * kept) // num_draws
@@ -226,3 +227,8 @@ class _Chains:
     def _copy(self, sources: Tensor) -> None:
         self.state = State(*(take(part, sources) for part in self.state))
         self.step = take(self.step.expand_as(self.state.log_p), sources)
+
+
+def _is_resolved(z: Tensor) -> Tensor:
+    """Whether `z (b, chains, d)` has no two coordinates that rounding has made equal in every chain."""
+    return z.new_tensor([one.unique(dim=1).shape[1] == z.shape[2] for one in z], dtype=torch.bool)

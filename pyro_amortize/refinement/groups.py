@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .gaussian import GaussianFit, fit_gaussian, group_gradients
 from .importance import importance_sample
-from .mixture import LEAST_EFFICIENCY, adapt, fit_clouds
+from .mixture import LEAST_EFFICIENCY, Mixture, adapt, fit_clouds
 from .problem import Checked, Target, density, density_and_gradient, indices, overwrite
 from .search import find_modes
 
@@ -41,7 +41,7 @@ def retry_by_groups(target: Target, rows: Tensor, cloud: Tensor, result: Checked
     groups = _Groups(target, rows, middle.nan_to_num(0.0), spread.nan_to_num(1.0, 1.0).clamp_min(1e-6))
     known = fit_clouds(cloud[:, None, :, :size])
     for _ in range(3):  # the spread bounds a fit's steps, so it must grow where the guide is far off
-        reached = groups.complete(rows, known.loc, at_centre=True)[0][..., size:]
+        reached = groups.complete(rows, known.loc, fixed=True)[0][..., size:]
         groups = replace(groups, spread=groups.spread.fmax((reached - groups.loc).abs()))
     places = indices(groups.log_marginal(known.loc.expand(-1, _PROBES, -1), rows).std(1) < _MOST_NOISE)
     if not len(places):
@@ -51,7 +51,7 @@ def retry_by_groups(target: Target, rows: Tensor, cloud: Tensor, result: Checked
     def dispersed(rows: Tensor, count: int) -> Tensor:
         return target.dispersed(rows, count)[..., :size]
 
-    laplace = Target(partial(groups.log_marginal, at_centre=True), False, dispersed)
+    laplace = Target(partial(groups.log_marginal, fixed=True), False, dispersed)
     modes, crowded = find_modes(laplace, rows, known.select(places), _GLOBAL_STARTS)
     mixture = adapt(Target(groups.log_marginal, False, dispersed), rows, modes, 3)
 
@@ -74,7 +74,7 @@ class _Groups:
     loc: Tensor
     spread: Tensor
 
-    def complete(self, rows: Tensor, top: Tensor, at_centre: bool = False) -> tuple[Tensor, Tensor]:
+    def complete(self, rows: Tensor, top: Tensor, fixed: bool = False) -> tuple[Tensor, Tensor]:
         """Whole draws for `top (b, n, globals)`, and the log density of their groups given it."""
         count = self.loc.shape[2]
         # Heavy tails, which cost about the same efficiency for any number of groups.
@@ -82,16 +82,19 @@ class _Groups:
         draws, log_qs = [], []
         for part in top.split(max(1, _FITTED_NUMBERS // (len(rows) * count * self.target.group_size)), 1):
             loc, scale, _ = self._fit(rows, part)
-            noise = torch.zeros_like(loc) if at_centre else student.sample(loc.shape)
+            # Fixed points lie off the centre, where a fit that is too wide would overstate the mass.
+            noise = torch.full_like(loc, 0.25) if fixed else student.sample(loc.shape)
             local = loc + (scale * noise[:, None]).sum(2)
             log_q = student.log_prob(noise) - scale.diagonal(dim1=1, dim2=2).log()
+            if fixed:
+                log_q[~Mixture(loc, scale, loc[:, 0]).is_resolved] = math.inf
             draws.append(torch.cat([part, local.reshape(*part.shape[:2], -1)], -1))
             log_qs.append(log_q.reshape(*part.shape[:2], -1).sum(-1))
         return torch.cat(draws, 1), torch.cat(log_qs, 1)
 
-    def log_marginal(self, top: Tensor, rows: Tensor, at_centre: bool = False) -> Tensor:
-        """The log of an unbiased estimate of the density of `top`; `at_centre`, of Laplace's smooth one."""
-        z, log_q = self.complete(rows, top, at_centre)
+    def log_marginal(self, top: Tensor, rows: Tensor, fixed: bool = False) -> Tensor:
+        """The log of an unbiased estimate of the density of `top`; if `fixed`, of a smooth guess."""
+        z, log_q = self.complete(rows, top, fixed)
         return density(self.target, z, rows) - log_q
 
     def have_one_mode(self, rows: Tensor, draws: Tensor) -> Tensor:

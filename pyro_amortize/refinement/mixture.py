@@ -27,6 +27,15 @@ class Mixture(NamedTuple):
         """Degrees of freedom that keep the efficiency for a Gaussian target alike in all dimensions."""
         return 5 + self.loc.shape[-1] / 2
 
+    @property
+    def is_resolved(self) -> Tensor:
+        """`(b, K)`: whether floats can tell a component's draws apart in every direction.
+
+        Deep in a funnel they round to equal values, whose density is huge, so the neck seems to hold mass.
+        """
+        rounding = torch.finfo(self.loc.dtype).eps * (self.loc.abs() + self.scale.norm(dim=-1))
+        return (self.scale.diagonal(dim1=-2, dim2=-1) > 4 * rounding).all(-1)
+
     def select(self, places: Tensor) -> "Mixture":
         return Mixture(self.loc[places], self.scale[places], self.weight[places])
 

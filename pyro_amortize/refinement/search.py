@@ -34,6 +34,7 @@ def find_modes(target: Target, rows: Tensor, known: Mixture, starts: int) -> tup
     # Mass, not height: the neck of a funnel is high and empty.
     z, log_q = fits.draw_each(64)
     log_mass = or_impossible(density(target, z.flatten(1, 2), rows).view_as(log_q) - log_q).logsumexp(2)
+    log_mass = log_mass.masked_fill(~fits.is_resolved, -math.inf)
     # These estimates are rough, and more so in many dimensions.
     dim = loc.shape[2]
     matters = log_mass > log_mass.amax(1, keepdim=True) - (10 + dim / 4)

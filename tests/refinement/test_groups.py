@@ -79,3 +79,18 @@ def test_explore_finds_a_second_mode(toy):
     result = explore(target, torch.full((2, 3), 4.0), 1000)
     assert result.passed.all()
     assert ((result.draws[..., 0] > 0).float().mean(1) - 0.5).abs().max() < 0.06
+
+
+def test_a_neck_that_floats_cannot_resolve_is_no_mode(toy):
+    y = torch.randn(8)
+
+    def log_density(z):
+        top = toy.log_normal(z[..., 0], 0, 1.0) + z[..., 1] - (2 * z[..., 1]).exp().log1p()
+        effects = torch.distributions.Normal(z[..., :1], z[..., 1:2].exp(), validate_args=False)
+        return top + (effects.log_prob(z[..., 2:]) + toy.log_normal(y, z[..., 2:], 2.0)).sum(-1)
+
+    target = replace(toy.target(log_density, 10), seconds=lambda points: 0.1)
+    result = refine(target, toy.proposal(0, 1.0, 10), toy.suspect(4), 1000)
+    log_tau = result.draws[..., 1]
+    assert (log_tau.median(1).values > -5).all()
+    assert ((log_tau.std(1) > 0.95) | ~result.passed).all()
