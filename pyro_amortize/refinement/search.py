@@ -13,6 +13,7 @@ _MOST_MODES = 12
 _STEPS = 40
 _LENGTHS = (0.0, 1 / 512, 1 / 64, 1 / 12, 1 / 3, 1.0, 2.5, 8.0, 40.0)
 _PROBE_RADIUS = 0.5
+_MOST_ROUNDING = 3.0  # nats between neighbouring floats
 
 
 def affordable_starts(target: Target, dim: int) -> int:
@@ -31,10 +32,7 @@ def find_modes(target: Target, rows: Tensor, known: Mixture, starts: int) -> tup
     loc, scale = _climb(target, rows, *_starts(target, rows, known, starts))
     loc, scale = torch.cat([loc, known.loc], 1), torch.cat([scale, known.scale], 1)
     fits = Mixture(loc, scale, torch.ones_like(loc[..., 0]))
-    # Mass, not height: the neck of a funnel is high and empty.
-    z, log_q = fits.draw_each(64)
-    log_mass = or_impossible(density(target, z.flatten(1, 2), rows).view_as(log_q) - log_q).logsumexp(2)
-    log_mass = log_mass.masked_fill(~fits.is_resolved, -math.inf)
+    log_mass = _log_masses(target, rows, fits)
     # These estimates are rough, and more so in many dimensions.
     dim = loc.shape[2]
     matters = log_mass > log_mass.amax(1, keepdim=True) - (10 + dim / 4)
@@ -52,9 +50,24 @@ def find_modes(target: Target, rows: Tensor, known: Mixture, starts: int) -> tup
     picks.append(torch.full_like(rows[:, None], starts))
     used.append(matters[:, -1] | ~matters.any(1))
     chosen, weight = torch.cat(picks, 1), torch.stack(used, 1).to(loc.dtype)
-    return Mixture(take(loc, chosen), take(scale, chosen), weight / weight.sum(1, keepdim=True)), waiting.any(
-        1
-    )
+    modes = Mixture(take(loc, chosen), take(scale, chosen), weight / weight.sum(1, keepdim=True))
+    return modes, waiting.any(1)
+
+
+def _log_masses(target: Target, rows: Tensor, fits: Mixture) -> Tensor:
+    """Mass, not height: the neck of a funnel is high and empty.
+
+    Far in a prior's tail, as at a negative binomial's shape of 1e8, huge terms cancel and leave rounding
+    noise whose peaks outdo the true mode. Where the heaviest draw is such a peak, the lower quartile counts.
+    """
+    z, log_q = fits.draw_each(64)
+    log_weights = or_impossible(density(target, z.flatten(1, 2), rows).view_as(log_q) - log_q)
+    heaviest = z.take_along_dim(log_weights.argmax(2)[..., None, None], 2)
+    neighbours = heaviest * (1 + 8 * torch.finfo(z.dtype).eps * torch.randn_like(z[:, :, :4]))
+    heights = density(target, neighbours.flatten(1, 2), rows).view(neighbours.shape[:3])
+    is_noise = heights.amax(2) - heights.amin(2) > _MOST_ROUNDING
+    log_mass = torch.where(is_noise, log_weights.kthvalue(16).values + math.log(64), log_weights.logsumexp(2))
+    return log_mass.masked_fill(~fits.is_resolved, -math.inf)
 
 
 def _starts(target: Target, rows: Tensor, known: Mixture, count: int) -> tuple[Tensor, Tensor]:

@@ -176,6 +176,23 @@ def test_a_centred_funnel_is_right_or_fails(toy, dim, count):
     assert (right | ~result.passed).all()
 
 
+def test_rounding_noise_in_a_far_tail_is_no_mode(toy):
+    y = torch.distributions.NegativeBinomial(4.0, logits=torch.tensor(1.5)).sample((40,))
+
+    def log_density(z):  # the log mean and the log shape
+        mean, shape = z[..., None].unbind(-2)
+        counts = torch.distributions.NegativeBinomial(shape.exp(), logits=mean - shape, validate_args=False)
+        return counts.log_prob(y).sum(-1) + toy.log_normal(z, 0, 10.0).sum(-1)
+
+    grid = torch.cartesian_prod(torch.linspace(2, 4, 100), torch.linspace(-1, 4, 100))
+    weights = log_density(grid).softmax(0)
+    mean = weights @ grid
+    target = replace(toy.target(log_density, 2), dispersed=lambda rows, n: 10 * torch.randn(len(rows), n, 2))
+    result = refine(target, toy.proposal(mean, 0.3, 2), toy.suspect(10), 1000)
+    assert result.passed.all()
+    toy.assert_right(result.draws, mean, (weights @ (grid - mean) ** 2).sqrt())
+
+
 def test_metropolis_takes_over_where_the_density_has_steps(toy):
     target = toy.target(lambda z: toy.log_normal(z.round(), 2, 0.4).sum(-1) + 0 * z.sum(-1), 12)
     result = refine(target, toy.proposal(0, 1.0, 12), toy.trusted(1), 1000)
