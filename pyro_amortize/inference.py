@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from pyro.infer.mcmc.util import diagnostics, print_summary, select_samples
+from pyro.infer.mcmc.util import select_samples
 from torch import Tensor
 from tqdm.auto import tqdm
 
@@ -30,6 +30,7 @@ from pyro_amortize.randomness import draw_seed, seeded
 from pyro_amortize.results.groups import Draws, Wanted, to_arviz
 from pyro_amortize.results.memory import require_memory
 from pyro_amortize.results.padding import gather_datasets
+from pyro_amortize.results.statistics import mixing, summary_table
 from pyro_amortize.results.verdicts import describe_checks, describe_failure
 from pyro_amortize.simulation.designs import sizes_spanning
 from pyro_amortize.simulation.workers import chunk_seed, spread
@@ -151,15 +152,14 @@ class Amortized:
 
     def summary(self, prob: float = 0.9) -> None:
         """Print `MCMC`'s table of the draws, and the checks."""
-        if self.num_samples >= 4:  # the least that Pyro's R-hat takes
-            print_summary(self._float_samples(), prob=prob)
+        print(summary_table(self.get_samples(group_by_chain=True), prob))
         print(describe_checks(self._result().checks))
 
     def diagnostics(self) -> dict[str, Any]:
         """Each site's `n_eff` and `r_hat`, as from `MCMC`, and the checks under their own names."""
         last = self._result()
         checks = {name: values if last.many else values[0].item() for name, values in last.checks.items()}
-        return checks | diagnostics(self._float_samples())
+        return checks | {name: mixing(draws) for name, draws in self.get_samples(group_by_chain=True).items()}
 
     def mode(self) -> dict[str, Tensor]:
         """The joint MAP in the model's own parameters; after `run_many`, one row for each data set."""
@@ -304,9 +304,3 @@ class Amortized:
         if self._last is None:
             raise RuntimeError("There are no draws yet. Call run or run_many first.")
         return self._last
-
-    def _float_samples(self) -> Values:
-        samples = self.get_samples(group_by_chain=True)
-        return {
-            name: value if value.is_floating_point() else value.double() for name, value in samples.items()
-        }
