@@ -17,7 +17,10 @@ import pyro_amortize as pa
 PRIOR_SDS = torch.tensor([0.25, 0.5, 0.5, 0.5])  # of the base's height on its rail, and of three angles
 LENGTHS = torch.tensor([0.5, 0.5, 1.0])
 TARGET = torch.tensor([0.0, 1.5])  # (height, reach)
-GUIDES = (pa.FlowGuide, pa.ScoreGuide, pa.FlowMatchingGuide, pa.ConsistencyGuide)
+GUIDES = {
+    guide.__name__: guide
+    for guide in (pa.FlowGuide, pa.ScoreGuide, pa.FlowMatchingGuide, pa.ConsistencyGuide)
+}
 
 
 def joints(pose):
@@ -35,13 +38,17 @@ def model(hand=None):
 
 def rejection_reference(count, target=TARGET, radius=0.02):
     """`count` poses from the prior whose hand lies within `radius` of the target."""
-    kept, found = [], 0
+    kept, found = torch.empty(count, 4), 0
     for _ in range(20_000):
-        poses = PRIOR_SDS * torch.randn(50_000, 4)
-        kept.append(poses[(joints(poses)[:, -1] - target).norm(dim=1) < radius])
-        found += len(kept[-1])
-        if found >= count:
-            return torch.cat(kept)[:count]
+        # The reach alone rejects most arms, before their heights are drawn.
+        angles = PRIOR_SDS[1:, None] * torch.randn(3, 50_000)
+        angles = angles[:, (LENGTHS @ angles.cumsum(0).cos() - target[1]).abs() < radius]
+        poses = torch.cat([PRIOR_SDS[0] * torch.randn(1, angles.shape[1]), angles]).T
+        poses = poses[(joints(poses)[:, -1] - target).norm(dim=1) < radius][: count - found]
+        kept[found : found + len(poses)] = poses
+        found += len(poses)
+        if found == count:
+            return kept
     raise ValueError(f"Only {found} of a billion poses reach {target.tolist()}. Use a larger radius.")
 
 
@@ -60,18 +67,22 @@ def draw_arms(axis, poses, title):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--guides", nargs="+", choices=GUIDES, default=list(GUIDES))
     parser.add_argument("--draws", type=int, default=10_000)
     parser.add_argument("--max-seconds", type=float, help="for training each guide")
     options = parser.parse_args()
     pyro.set_rng_seed(0)
     reference = rejection_reference(options.draws)
-    figure, axes = plt.subplots(1, 5, figsize=(12, 4), sharex=True, sharey=True, layout="constrained")
+    panels = 1 + len(options.guides)
+    figure, axes = plt.subplots(
+        1, panels, figsize=(2.4 * panels, 4), sharex=True, sharey=True, layout="constrained"
+    )
     draw_arms(axes[0], reference, "Rejection sampling")
     axes[0].set_ylabel("height")
     print(f"Rejection sampling: {share_bent_up(reference):.0%} in the first mode")
-    for axis, family in zip(axes[1:], GUIDES, strict=True):
+    for axis, name in zip(axes[1:], options.guides, strict=True):
         began = time.process_time()
-        guide = family(model).fit((TARGET,), max_seconds=options.max_seconds, seed=0)
+        guide = GUIDES[name](model).fit((TARGET,), max_seconds=options.max_seconds, seed=0)
         seconds = time.process_time() - began
         mcmc = pa.Amortized(guide, options.draws, seed=0)
         mcmc.run(TARGET)
@@ -79,11 +90,11 @@ def main():
         score = pa.diagnostics.c2st(reference, poses)
         miss = (joints(poses)[:, -1] - TARGET).norm(dim=1).median()
         print(
-            f"{family.__name__}: C2ST {score:.3f}, {share_bent_up(poses):.0%} in the first mode, median miss "
+            f"{name}: C2ST {score:.3f}, {share_bent_up(poses):.0%} in the first mode, median miss "
             f"{miss:.3f}, verdict {mcmc.diagnostics()['verdict']}, trained in {seconds:.0f} CPU seconds",
             flush=True,
         )
-        draw_arms(axis, poses, f"{family.__name__}\nC2ST {score:.2f}")
+        draw_arms(axis, poses, f"{name}\nC2ST {score:.2f}")
     figure.savefig("robot_arm.png", dpi=90)
     print("Saved robot_arm.png")
 

@@ -246,10 +246,7 @@ def test_the_documented_table_is_the_tested_one():
         .split("## Constructs")[1]
         .split("\n## ")[0]
     )
-    rows = {
-        construct: status
-        for construct, status in re.findall(r"^\| (.+?) \| (\w+) \|", text, re.MULTILINE)[1:]
-    }
+    rows = dict(re.findall(r"^\| (.+?) \| (\w+) \|", text, re.MULTILINE)[1:])
     assert set(rows) == {*CASES, *REFUSED, "raw noise"}
     assert {construct for construct, status in rows.items() if status == "refused"} == set(REFUSED)
     limited = {construct for construct, (_, _, trained_on) in CASES.items() if trained_on != "from the prior"}

@@ -146,7 +146,7 @@ def test_a_change_point_matches_enumeration(enumerable):
     after = torch.ones(6, 6).triu()
     covariance = torch.eye(6) + 4 * enumerable * after[:, None] * after[..., None]
     exact = dist.MultivariateNormal(1.5 * (not enumerable) * after, covariance).log_prob(y).softmax(0)
-    guide = fitted(model, y, steps=30 if enumerable else 400)
+    guide = fitted(model, y, steps=30 if enumerable else 1000)
     assert ("summed out" if enumerable else "categorical head") in guide.explain()
     for draws in (ran(guide, y, num_samples=4000).get_samples(), guide.posterior(y).sample(4000)):
         assert draws["when"].dtype == torch.long

@@ -58,7 +58,12 @@ def reference(zoo, name):
     start = time.process_time()
     if name in WEIGHED:
         return {"quartiles": quartiles(name, weighed_prior(model, args)), "seconds": None}
-    mcmc = MCMC(NUTS(model, max_tree_depth=6, max_plate_nesting=1), num_samples=500, warmup_steps=150, disable_progbar=True)
+    mcmc = MCMC(
+        NUTS(model, max_tree_depth=6, max_plate_nesting=1),
+        num_samples=500,
+        warmup_steps=150,
+        disable_progbar=True,
+    )
     mcmc.run(*args)
     draws = {site: value for site, value in mcmc.get_samples().items() if not site.endswith("_unobserved")}
     return {"quartiles": quartiles(name, draws), "seconds": time.process_time() - start}
