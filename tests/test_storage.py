@@ -49,9 +49,21 @@ def test_every_family_gives_the_same_draws_and_checks_in_a_new_process(tmp_path)
 @pytest.mark.parametrize("path", RELEASED, ids=lambda path: f"{path.parent.name}/{path.stem}")
 def test_released_files_still_open_and_draw_as_they_did(path):
     guide = pa.load(path, line)
-    assert type(guide).__name__ == path.stem
+    assert isinstance(guide, getattr(pa, path.stem.split("-")[0]))
     assert_near(guide.posterior(X, Y).sample(2000)["slope"], *exact_slope(X, Y), 0.25, 0.2)
     assert not guide._trained.findings.changed
+
+
+def test_each_family_has_a_released_file():
+    assert {path.stem for path in RELEASED} >= {family.__name__ for family in FAMILIES}
+
+
+def test_released_simulations_still_open_whole():
+    folder = Path(__file__).parent / "saved" / "version-1" / "simulations"
+    stored = pa.Simulator.read(folder)
+    assert stored["y"].shape == (200, 10)
+    assert (stored["y"] - stored["slope"][:, None] * X).std() == pytest.approx(1, abs=0.05)
+    assert "200 stored simulations" in fitted(line, X, Y, simulations=folder, steps=3).explain()
 
 
 def test_a_file_holds_none_of_the_data(saved):
