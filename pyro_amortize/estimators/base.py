@@ -12,6 +12,7 @@ from torch import Tensor, nn
 # Enough draws to fill a GPU, and few enough that their activations fit its memory.
 ACCELERATOR_CHUNK = 2**19
 DECAY_AT_ONE_SIMULATION, MOST_DECAY, AVERAGE = 10.0, 0.3, 0.99
+ROTATED_RATE = 4e-3
 
 
 @dataclass(frozen=True)
@@ -28,13 +29,19 @@ class Recipe:
     """How many noise draws for each simulation pay off; the caller repeats z that often."""
     phases: tuple[float, ...] = (1.0,)
     """Each phase's share of the steps."""
+    rotate: bool = False
+    """Whether to pay for rotated steps, which reach a precision that plain ones do not."""
 
     def within(self, num_simulations: int | None) -> "Recipe":
         """The recipe for a limited number of simulations: the fewer, the stronger the weight decay."""
         if num_simulations is None:
             return self
         decay = min(max(DECAY_AT_ONE_SIMULATION / math.sqrt(num_simulations), self.weight_decay), MOST_DECAY)
-        return replace(self, weight_decay=decay, average=self.average or AVERAGE)
+        return replace(self.precise(), weight_decay=decay)
+
+    def precise(self) -> "Recipe":
+        """The recipe with rotated steps and averaged weights."""
+        return replace(self, learning_rate=ROTATED_RATE, average=self.average or AVERAGE, rotate=True)
 
 
 class Estimator(nn.Module, ABC):
@@ -75,6 +82,10 @@ class Estimator(nn.Module, ABC):
     def log_prob(self, z: Tensor, context: Tensor, steps: int | None = None) -> Tensor:
         """The log density (B, n) of z (B, n, d) under the distribution that `push` draws from."""
         raise self._no_density()
+
+    def with_density(self) -> "Estimator":
+        """This estimator, or if it has no density, the one that it imitates."""
+        return self
 
     def base_noise(self, context: Tensor, n: int) -> Tensor:
         return torch.randn(len(context), n, self.features, dtype=context.dtype, device=context.device)

@@ -97,6 +97,9 @@ class Consistency(Estimator):
         error = (self._jump(x, start, end, condition) - goal) / (start - end)
         return _pseudo_huber(error).mean(1)
 
+    def with_density(self) -> Score:
+        return self.teacher
+
     def sample(self, context: Tensor, n: int, steps: int | None = None) -> Tensor:
         return self.transport(self.base_noise(context, n), context, steps)
 

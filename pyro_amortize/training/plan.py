@@ -14,6 +14,7 @@ class Plan:
         learning_rate: The peak of the schedule.
         weight_decay: AdamW's decoupled decay.
         average: The decay of an exponential moving average of the weights, which is then what is kept.
+        rotate: Whether Adam steps each matrix along its gradients' own axes: dearer steps, but far fewer.
         deadline: The value of `time.monotonic()` by which the run ends, with its schedule complete.
         patience: After this many validations with no improvement, anneal from the best weights and stop.
         stage: A label for the progress bar and the history.
@@ -25,6 +26,7 @@ class Plan:
     learning_rate: float
     weight_decay: float = 0.0
     average: float | None = None
+    rotate: bool = False
     deadline: float | None = None
     patience: int | None = None
     stage: str = ""

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from pyro_amortize.training.plan import Plan
+from pyro_amortize.training.rotation import Rotation
 
 _LARGEST_GRADIENT_NORM = 1.0
 
@@ -29,6 +30,11 @@ class Weights:
         self.first_moments = [torch.zeros_like(value) for value in self.trained]
         self.second_moments = [torch.zeros_like(value) for value in self.trained]
         self.counts = [value.new_zeros((), dtype=torch.float32) for value in self.trained]
+        self.rotations = {
+            index: Rotation(value)
+            for index, value in enumerate(self.trained)
+            if plan.rotate and Rotation.suits(value)
+        }
         self.average = [] if plan.average is None else [value.detach().clone() for value in self.trained]
         self.best = self.snapshot()
 
@@ -47,6 +53,11 @@ class Weights:
             "first_moment": dict(zip(self.names, self.first_moments, strict=True)),
             "second_moment": dict(zip(self.names, self.second_moments, strict=True)),
             "count": dict(zip(self.names, self.counts, strict=True)),
+            "rotation": {
+                f"{self.names[index]}/{part}": value
+                for index, rotation in self.rotations.items()
+                for part, value in enumerate(rotation.tensors())
+            },
         }
         return {f"{group}/{name}": value for group, part in groups.items() for name, value in part.items()}
 
@@ -63,8 +74,15 @@ class Weights:
         norm = torch.stack(torch._foreach_norm(list(gradients.values()))).norm()
         if not math.isfinite(norm):
             return False
+        clipping = (norm.float() / _LARGEST_GRADIENT_NORM).clamp_min(1.0)
+        moves = {}  # a rotated matrix takes its step from zero, along its own axes
+        for index in sorted(self.rotations.keys() & gradients.keys()):
+            rotation, moments = self.rotations[index], (self.first_moments[index], self.second_moments[index])
+            rotation.learn(gradients[index], moments, float(clipping), step)
+            gradients[index] = rotation.into(gradients[index])
+            moves[index] = torch.zeros_like(gradients[index])
         adamw(
-            [self.trained[index] for index in gradients],
+            [moves.get(index, self.trained[index]) for index in gradients],
             list(gradients.values()),
             [self.first_moments[index] for index in gradients],
             [self.second_moments[index] for index in gradients],
@@ -72,7 +90,7 @@ class Weights:
             [self.counts[index] for index in gradients],
             fused=True,
             # The kernel divides the gradients by this, so clipping needs no pass of its own.
-            grad_scale=(norm.float() / _LARGEST_GRADIENT_NORM).clamp_min(1.0),
+            grad_scale=clipping,
             amsgrad=False,
             beta1=0.9,
             beta2=0.99,
@@ -81,6 +99,9 @@ class Weights:
             eps=1e-8,
             maximize=False,
         )
+        for index, move in moves.items():
+            decayed = self.trained[index].mul_(1 - learning_rate * self.plan.weight_decay)
+            decayed.add_(self.rotations[index].back(move))
         if self.plan.average is not None:
             # The warm-up lets even a short run forget its initial weights.
             decay = min(self.plan.average, (1 + step) / (10 + step))

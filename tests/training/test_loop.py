@@ -12,7 +12,7 @@ from torch import nn
 from pyro_amortize.randomness import seeded
 from pyro_amortize.training import Plan, train
 from pyro_amortize.training.loop import _as_good, _winsorise
-from pyro_amortize.training.weights import Weights
+from pyro_amortize.training.weights import Weights, overwrite
 
 PLAN = Plan(steps=200, learning_rate=0.1, progress_bar=False)
 
@@ -191,3 +191,34 @@ def test_bad_input():
         train(Mean(), stream(), [], PLAN)
     with pytest.raises(FloatingPointError, match="never finite"):
         train(Mean(), stream(), held_out(math.nan), replace(PLAN, steps=5))
+
+
+class Regression(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.line = nn.Linear(8, 2, bias=False)
+
+    def forward(self, batch, progress):
+        return (self.line(batch) - batch[:, :2] + batch[:, 2:4]).square().sum(1)
+
+
+def test_rotated_steps_solve_a_collinear_fit_that_plain_ones_do_not():
+    def final_loss(rotate):
+        with seeded(0):
+            mixing = torch.tensor([10.0] + [0.3] * 7)[:, None] * torch.linalg.qr(torch.randn(8, 8)).Q
+            batches = (torch.randn(256, 8) @ mixing for _ in itertools.count())
+            plan = replace(PLAN, steps=500, rotate=rotate)
+            return train(Regression(), batches, [next(batches)], plan).history[-1].validation_loss
+
+    assert final_loss(rotate=True) < final_loss(rotate=False) / 100
+
+
+def test_a_checkpoints_tensors_hold_all_of_a_rotated_run():
+    first, resumed = (Weights(Regression(), replace(PLAN, rotate=True)) for _ in range(2))
+    for step, gradient in enumerate(torch.randn(60, 2, 8)):
+        if step == 30:
+            overwrite(resumed.tensors(), first.tensors())
+        for weights in (first, resumed)[: 1 + (step >= 30)]:
+            weights.trained[0].grad = gradient.clone()
+            weights.update(0.1, step)
+    assert torch.equal(first.trained[0], resumed.trained[0])
