@@ -8,6 +8,7 @@ from pyro import poutine
 from torch import nn
 
 import pyro_amortize as pa
+from pyro_amortize.guides import supply
 from tests.helpers import (
     assert_near,
     exact_slope,
@@ -207,3 +208,9 @@ def test_masked_rows_count_for_nothing_even_as_nan(model):
     assert mcmc.to_arviz().log_likelihood.to_dataarray().shape[-1] == 12
     if model is not by_handler:
         assert_near(mcmc.get_samples()["y_unobserved"][:, ~present], mean, (1 + sd**2).sqrt())
+
+
+def test_small_sizes_get_as_many_steps_as_large_ones():
+    pool = [{"rows": torch.zeros(192, rows)} for rows in (5, 500)]
+    batches = supply.epoch(pool, lambda examples: 24 if examples["rows"].shape[1] > 5 else 96)
+    assert sorted(tuple(batch["rows"].shape) for batch in batches) == [(24, 500)] * 2 + [(96, 5)] * 2

@@ -191,7 +191,7 @@ def _supplied(description: str, supply: Supply, request: Request, time_share: fl
         pilot = supply.draw(pool, clock.after(0.08))
         curriculum = Curriculum(description, pilot, held_out, supply.tally)
         curriculum.refill = lambda count=pool: supply.draw(count, clock.after(0.05))
-        curriculum.reuse = 1 if supply.design.shares_runs else 2
+        curriculum.reuse = 1 if supply.design.shares_runs else 4
         if program.structure.no_density:
             curriculum.budget = 1_000_000  # no weights will finish the job, so size the networks for accuracy
     curriculum.varied, curriculum.from_prior = supply.design.varied, supply.focus is None

@@ -15,7 +15,7 @@ from pyro_amortize.summaries.sets import DeepSetNetwork
 LARGEST_BATCH, SMALLEST_BATCH = 256, 16
 STEP_OVERHEAD, WORK_IN_A_BATCH = 5.0, 6.0
 WORK_OF_A_SET_ROW, WORK_OF_OTHER_ROWS, WORK_OF_A_GROUP = 0.0005, 0.003, 0.008
-PLAIN_WORK, RICH_WORK = 20_000, 90_000  # rich: many sizes, groups or a series
+PLAIN_WORK, RICH_WORK = 20_000, 80_000  # rich: many sizes, groups or a series
 STEPS_PER_ROOT_SIMULATION = 50
 STAGED_STEPS = 26, 6000  # in each of the two stages: for each root of the simulations, and at most
 EFFORT_ON_A_BUDGET = 0.5  # the share of a slow learner's effort that reused simulations get

@@ -85,7 +85,8 @@ class Conditional(nn.Module):
         residual = frame.whiten(z)
         head = frame.log_det[:, 0]
         if self.reader is None:
-            head = head - student_log_prob(residual, HEAD_DEGREES).mean(1)
+            # The estimator's loss pays for the frame's volume too, or validation would favour wide frames.
+            head = head + head.detach() - student_log_prob(residual, HEAD_DEGREES).mean(1)
         return head.float() + residual_loss(self.estimator, residual.detach(), frame.context, progress)
 
 

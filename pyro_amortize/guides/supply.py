@@ -86,11 +86,17 @@ def merged(pool: list[Inputs]) -> list[Inputs]:
 
 
 def epoch(pool: list[Inputs], batch_size: Callable[[Inputs], int]) -> Iterator[Inputs]:
-    """Every example once, in shuffled batches of one shape each."""
-    batches = []
+    """Shuffled batches of one shape each. Each shape gets steps in proportion to its examples.
+
+    Large shapes have small batches, so only some of their examples are used. Using them all would leave the
+    small shapes, whose posteriors are the hardest, with hardly any steps.
+    """
+    batches, largest = [], max(map(batch_size, pool))
     for examples in pool:
         order = torch.randperm(size_of(examples), device=next(iter(examples.values())).device)
-        count = max(1, round(len(order) / batch_size(examples)))
+        count = max(1, round(len(order) / largest))
+        if batch_size(examples) < largest:
+            order = order[: count * batch_size(examples)]
         batches += [(examples, rows) for rows in order.tensor_split(count)]
     for index in torch.randperm(len(batches)).tolist():
         yield take(*batches[index])
