@@ -63,7 +63,7 @@ def train_and_draw(task: Task, family: str, budget: int, path: Path) -> dict[str
         "budget": budget,
         "training": training,
         "sampling": min(seconds),
-        "symmetry": "exchangeable" in guide.explain(),
+        "symmetry": "a set " in guide.explain(),
     }
 
 

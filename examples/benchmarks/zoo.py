@@ -58,6 +58,10 @@ def reference(zoo, name):
     start = time.process_time()
     if name in WEIGHED:
         return {"quartiles": quartiles(name, weighed_prior(model, args)), "seconds": None}
+    if name == "improper":  # NUTS cannot draw a start from a flat prior, and the posterior is a normal
+        (y,) = args
+        exact = y.mean() + torch.randn(100_000) / len(y) ** 0.5
+        return {"quartiles": quartiles(name, {"mu": exact}), "seconds": None}
     mcmc = MCMC(
         NUTS(model, max_tree_depth=6, max_plate_nesting=1),
         num_samples=500,
@@ -104,6 +108,8 @@ def row(zoo, name, seconds):
         torch.cat([torch.tensor(side["quartiles"][site]) for site in truth["quartiles"]], 1)
         for side in (found, truth)
     )
+    varies = b[2] - b[0] > 1e-6  # a correlation factor has constant entries
+    a, b = a[:, varies], b[:, varies]
     centre = ((a[1] - b[1]) / (b[2] - b[0]) * 2).abs().max().item()
     spread = ((a[2] - a[0]) / (b[2] - b[0]) - 1).abs().max().item()
     shown = {key: found[key] for key in ("trained on", "verdict", "method", "efficiency", "seconds")}

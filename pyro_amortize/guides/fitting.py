@@ -1,5 +1,6 @@
 """Fitting a guide: choosing what to train on, training, and measuring the result."""
 
+import math
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -18,6 +19,7 @@ from pyro_amortize.guides.encoder import Encoder, Inputs
 from pyro_amortize.guides.network import Network
 from pyro_amortize.guides.seeds import rank
 from pyro_amortize.guides.supply import merged, size_of, split, stream
+from pyro_amortize.guides.unframed import worst_log_density
 from pyro_amortize.program.layout import take
 from pyro_amortize.program.program import Program
 from pyro_amortize.randomness import draw_seed, seeded
@@ -31,6 +33,7 @@ MOST_FITTED_COORDINATES = 100
 CORRECTOR_STEPS, CORRECTOR_BATCH = 1500, 64
 ASSESSED, ASSESSED_IF_SLOW = 256, 8
 VALIDATION_BATCHES = 12
+JUDGED = 1000
 PATIENCE = 5
 
 
@@ -88,7 +91,10 @@ class Fitting:
         layout = self.program.example.layout
         self.network = Network.started(encoder, layout, pilot, self.options, curriculum.budget)
         may_correct = self._may_correct()
-        self._train_on_moments(pilot, 0.55 if may_correct else 0.88)
+        rival = None if may_correct else self.network.unframed_rival(pilot)
+        self._train_on_moments(self.network, pilot, 0.55 if may_correct else 0.4 if rival else 0.88)
+        if rival and not self.findings.interrupted:
+            self._try_unframed(rival, pilot)
         if not self.findings.interrupted:
             try:
                 self._assess()
@@ -104,8 +110,8 @@ class Fitting:
     def _prepare(encoder: Encoder, parts: list[Simulated]) -> list[Inputs]:
         return merged([encoder.prepare(part.data) | {"z": part.z} for part in parts])
 
-    def _train_on_moments(self, pilot: list[Inputs], time_share: float) -> None:
-        network, curriculum = self.network, self.curriculum
+    def _train_on_moments(self, network: Network, pilot: list[Inputs], time_share: float) -> None:
+        curriculum = self.curriculum
         batch_size = partial(effort.batch_size, network)
         if curriculum.refill is None:
             batches = stream(lambda: pilot, 1, batch_size)
@@ -119,8 +125,12 @@ class Fitting:
         is_rich = curriculum.changes_shape or any(
             t.form in ("groups", "series") and not t.flat_rows for t in curriculum.tables
         )
+        for estimator in network.estimators if is_rich else []:
+            estimator.recipe = estimator.recipe.precise()
         steps = effort.planned_steps(network, pilot, curriculum.stored, is_rich)
-        held_out = split(curriculum.held_out, VALIDATION_BATCHES * min(map(batch_size, pilot)))[0]
+        # From every part, since each may have a size of its own, and some sizes need no training at all.
+        share = VALIDATION_BATCHES * max(map(batch_size, pilot)) / sum(map(len, curriculum.held_out))
+        held_out = [part[: math.ceil(share * len(part))] for part in curriculum.held_out]
         validation = self._prepare(network.encoder, held_out)
         validation = [
             take(part, slice(start, start + 512))
@@ -133,7 +143,22 @@ class Fitting:
             self._train("frame", frame, [frame.shape], batches, validation, frame_steps, time_share / 3)
             frame.requires_grad_(False)
         if not self.findings.interrupted:
-            self._train("moments", network, network.estimators, batches, validation, steps, time_share)
+            stage = "moments" if network.blueprint.framed else "unframed"
+            self._train(stage, network, network.estimators, batches, validation, steps, time_share)
+
+    def _try_unframed(self, rival: Network, pilot: list[Inputs]) -> None:
+        self._train_on_moments(rival, pilot, 0.7)
+        count = int(min(JUDGED, max(JUDGED * self.request.planning_clock.remaining / 10, 32)))
+        held_out = self._prepare(rival.encoder, split(self.curriculum.held_out, count)[0])
+        unframed, framed = (
+            worst_log_density([(network.frame(part), part["z"]) for part in held_out])
+            for network in (rival, self.network)
+        )
+        margin = f"{abs(unframed - framed):.2f} nats on the hardest held-out draws"
+        if unframed > framed:
+            self.network, self.findings.whitening = rival, f"none, which did better by {margin}"
+        else:
+            self.findings.whitening += f", which did better than none by {margin}"
 
     def _train(
         self,
@@ -165,6 +190,7 @@ class Fitting:
                 learning_rate=recipe.learning_rate,
                 weight_decay=recipe.weight_decay,
                 average=recipe.average,
+                rotate=recipe.rotate,
                 deadline=deadline,
                 patience=PATIENCE if self.curriculum.stored else None,
                 stage=name,

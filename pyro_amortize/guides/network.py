@@ -1,7 +1,8 @@
 """All that a guide learns: q(z | data) = q(discrete) q(global | discrete) prod_g q(local_g | global)."""
 
 import math
-from dataclasses import dataclass, field
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -11,7 +12,9 @@ from pyro_amortize.errors import DataError
 from pyro_amortize.estimators import Estimator, EstimatorOptions
 from pyro_amortize.guides.encoder import Encoder, Inputs
 from pyro_amortize.guides.factors import Categories, Conditional, Corrector
+from pyro_amortize.guides.frames import Frame
 from pyro_amortize.guides.tables import Table
+from pyro_amortize.guides.unframed import Unframed, leaves_a_direction_open
 from pyro_amortize.program import supports
 from pyro_amortize.program.layout import Layout, join
 from pyro_amortize.summaries import Summary
@@ -34,6 +37,7 @@ class Blueprint:
     budget: int | None  # the number of simulations, if it was limited
     categorical: dict[str, int] = field(default_factory=dict)  # position in z: number of values
     corrected: bool = False  # whether the whitening comes from the density's gradients
+    framed: bool = True  # whether each data set has a whitening of its own
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "Blueprint":
@@ -54,7 +58,11 @@ class Network(nn.Module):
         width = max(WIDTH, min(2 * size, 256))
         staged = budget is not None and not (summary or counts or blueprint.local_size)
         features += len(counts) + sum(counts)
-        self.main = Conditional(features, summary, size, width, options, budget, staged)
+        self.main = (
+            Conditional(features, summary, size, width, options, budget, staged)
+            if blueprint.framed
+            else Unframed(features, summary, size, options, budget)
+        )
         self.local = None
         self.global_scaler = Scaler(blueprint.global_size if blueprint.local_size else 0)
         if blueprint.local_size:
@@ -97,6 +105,24 @@ class Network(nn.Module):
         network._fit_skips(pilot)
         return network
 
+    def unframed_rival(self, pilot: list[Inputs]) -> "Network | None":
+        """An untrained copy with no whitening, where that might do better."""
+        if self.blueprint.budget is None or self.local or self.categories or self.encoder.own is not None:
+            return None
+        features, z = torch.cat([p["features"] for p in pilot]), torch.cat([p["z"][:, 0] for p in pilot])
+        if not leaves_a_direction_open(self.main.skip, features, z):
+            return None
+        rival = Network(replace(self.blueprint, framed=False), deepcopy(self.encoder), self.options).to(
+            z.device
+        )
+        assert isinstance(rival.main, Unframed)
+        rival.main.fit(self.main.skip, z)
+        return rival
+
+    def frame(self, batch: Inputs) -> Frame:
+        """The main factor's frames, for a network with no categorical head."""
+        return self.main(batch["features"], self.encoder(batch)[0], batch["z"].dtype)
+
     @property
     def estimators(self) -> list[Estimator]:
         return [factor.estimator for factor in (self.main, self.local) if factor is not None]
@@ -110,6 +136,7 @@ class Network(nn.Module):
 
     def new_corrector(self) -> Corrector:
         factor = self.local or self.main
+        assert isinstance(factor, Conditional)
         return Corrector(factor.size, factor.trunk.out_features, self.options)
 
     def require_layout(self, layout: Layout) -> None:

@@ -1,6 +1,7 @@
 """Models with no density. Each observes the mean plus unit noise, so the posterior is N(y / 2, 1 / 2)."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pyro
@@ -10,7 +11,8 @@ import torch
 
 import pyro_amortize as pa
 from examples import robot_arm
-from pyro_amortize.guides import effort
+from pyro_amortize.guides import effort, fitting
+from tests.helpers import ran, short_training
 
 Y = torch.tensor(1.5)
 
@@ -44,7 +46,7 @@ def with_numpy(y=None):
 
 
 @pytest.fixture(autouse=True)
-def short_training(monkeypatch):
+def short_stages(monkeypatch):
     monkeypatch.setattr(effort, "STAGED_STEPS", (26, 60))
 
 
@@ -93,3 +95,32 @@ def test_the_robot_arm_reference_reaches_the_target_in_two_equal_modes():
     reach = 0.5 * a1.cos() + 0.5 * (a1 + a2).cos() + (a1 + a2 + a3).cos()
     assert torch.hypot(height, reach - 1.5).max() < 0.04001
     assert robot_arm.share_bent_up(poses) == pytest.approx(0.5, abs=0.1)
+
+
+def on_a_ring(y=None):
+    point = pyro.sample("point", dist.Normal(torch.zeros(2), 1.0).to_event(1))
+    pyro.sample("y", dist.Delta(point.norm(dim=-1)), obs=y)
+
+
+def test_only_a_posterior_that_stays_wide_is_also_tried_without_whitening():
+    def stages(model):
+        return {record.stage for record in fit(pa.FlowGuide, model, 300)._trained.history}
+
+    with short_training(3):
+        assert "unframed" in stages(on_a_ring) and "unframed" not in stages(with_sample_only)
+
+
+@pytest.mark.parametrize("untrained", ["moments", "unframed"])
+def test_the_better_rival_is_kept_and_can_be_saved(untrained, monkeypatch, tmp_path):
+    train = fitting.train
+    monkeypatch.setattr(
+        fitting,
+        "train",
+        lambda *given: train(*given[:3], replace(given[3], steps=1 if given[3].stage == untrained else 250)),
+    )
+    fit(pa.FlowMatchingGuide, on_a_ring, 2000).save(tmp_path / "ring")
+    guide = pa.load(tmp_path / "ring", on_a_ring)
+    assert ("whitening: none" in guide.explain()) == (untrained == "moments")
+    points = guide.posterior(Y).sample(2000, seed=0)["point"]
+    assert (points.norm(dim=1) - Y).abs().median() < 0.15 and points.mean(0).abs().max() < 0.3
+    assert ran(guide, Y).diagnostics()["verdict"] == "unchecked"
