@@ -3,8 +3,8 @@
 python examples/epidemic.py [cases.csv]
 
 The CSV is comma-separated, with the columns `date` (YYYY-MM-DD) and `cumulative_cases`, one row a day. Its
-first
-15 days are used. Germany's, from 1 March 2020, are in the JHU CSSE COVID-19 data (Dong, Du and Gardner 2020).
+first 15 days are used. Germany's, from 1 March 2020, are in the JHU CSSE COVID-19 data (Dong, Du and Gardner
+2020).
 """
 
 import argparse

@@ -172,8 +172,7 @@ def _simulated(program: Program, request: Request, design: Design) -> Curriculum
     proposal, names = focus.widened(program, draws[0])
     description = (
         f"focused, because {obstacle}: {names} are drawn round the example's posterior, {focus.WIDENING:g} "
-        "times "
-        "as wide. The guide serves data like the example, and refinement corrects it to the model"
+        "times as wide. The guide serves data like the example, and refinement corrects it to the model"
     )
     return _supplied(description, Supply(program, design, proposal, request.n_jobs), request)
 
@@ -256,6 +255,5 @@ def _require_finite(draws: torch.Tensor) -> None:
     if not (draws.abs() < 1e30).all():
         raise UnsupportedModelError(
             "A pilot fit of the example's posterior ran off to infinity, so the posterior is probably "
-            "improper. "
-            "Give its flat priors proper ones."
+            "improper. Give its flat priors proper ones."
         )

@@ -42,8 +42,8 @@ def pilot_fit(
     if not heights.isfinite().any(1).all():
         raise UnsupportedModelError(
             f"The model's density is not finite at any of {2 * STARTS} starting values of "
-            f"{program.structure.latent}. "
-            "Check that the data are possible under the model, or give fit a proposal with focus=."
+            f"{program.structure.latent}. Check that the data are possible under the model, or give fit a "
+            "proposal with focus=."
         )
     start = candidates[torch.arange(len(data)), heights.argmax(1)]
     target = posterior_target(program, data)

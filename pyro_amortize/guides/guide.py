@@ -189,8 +189,7 @@ class Guide:
             if changed:
                 warnings.warn(
                     f"The model has changed since the guide was saved: the densities at {changed} differ. "
-                    "Refined "
-                    "draws follow the model as it is now; the guide's own do not. Train it again.",
+                    "Refined draws follow the model as it is now; the guide's own do not. Train it again.",
                     stacklevel=4,
                 )
         if self._trained is None or self._program is None:

@@ -59,9 +59,8 @@ def find_mode(program: Program, data: Datasets, draws: Values) -> Values:
     still_rising = np.abs(best).max() > FAR and top > inner + 0.1 and not -math.inf < outer < top - 0.1
     if still_rising or (np.abs(best).max() > FAR and np.abs(depth(best)[1]).max() > STEEP):
         raise ValueError(
-            "The posterior density has no finite mode: it keeps rising towards the edge of the support, "
-            "as in a "
-            "centred hierarchy. Use the mean or the median of the draws."
+            "The posterior density has no finite mode: it keeps rising towards the edge of the support, as "
+            "in a centred hierarchy. Use the mean or the median of the draws."
         )
     return take(program.constrain(data, (centre + point.to(z) @ scale.T)[None, None])[0], (0, 0))
 

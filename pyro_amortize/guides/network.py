@@ -144,8 +144,8 @@ class Network(nn.Module):
             if shape != self.blueprint.shapes.get(name):
                 raise DataError(
                     f"These arguments give the latent site '{name}' the shape "
-                    f"{tuple(layout.sites[name].shape)}, "
-                    "which the guide was not built for. Train a guide on arguments of this shape."
+                    f"{tuple(layout.sites[name].shape)}, which the guide was not built for. Train a guide on "
+                    "arguments of this shape."
                 )
 
     def forward(self, batch: Inputs, progress: float) -> Tensor:

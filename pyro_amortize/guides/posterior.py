@@ -94,8 +94,7 @@ class Posterior:
             if value.shape != lead + site.shape or len(leads) > 1:
                 raise DataError(
                     f"The value for '{name}' has shape {tuple(value.shape)}. It must end in "
-                    f"{tuple(site.shape)}, "
-                    "after batch dimensions that all sites share."
+                    f"{tuple(site.shape)}, after batch dimensions that all sites share."
                 )
             given[name] = value.reshape(1, -1, *site.shape)
         return given, lead

@@ -51,9 +51,8 @@ class SavedModel:
         if list(layout.latent) != saved.latent or not same_data:
             raise UnsupportedModelError(
                 f"The guide was saved for the latent sites {saved.latent} and the observed sites "
-                f"{saved.observed}, "
-                f"but this model has {list(layout.of_kind(*UNKNOWN))} and {observed}. Load it with its own "
-                "model."
+                f"{saved.observed}, but this model has {list(layout.of_kind(*UNKNOWN))} and {observed}. "
+                "Load it with its own model."
             )
         changed = self.fingerprint.changed_sites(program)
         if changed:
@@ -62,8 +61,7 @@ class SavedModel:
                 if getattr(found, role) and getattr(found, role) != getattr(saved, role):
                     raise UnsupportedModelError(
                         f"The model has changed at {changed} since the guide was saved, and so has its "
-                        "structure "
-                        f"({role}: {getattr(found, role)}). Train a new guide."
+                        f"structure ({role}: {getattr(found, role)}). Train a new guide."
                     )
         return program, changed
 

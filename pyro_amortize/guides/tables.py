@@ -229,9 +229,8 @@ def _require_shape(source: Source, value: Tensor) -> None:
             expected.insert(dim, "rows")
         raise DataError(
             f"The {'site' if source.is_site else 'argument'} '{source.name}' has shape "
-            f"{tuple(value.shape[1:])}, "
-            f"but the guide reads ({', '.join(map(str, expected))}). Reshape the data, or train a guide on "
-            "this shape."
+            f"{tuple(value.shape[1:])}, but the guide reads ({', '.join(map(str, expected))}). Reshape the "
+            "data, or train a guide on this shape."
         )
 
 

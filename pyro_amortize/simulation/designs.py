@@ -222,7 +222,6 @@ def _size_ranges(program: Program, sizes: Sizes | None) -> dict[str, tuple[int, 
         if fixed:
             raise UnsupportedModelError(
                 f"The length of '{name}' cannot vary: the latent site '{fixed[0]}' runs along it, and its "
-                "entries "
-                "are not independent groups. Train one guide for each size."
+                "entries are not independent groups. Train one guide for each size."
             )
     return {name: (int(least), int(most)) for name, (least, most) in ranges.items()}

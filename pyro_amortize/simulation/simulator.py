@@ -82,8 +82,7 @@ class Simulator:
         if plan.shapes != shapes or seed not in (None, plan.seed) or n < sum(plan.counts):
             raise ValueError(
                 f"{folder} already holds {sum(plan.counts):,} simulations with seed {plan.seed} and the "
-                "sites "
-                f"{plan.shapes}. Use another folder, or the same model and seed with at least as many."
+                f"sites {plan.shapes}. Use another folder, or the same model and seed with at least as many."
             )
         if n > sum(plan.counts) or not plan.counts:
             plan.counts += self._chunks(n - sum(plan.counts))
