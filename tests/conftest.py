@@ -1,5 +1,10 @@
 import os
+import platform
 from pathlib import Path
+
+# torch draws other numbers from the same seed on CPUs with other vector instructions.
+if platform.machine() == "x86_64":
+    os.environ.setdefault("ATEN_CPU_CAPABILITY", "avx2")
 
 import matplotlib
 import pyro

@@ -24,6 +24,7 @@ from .problem import (
 SUPERCHAINS = 8
 MOST_R_HAT = 1.01
 MOST_DIVERGENT_SHARE = 0.001
+_MOST_LOG_WIDENING = 0.08
 _WARMUP_STEPS = 64
 _SECONDS = 12.0
 _NEARLY_MIXED = 1.05
@@ -73,8 +74,12 @@ def run_chains(
     most one transition in 1,000 diverged. Those that fail go on with the next effort. The first start of
     each superchain is followed to the end, so starts in modes that do not mix give a failure.
 
+    Chains that never enter a funnel's neck agree with each other, and a handful of divergences is the only
+    sign. So an attempt with any divergence passes only if its shorter steps found no wider posterior than the
+    attempt before it.
+
     An effort that would take one data set's estimated work beyond `seconds` is made only for chains that
-    have nearly mixed and did not diverge, or if the user chose `warmup_steps`.
+    have nearly mixed and seldom diverged, or if the user chose `warmup_steps`.
     """
     chains = _Chains(target, rows, starts, gradients)
     places = torch.arange(len(rows), device=rows.device)
@@ -118,10 +123,11 @@ class _Chains:
             self.scale = self.state.z.std(1, keepdim=True).nan_to_num(1.0, 1.0).clamp_min(1e-6)
         # The chains' widest spread, in the units of the scale.
         self.reach = torch.ones_like(self.step[:, :1])
+        self.last_sd = torch.zeros_like(z[:, 0])
 
     def keep(self, places: Tensor) -> None:
         self.rows, self.scale = self.rows[places], self.scale[places]
-        self.step, self.reach = self.step[places], self.reach[places]
+        self.step, self.reach, self.last_sd = self.step[places], self.reach[places], self.last_sd[places]
         self.state = State(*(part[places] for part in self.state))
 
     def seconds(self, effort: Effort) -> float:
@@ -173,6 +179,9 @@ class _Chains:
         r_hat, ess = judge(draws.unflatten(1, (SUPERCHAINS, -1)))
         passed = (r_hat <= MOST_R_HAT) & (ess >= LEAST_ESS) & self.state.log_p.isfinite().all(1)
         passed &= divergences <= MOST_DIVERGENT_SHARE * count * length
+        sd = draws.std((1, 2))
+        passed &= (divergences == 0) | ((sd / self.last_sd).log().amax(1) < _MOST_LOG_WIDENING)
+        self.last_sd = sd
         passed &= _is_resolved(self.state.z)
         thinned = draws[:, :, length - 1 - torch.arange(kept, device=draws.device).flip(0) * length // kept]
         # Evenly spaced, in the order of the chains, so that every superchain has its share.

@@ -58,15 +58,17 @@ def _log_masses(target: Target, rows: Tensor, fits: Mixture) -> Tensor:
     """Mass, not height: the neck of a funnel is high and empty.
 
     Far in a prior's tail, as at a negative binomial's shape of 1e8, huge terms cancel and leave rounding
-    noise whose peaks outdo the true mode. Where the heaviest draw is such a peak, the lower quartile counts.
+    noise whose peaks outdo the true mode. Where the heaviest draw is such a peak, the lower quartile counts,
+    less the noise.
     """
     z, log_q = fits.draw_each(64)
     log_weights = or_impossible(density(target, z.flatten(1, 2), rows).view_as(log_q) - log_q)
     heaviest = z.take_along_dim(log_weights.argmax(2)[..., None, None], 2)
-    neighbours = heaviest * (1 + 8 * torch.finfo(z.dtype).eps * torch.randn_like(z[:, :, :4]))
+    neighbours = heaviest * (1 + 8 * torch.finfo(z.dtype).eps * torch.randn_like(z[:, :, :8]))
     heights = density(target, neighbours.flatten(1, 2), rows).view(neighbours.shape[:3])
-    is_noise = heights.amax(2) - heights.amin(2) > _MOST_ROUNDING
-    log_mass = torch.where(is_noise, log_weights.kthvalue(16).values + math.log(64), log_weights.logsumexp(2))
+    noise = heights.amax(2) - heights.amin(2)
+    cautious = log_weights.kthvalue(16).values + math.log(64) - noise
+    log_mass = torch.where(noise > _MOST_ROUNDING, cautious, log_weights.logsumexp(2))
     return log_mass.masked_fill(~fits.is_resolved, -math.inf)
 
 

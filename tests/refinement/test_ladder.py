@@ -104,6 +104,7 @@ def test_any_number_of_draws_is_checked(toy, num_draws, loc):
 )
 def test_data_far_from_the_prior_get_the_exact_posterior(toy, differentiable, loc, scale, density):
     target, mean, sd, log_evidence = awkward_regressions(toy)
+    torch.manual_seed(1)
     target = replace(target, differentiable=differentiable)
     result = refine(target, toy.proposal(loc, scale, 3, density), toy.trusted(5), 2000)
     assert result.passed.all()
