@@ -84,11 +84,9 @@ def main():
     np.ravel(report.plot_recovery())[0].figure.savefig("epidemic_recovery.png", dpi=110)
 
     figure, axes = plt.subplots(1, 2, figsize=(10, 4), sharey=True, layout="constrained")
-    # Reports that halve and double from day to day are nothing that the model could produce.
-    misspecified = (cases.flip(0) * torch.tensor([0.5, 2.0]).repeat(DAYS // 2)).round()
-    for axis, title, series in zip(
-        axes, ("the series", "reversed, and zigzagging"), (cases, misspecified), strict=True
-    ):
+    # A feed that is stuck on one figure is nothing that the model could produce.
+    misspecified = torch.full((DAYS,), 5000.0)
+    for axis, title, series in zip(axes, ("the series", "a stuck feed"), (cases, misspecified), strict=True):
         mcmc = pa.Amortized(guide, refine=False, check=False, seed=0)
         with warnings.catch_warnings(record=True, action="always") as caught:
             mcmc.run(series)

@@ -64,7 +64,8 @@ def main():
         ]
         for axis, name, values, exact in panels:
             low, high = values.quantile(torch.tensor([0.002, 0.998])).tolist()
-            axis.hist(values, 50, (low, high), density=True, alpha=0.5, label="amortized")
+            axis.hist(values, 50, range=(low, high), density=True, alpha=0.5, label="amortized")
+            axis.locator_params("x", nbins=6)
             density(axis, exact, low, high, color="black", label="closed form")
             axis.set(xlabel=name, yticks=[], title=f"n = {n}")
         for name, style in (("MAP", "C1--"), ("maximum likelihood", "C3:")):

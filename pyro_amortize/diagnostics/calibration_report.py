@@ -176,6 +176,8 @@ class CalibrationReport(Report):
             truth, mean, sd = (values[:, self._parameters.index(name)] for values in self._estimates)
             ax.errorbar(truth, mean, sd, fmt=".", ms=3, elinewidth=0.4, alpha=0.4, color=self._colour(name))
             ax.axline((truth[0], truth[0]), slope=1, color="black", linewidth=0.8)
+            if margin := 0.15 * np.ptp(truth):  # one wild estimate must not flatten the rest
+                ax.set_ylim(truth.min() - margin, truth.max() + margin)
         return axes
 
     def plot_contraction(self, names: Sequence[str] | None = None, axes: Any = None) -> np.ndarray:
