@@ -24,6 +24,7 @@ from .problem import (
 SUPERCHAINS = 8
 MOST_R_HAT = 1.01
 MOST_DIVERGENT_SHARE = 0.001
+_CURABLE_DIVERGENT_SHARE = 0.01  # by shorter steps, in chains that have mixed
 _MOST_LOG_WIDENING = 0.08
 _WARMUP_STEPS = 64
 _SECONDS = 12.0
@@ -91,7 +92,8 @@ def run_chains(
         r_hat, divergences = attempt.figures["r_hat"], attempt.figures["divergences"]
         hopeful = ~attempt.passed & (r_hat < effort.hopeless)
         if warmup_steps is None and sum(map(chains.seconds, efforts[: index + 2])) > seconds:
-            hopeful &= (r_hat < _NEARLY_MIXED) & ~(divergences > MOST_DIVERGENT_SHARE * effort.draws)
+            curable = torch.where(r_hat <= MOST_R_HAT, _CURABLE_DIVERGENT_SHARE, MOST_DIVERGENT_SHARE)
+            hopeful &= (r_hat < _NEARLY_MIXED) & ~(divergences > curable * effort.draws)
         again = indices(hopeful)
         if result is None:
             result = attempt
