@@ -54,6 +54,15 @@ def test_released_files_still_open_and_draw_as_they_did(path):
     assert not guide._trained.findings.changed
 
 
+def test_loading_does_not_import_the_compiler():
+    script = (
+        "import sys, pyro_amortize as pa\n"
+        "for path in sys.argv[1:]: pa.load(path, print)\n"
+        "assert 'torch._dynamo' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", script, *RELEASED], check=True)
+
+
 def test_each_family_has_a_released_file():
     assert {path.stem for path in RELEASED} >= {family.__name__ for family in FAMILIES}
 

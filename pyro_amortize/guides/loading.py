@@ -26,8 +26,7 @@ def load(
     """Open a file from `guide.save`.
 
     The model is traced at the guide's first call. One with other sites is then refused, and a changed prior
-    or
-    likelihood is warned of.
+    or likelihood is warned of.
 
     Args:
         path: The file.

@@ -16,11 +16,11 @@ from pyro_amortize.files import read_tensors, write_tensors
 from pyro_amortize.guides.coverage import Coverage
 from pyro_amortize.guides.fitting import Findings, Trained
 from pyro_amortize.guides.network import Blueprint, Network
+from pyro_amortize.guides.rebuilding import filled
 from pyro_amortize.program.execution import UNKNOWN, Kind
 from pyro_amortize.program.fingerprint import Fingerprint
 from pyro_amortize.program.program import Program
 from pyro_amortize.program.structure import Structure
-from pyro_amortize.randomness import seeded
 from pyro_amortize.summaries import Summary
 from pyro_amortize.training import Record
 
@@ -131,15 +131,7 @@ def _contents(
         coverage = Coverage(blueprint.tables, **metadata["coverage"])
         return nn.ModuleDict({"network": Network.rebuilt(blueprint, summary, options), "coverage": coverage})
 
-    with seeded(0):
-        with torch.device("meta"):  # shapes only, so that false sizes allocate nothing
-            expected = {name: value.shape for name, value in modules().state_dict().items()}
-        if wrong := [
-            n for n in {*expected, *tensors} if n not in tensors or tensors[n].shape != expected.get(n)
-        ]:
-            raise ValueError(f"the size of {min(wrong)}")
-        built = modules()
-    built.load_state_dict(tensors)
+    built = filled(modules, tensors)
     built.to(device).eval()
     history = [Record(**record) for record in metadata["history"]]
     trained = Trained(built["network"], built["coverage"], Findings(**metadata["findings"]), history)  # type: ignore[arg-type]

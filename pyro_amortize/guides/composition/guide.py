@@ -4,7 +4,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, cast
 
-import torch
 from torch import Tensor, nn
 
 from pyro_amortize.arguments import Arguments
@@ -22,13 +21,13 @@ from pyro_amortize.guides.explanation import explain
 from pyro_amortize.guides.fitting import Findings, Trained
 from pyro_amortize.guides.guide import Guide
 from pyro_amortize.guides.posterior import Posterior
+from pyro_amortize.guides.rebuilding import filled
 from pyro_amortize.guides.storage import KIND, VERSION, SavedModel
 from pyro_amortize.guides.tables import Table
 from pyro_amortize.program.fingerprint import Fingerprint
 from pyro_amortize.program.program import Program
 from pyro_amortize.program.reading import check_values, read
 from pyro_amortize.program.structure import Structure
-from pyro_amortize.randomness import seeded
 from pyro_amortize.training import Record
 
 WIDTH, BLOCKS = 48, 2
@@ -91,13 +90,7 @@ class ComposedGuide(Guide):
         def modules() -> nn.ModuleDict:
             return nn.ModuleDict({"network": GroupNetwork(sizes), "coverage": Coverage(tables, {}, 1, False)})
 
-        with seeded(0):
-            with torch.device("meta"):  # shapes only, so that false sizes allocate nothing
-                expected = {name: value.shape for name, value in modules().state_dict().items()}
-            if expected != {name: value.shape for name, value in tensors.items()}:
-                raise ValueError("the sizes of the networks")
-            built = modules()
-        built.load_state_dict(tensors)
+        built = filled(modules, tensors)
         built.to(self._device).eval().requires_grad_(False)
         history = [Record(**record) for record in metadata["history"]]
         network, coverage = cast(GroupNetwork, built["network"]), cast(Coverage, built["coverage"])
