@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import pyro_amortize as pa
-from tests.helpers import assert_near, exact_slope, fitted, line, normal_mean, ran
+from tests.helpers import assert_near, fitted, line, normal_mean, ran
 
 X = torch.linspace(-1.3, 1.7, 10) + 0.012345
 Y = 0.8 * X + torch.arange(10.0).sin()
@@ -44,14 +44,6 @@ def test_every_family_gives_the_same_draws_and_checks_in_a_new_process(tmp_path)
     )
     command = [sys.executable, "-c", script, *(tmp_path / str(index) for index in range(4))]
     assert subprocess.run(command, check=True, capture_output=True, text=True).stdout.splitlines() == expected
-
-
-@pytest.mark.parametrize("path", RELEASED, ids=lambda path: f"{path.parent.name}/{path.stem}")
-def test_released_files_still_open_and_draw_as_they_did(path):
-    guide = pa.load(path, line)
-    assert isinstance(guide, getattr(pa, path.stem.split("-")[0]))
-    assert_near(guide.posterior(X, Y).sample(2000)["slope"], *exact_slope(X, Y), 0.25, 0.2)
-    assert not guide._trained.findings.changed
 
 
 def test_loading_does_not_import_the_compiler():

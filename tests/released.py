@@ -1,0 +1,66 @@
+"""The models and arguments of the guides in `tests/saved/*/kinds`, one for each kind of network."""
+
+import pyro
+import pyro.distributions as dist
+import torch
+
+from tests.helpers import line, normal_mean
+
+X = torch.linspace(-1.3, 1.7, 10) + 0.012345
+Y = 0.8 * X + torch.arange(10.0).sin()
+WAVE = (1.3 * torch.arange(40.0)).sin()
+
+
+def logistic(x, y):
+    w = pyro.sample("w", dist.Normal(torch.zeros(2), 3.0).to_event(1))
+    with pyro.plate("rows", len(x)):
+        pyro.sample("y", dist.Bernoulli(logits=w[0] + w[1] * x), obs=y)
+
+
+def shifted(y):
+    theta = pyro.sample("theta", dist.Normal(torch.zeros(2), 1.0).to_event(1))
+    pyro.sample("y", dist.Normal(theta * torch.tensor([1.0, 2.0]) + theta[0].sin(), 0.3).to_event(1), obs=y)
+
+
+def distracted(y):
+    theta = pyro.sample("theta", dist.Normal(0.0, 1.0))
+    weights = torch.cat([torch.ones(1), torch.zeros(39)])
+    pyro.sample("y", dist.Normal(theta * weights, torch.linspace(0.3, 2, 40)).to_event(1), obs=y)
+
+
+def mirrored(y):
+    theta = pyro.sample("theta", dist.Uniform(-torch.ones(2), 1.0).to_event(1))
+    pyro.sample("y", dist.Normal(theta.square().sum(-1), 0.05), obs=y)
+
+
+def groups(y):
+    mu, tau = pyro.sample("mu", dist.Normal(0.0, 2.0)), pyro.sample("tau", dist.LogNormal(0.0, 0.3))
+    with pyro.plate("groups", len(y)):
+        own = pyro.sample("own", dist.Normal(mu, tau))
+        pyro.sample("y", dist.Normal(own[:, None], 1.0).to_event(1), obs=y)
+
+
+def switch(y):
+    k, mu = pyro.sample("k", dist.Categorical(torch.ones(3))), pyro.sample("mu", dist.Normal(0.0, 1.0))
+    with pyro.plate("rows", len(y)):
+        pyro.sample("y", dist.Delta(mu + (k + 1) * torch.randn(len(y))), obs=y)
+
+
+def wave(y):
+    size = pyro.sample("size", dist.LogNormal(0.0, 0.5))
+    with pyro.plate("days", len(y)):
+        pyro.sample("y", dist.Normal(size * (1.3 * torch.arange(len(y))).sin(), 1.0), obs=y)
+
+
+KINDS = {
+    "gradients": (logistic, (torch.linspace(-2, 2, 40), (WAVE + torch.linspace(-1, 1, 40) > 0).float())),
+    "pretrained": (shifted, (Y[:2],)),
+    "selected": (distracted, (WAVE,)),
+    "unwhitened": (mirrored, (torch.tensor(0.5),)),
+    "groups": (groups, (WAVE[:15].reshape(5, 3),)),
+    "discrete": (switch, (Y,)),
+    "series": (wave, (WAVE + WAVE.flip(0),)),
+    "sizes": (normal_mean, (Y,)),
+    "composed": (groups, (WAVE[:15].reshape(5, 3),)),
+}
+FAMILIES = (line, (X, Y))

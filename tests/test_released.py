@@ -1,0 +1,54 @@
+"""Released guides give what their own release recorded beside them: densities, or else draws."""
+
+import json
+import platform
+import warnings
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+
+import pyro_amortize as pa
+from tests import released
+from tests.helpers import assert_near, ran
+
+FILES = sorted(path.with_suffix(".safetensors") for path in (Path(__file__).parent / "saved").rglob("*.json"))
+pytestmark = pytest.mark.filterwarnings("ignore::pyro_amortize.errors.PosteriorWarning")
+each_file = pytest.mark.parametrize("path", FILES, ids=lambda path: "/".join(path.parts[-2:]))
+
+
+def assert_as_recorded(file, path):
+    model, args = released.KINDS.get(path.stem, released.FAMILIES)
+    recorded = json.loads(path.with_suffix(".json").read_text())
+    guide = pa.load(file, model)
+    with warnings.catch_warnings(action="error"):  # of a changed model
+        posterior = guide.posterior(*args)
+    if "log_prob" in recorded:
+        found = posterior.log_prob(recorded["points"])
+        assert torch.allclose(found.float(), torch.tensor(recorded["log_prob"]), atol=2e-3)
+    for name, mean in recorded.get("mean", {}).items():
+        assert_near(posterior.sample(4000, seed=0)[name], mean, recorded["sd"][name])
+    for name, draws in recorded.get("draws", {}).items() if platform.machine() == "x86_64" else ():
+        assert torch.allclose(posterior.sample(4, seed=0)[name], torch.tensor(draws), atol=1e-4)
+    if "outlier_p" in recorded:
+        checks = ran(guide, *args, num_samples=50, check=False).diagnostics()
+        assert checks["outlier_p"] == pytest.approx(recorded["outlier_p"], abs=0.03)
+
+
+@each_file
+def test_a_released_guide_is_as_it_was_and_saves_again(path, tmp_path):
+    assert_as_recorded(path, path)
+    pa.load(path, print).save(tmp_path / "again")
+    assert_as_recorded(tmp_path / "again", path)
+
+
+@each_file
+def test_the_record_notices_lost_weights(path, tmp_path):
+    with safetensors.safe_open(path, "pt") as file:
+        label = file.metadata()
+    tensors = safetensors.torch.load_file(path)
+    blank = {name: value * 0 if name.endswith(".weight") else value for name, value in tensors.items()}
+    safetensors.torch.save_file(blank, tmp_path / "blank", label)
+    with pytest.raises(AssertionError):
+        assert_as_recorded(tmp_path / "blank", path)
