@@ -2,8 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
@@ -12,30 +11,22 @@ from pyro.infer.mcmc.util import select_samples
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from pyro_amortize.arguments import Arguments, as_arguments
+from pyro_amortize.arguments import Arguments
 from pyro_amortize.errors import DataError, PosteriorWarning
-from pyro_amortize.guides.answering import Answerer
-from pyro_amortize.guides.composition.answering import ComposedAnswerer
-from pyro_amortize.guides.composition.guide import ComposedGuide
 from pyro_amortize.guides.guide import Guide
 from pyro_amortize.guides.mode import find_mode
-from pyro_amortize.guides.priors import NewMass, new_mass, prior_sites, require_same_beyond
-from pyro_amortize.guides.tilting import Tilt, TiltFunction, check_guidance
-from pyro_amortize.program.devices import placed
+from pyro_amortize.guides.tilting import TiltFunction
 from pyro_amortize.program.execution import UNKNOWN, Values
-from pyro_amortize.program.layout import Datasets, take
+from pyro_amortize.program.layout import take
 from pyro_amortize.program.program import Program
-from pyro_amortize.program.reading import Batch, read
-from pyro_amortize.randomness import draw_seed, seeded
+from pyro_amortize.program.reading import Batch
+from pyro_amortize.randomness import seeded
 from pyro_amortize.results.groups import Draws, Wanted, to_arviz
 from pyro_amortize.results.memory import require_memory
 from pyro_amortize.results.padding import gather_datasets
 from pyro_amortize.results.statistics import mixing, summary_table
 from pyro_amortize.results.verdicts import describe_checks, describe_failure
-from pyro_amortize.simulation.designs import sizes_spanning
-from pyro_amortize.simulation.workers import chunk_seed, spread
-
-CHUNK_VALUES, GPU_CHUNK_VALUES = 2**22, 2**26  # drawn values, over all data sets, that are refined together
+from pyro_amortize.running import Runner, Settings
 
 
 @dataclass
@@ -104,10 +95,7 @@ class Amortized:
         seed: int | None = None,
         n_jobs: int | None = None,
     ) -> None:
-        if not isinstance(guide, Guide):
-            raise TypeError(
-                f"Amortized takes a guide, such as pa.FlowGuide(model), not {type(guide).__name__}."
-            )
+        self._runner = Runner(guide)
         counts = {
             "num_samples": num_samples,
             "num_chains": num_chains,
@@ -118,19 +106,20 @@ class Amortized:
                 raise ValueError(f"{name} must be a positive integer, not {count!r}.")
         if warmup_steps is not None and warmup_steps < 0:
             raise ValueError(f"warmup_steps must not be negative, and is {warmup_steps!r}.")
-        check_guidance(tilt, guidance, guidance_strength, model is not None)
         self.tilt, self.guidance, self.guidance_strength = tilt, guidance, guidance_strength
-        if local_sites is False and not isinstance(guide, ComposedGuide):
-            raise ValueError("local_sites=False is for a guide with compose=.")
-        self.guide, self.local_sites = guide, local_sites
+        self.local_sites = local_sites
         self.num_samples, self.num_chains, self.warmup_steps = int(num_samples), int(num_chains), warmup_steps
         self.disable_progbar, self.refine, self.check = disable_progbar, refine, check
         self.solver_steps, self.model, self.seed = solver_steps, model, seed
         self.n_jobs = n_jobs
         self.fit_options = dict(fit_options or {})
-        self._targets: tuple[Program, Program] | None = None
-        self._new_mass: NewMass | None = None
         self._last: Run | None = None
+        self._runner.require_usable(self._settings())
+
+    @property
+    def guide(self) -> Guide:
+        """The guide."""
+        return self._runner.guide
 
     def run(self, /, *args: Any, **kwargs: Any) -> None:
         """Fit one data set, given as the model's arguments."""
@@ -208,97 +197,32 @@ class Amortized:
                 last.program, last.parts, self.num_chains, last.many, wanted, {"checks": checks}, dims, coords
             )
 
+    def _settings(self) -> Settings:
+        shared = {f.name: getattr(self, f.name) for f in fields(Settings) if f.name in vars(self)}
+        return Settings(self.num_samples * self.num_chains, **shared)
+
     def _run(self, datasets: Sequence[Any], many: bool) -> None:
-        first = as_arguments(datasets[0])
-        if not self.guide.is_trained:
-            self._train(datasets, many)
-        answerer = self._answerer(first)
-        batches = read(answerer.target, datasets, many)
-        with seeded(self.seed), placed(self.guide._device):
+        answerer, batches = self._runner.read(datasets, many, self._settings())
+        with seeded(self.seed):
             self._last = self._answer(answerer, batches, many)
         failed = np.flatnonzero(self._last.checks["verdict"] == "fail")
         if len(failed):
             warnings.warn(describe_failure(self._last.checks, failed, many), PosteriorWarning, stacklevel=3)
 
-    def _train(self, datasets: Sequence[Any], many: bool) -> None:
-        first = as_arguments(datasets[0])
-        options: dict[str, Any] = {
-            "model_args": first,
-            "seed": self.seed,
-            "disable_progbar": self.disable_progbar,
-        }
-        if many:  # a bad data set, or too many, must not cost a training run first
-            program = self.guide._read(first)
-            batches = read(program, datasets, many)
-            if not isinstance(self.guide, ComposedGuide):  # which may leave its local sites out
-                drawn = [(len(data), data.layout.of_kind(*UNKNOWN)) for _, data in batches]
-                require_memory(drawn, self.num_samples * self.num_chains)
-                if not self.fit_options.keys() & {"design", "simulations"}:
-                    options["sizes"] = sizes_spanning(program, [data for _, data in batches])
-        self.guide.fit(**options | self.fit_options)
-
-    def _answerer(self, arguments: Arguments) -> Answerer:
-        program, trained = self.guide._ready(arguments)
-        if self._targets is None or self._targets[0] is not program:
-            is_own = self.model is None or self.model is self.guide.model
-            other = program if is_own else program.retarget(self.model, self.guide._readable(arguments))  # type: ignore[arg-type]
-            self._targets = (program, other)
-            self._new_mass = None if is_own else new_mass(*self._targets)
-        target, mass = self._targets[1], self._new_mass
-        if target is not program and (not self.check or target.structure.no_density):
-            require_same_beyond(program, target, [*prior_sites(program), *prior_sites(target)])
-        if mass:
-            warnings.warn(str(mass), stacklevel=4)
-        is_composed = isinstance(self.guide, ComposedGuide)
-        return (partial(ComposedAnswerer, local_sites=self.local_sites) if is_composed else Answerer)(
-            trained,
-            program,
-            target,
-            self.num_samples * self.num_chains,
-            self.refine,
-            self.check,
-            self.solver_steps,
-            self.warmup_steps,
-            tilt=None if self.tilt is None else Tilt(self.tilt),
-            strength=self.guidance_strength if self.guidance == "uncorrected" else None,
-            leaves_support=mass is not None and mass.is_impossible,
-        )
-
-    def _answer(self, answerer: Answerer, batches: list[Batch], many: bool) -> Run:
+    def _answer(self, answerer: Any, batches: list[Batch], many: bool) -> Run:
         require_memory([(len(data), answerer.returned(data)) for _, data in batches], answerer.num_draws)
-        for _, data in batches:
-            answerer.require_layout(data)
-        count = sum(len(data) for _, data in batches)
-        parts, checks, summaries = [], [], []
+        count, pieces = sum(len(data) for _, data in batches), []
         with tqdm(total=count, desc="Data sets", disable=self.disable_progbar or not many, delay=0.5) as bar:
-            for positions, data in batches:
-                values: Values = {}
-                step = self._chunk_size(data, answerer)
-                starts, seed = range(0, len(data), step), draw_seed()
-                tasks = [(chunk_seed(seed, start), data[start : start + step]) for start in starts]
-                for start, answers in zip(
-                    starts, spread(answerer, tasks, self.n_jobs if many else 1), strict=True
-                ):
-                    for name, value in answers.values.items():
-                        if not start:
-                            values[name] = value.new_empty(len(data), *value.shape[1:])
-                        values[name][start : start + step] = value
-                    checks.append(answers.checks)
-                    summaries.append(answers.summaries)
-                    bar.update(len(answers.summaries))
-                parts.append(Draws(positions, data, values))
-        order = torch.cat([positions for positions, _ in batches]).argsort()
-        joined = {
-            name: np.concatenate([chunk[name] for chunk in checks])[order.numpy()] for name in checks[0]
+            for piece in self._runner.answer(answerer, batches, self.n_jobs if many else 1):
+                pieces.append(piece)
+                bar.update(len(piece.data))
+        order = torch.cat([piece.positions for piece in pieces]).argsort()
+        checks = {
+            name: np.concatenate([piece.checks[name] for piece in pieces])[order.numpy()]
+            for name in pieces[0].checks
         }
-        return Run(answerer.target, parts, joined, torch.cat(summaries)[order], many)
-
-    def _chunk_size(self, data: Datasets, answerer: Answerer) -> int:
-        budget = CHUNK_VALUES if answerer.target.model.device.type == "cpu" else GPU_CHUNK_VALUES
-        if answerer.target.evaluation.method == "loop":
-            return 1  # a batch would save nothing, and workers need pieces to share
-        by_draws = budget // (max(answerer.num_draws, 1000) * (data.layout.size + 1))
-        return max(1, min(by_draws, budget // 4 // data.layout.elements))
+        parts = [Draws(piece.positions, piece.data, piece.values) for piece in pieces]
+        return Run(answerer.target, parts, checks, torch.cat([p.summaries for p in pieces])[order], many)
 
     def _result(self) -> Run:
         if self._last is None:

@@ -38,8 +38,8 @@ def simulate_and_fit(
     if arguments is None:
         raise ValueError("calibrate needs model_args, since the guide has not been fitted in this process.")
     if not guide.is_trained:
-        amortized._train([arguments], many=False)
-    answerer = amortized._answerer(arguments)
+        amortized._runner._train([arguments], False, amortized._settings())
+    answerer = amortized._runner._answerer(arguments, amortized._settings())
     target = answerer.target
     if obstacle := target.structure.no_simulator or target.structure.no_prior_draws:
         raise UnsupportedModelError(

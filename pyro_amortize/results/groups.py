@@ -108,7 +108,7 @@ def _data_groups(program: Program, part: Draws, parts: Sequence[Draws]) -> dict[
     constant = {
         name if name not in data.layout.sites else f"{name}_argument": data.leaf(name) for name in names
     }
-    if len(parts) > 1:
+    if any(other.data.layout.key != data.layout.key for other in parts):
         constant |= {
             f"{axis}_size": torch.full((len(data),), n) for axis, n in data.lengths(structure).items()
         }
