@@ -1,5 +1,7 @@
 """Amortized inference for unmodified Pyro models: a right posterior, or a loud warning."""
 
+from importlib.metadata import version as _version
+
 from pyro_amortize import diagnostics, summaries
 from pyro_amortize.arguments import Arguments
 from pyro_amortize.diagnostics import compare
@@ -9,6 +11,8 @@ from pyro_amortize.guides.loading import load
 from pyro_amortize.inference import Amortized
 from pyro_amortize.results.mcmc import from_mcmc
 from pyro_amortize.simulation.simulator import Simulator
+
+__version__ = _version("pyro_amortize")
 
 __all__ = [
     "Amortized",

@@ -56,7 +56,8 @@ class Amortized:
     >>> mcmc.run(x, y)  # doctest: +SKIP
 
     Args:
-        guide: Any of the package's guides. An untrained one is trained by the first run.
+        guide: A Pyro model, or one of the package's guides. A model is answered at once, and a guide is
+            trained for it when that pays. An untrained guide is trained by the first run.
         num_samples: Draws for each chain.
         warmup_steps: For the HMC chains of those data sets that need them.
         num_chains: The draws are returned as this many chains.
@@ -73,11 +74,13 @@ class Amortized:
         local_sites: Whether a composed guide draws its groups' own sites: by default, up to 10 million draws.
         seed: Makes each run repeatable, and leaves the global random state alone.
         n_jobs: Workers for `run_many`, as in joblib. A seed gives the same draws for any number of them.
+        compile: Whether to hand the density and the flow to `torch.compile`. "auto" does so when it pays.
+        budget: The estimated CPU seconds that one data set may take before it is given up as failed.
     """
 
     def __init__(
         self,
-        guide: Guide,
+        guide: Guide | Callable[..., Any],
         num_samples: int = 1000,
         warmup_steps: int | None = None,
         *,
@@ -94,8 +97,10 @@ class Amortized:
         local_sites: bool | None = None,
         seed: int | None = None,
         n_jobs: int | None = None,
+        compile: bool | str = "auto",
+        budget: float | None = None,
     ) -> None:
-        self._runner = Runner(guide)
+        self._runner = Runner(guide)  # type: ignore[arg-type]
         counts = {
             "num_samples": num_samples,
             "num_chains": num_chains,
@@ -106,19 +111,23 @@ class Amortized:
                 raise ValueError(f"{name} must be a positive integer, not {count!r}.")
         if warmup_steps is not None and warmup_steps < 0:
             raise ValueError(f"warmup_steps must not be negative, and is {warmup_steps!r}.")
+        if compile not in ("auto", True, False):
+            raise ValueError(f'compile must be "auto", True or False, not {compile!r}.')
+        if budget is not None and not budget > 0:
+            raise ValueError(f"budget must be a positive number of seconds, not {budget!r}.")
         self.tilt, self.guidance, self.guidance_strength = tilt, guidance, guidance_strength
         self.local_sites = local_sites
         self.num_samples, self.num_chains, self.warmup_steps = int(num_samples), int(num_chains), warmup_steps
         self.disable_progbar, self.refine, self.check = disable_progbar, refine, check
-        self.solver_steps, self.model, self.seed = solver_steps, model, seed
-        self.n_jobs = n_jobs
+        self.solver_steps, self.model, self.seed = solver_steps, model, None if seed is None else int(seed)
+        self.n_jobs, self.compile, self.budget = n_jobs, compile, budget
         self.fit_options = dict(fit_options or {})
         self._last: Run | None = None
         self._runner.require_usable(self._settings())
 
     @property
-    def guide(self) -> Guide:
-        """The guide."""
+    def guide(self) -> Any:
+        """The guide that was given, or the one that has been trained for the model so far, if any."""
         return self._runner.guide
 
     def run(self, /, *args: Any, **kwargs: Any) -> None:
@@ -228,3 +237,18 @@ class Amortized:
         if self._last is None:
             raise RuntimeError("There are no draws yet. Call run or run_many first.")
         return self._last
+
+
+def runner_of(amortized: Amortized) -> tuple[Runner, Settings]:
+    """What answers an `Amortized`'s data sets, and its options as they now stand."""
+    return amortized._runner, amortized._settings()
+
+
+def collect(amortized: Amortized, answerer: Any, batches: list[Batch]) -> Run:
+    """Answer the batches as `run_many` would, and leave the last run as it is."""
+    return amortized._answer(answerer, batches, True)
+
+
+def last_run(amortized: Amortized) -> Run:
+    """The outcome of the last `run` or `run_many`."""
+    return amortized._result()
