@@ -8,11 +8,17 @@ import time
 from dataclasses import dataclass
 from typing import Protocol, Self
 
+import torch
 from torch import Tensor
+
+DIAGNOSTICS = ("ess", "pareto_k", "efficiency", "r_hat", "divergences", "log_evidence", "log_evidence_se")
 
 
 class LogDensity(Protocol):
-    """The unnormalised posteriors log p(z, data) of `B` data sets. Their integrals are the evidences."""
+    """The unnormalised posteriors log p(z, data) of `B` data sets. Their integrals are the evidences.
+
+    A subclass inherits the last four members, which say that nothing more is known.
+    """
 
     @property
     def dim(self) -> int:
@@ -42,6 +48,42 @@ class LogDensity(Protocol):
 
         This is the one unit of work. It is counted and never timed, so that a seed repeats on any machine.
         """
+
+    @property
+    def global_size(self) -> int:
+        """In a hierarchy, the number of coordinates that come before the groups'."""
+        return self.dim
+
+    @property
+    def group_size(self) -> int:
+        """The coordinates of each group, which given the global ones is independent of the rest."""
+        return 0
+
+    @property
+    def centring(self) -> "Centring | None":
+        """Other coordinates for the same posteriors, if some latent's scale depends on another latent."""
+        return None
+
+    def rounded(self, z: Tensor) -> Tensor:
+        """What is left of `z` after it has been stored as the values of the sites, and read back."""
+        return z
+
+
+class Centring(Protocol):
+    """Partly centred coordinates u = (z - loc) / scale^(1 - c) + c loc (Gorinova et al. 2020).
+
+    `loc` and `scale` are those of each coordinate's prior, given the sites before it, and 0 and 1 where it is
+    left as written. The weights c are (B, d): 1 is the model as written, and 0 is its non-centred form.
+    """
+
+    def location_scale(self, z: Tensor) -> tuple[Tensor, Tensor]:
+        """Both (B, n, d), at points in the model's own coordinates."""
+
+    def density(self, weights: Tensor) -> LogDensity:
+        """The posteriors of u, with the Jacobian, so that the evidences stay as they are."""
+
+    def to_original(self, u: Tensor, weights: Tensor) -> Tensor:
+        """(B, n, d) -> (B, n, d)."""
 
 
 class Approximation(Protocol):
@@ -75,7 +117,7 @@ class Budget:
     """What may be spent.
 
     Attributes:
-        work: For one data set, in the unit of `LogDensity.cost`.
+        work: For one data set, in the unit of `LogDensity.cost`. The ladder reads infinity as its default.
         deadline: The value of `time.monotonic()` by which to end. Only the user's `max_seconds` sets one.
     """
 
@@ -90,6 +132,101 @@ class Budget:
         """This share of the work, and of the time that is left."""
         deadline = None if self.deadline is None else time.monotonic() + share * self.seconds_left
         return Budget(share * self.work, deadline)
+
+
+@dataclass
+class Result:
+    """Draws with their verdicts. Every field has one entry for each data set.
+
+    Attributes:
+        draws: (B, num_draws, d). Dependent draws are neighbours, so that autocorrelation reveals them.
+        passed: Booleans.
+        method: What made the draws: "guide", "importance", "hmc", "metropolis" and so on.
+        proposal: "guide" if its draws were returned or weighed, "fit" for a fit to the density, or "none".
+        diagnostics: A tensor for each name in `DIAGNOSTICS`, NaN where it does not apply.
+        diverging: (B, num_draws), whether a transition diverged since the chain's last returned draw.
+        work: What was spent, in the unit of `LogDensity.cost`.
+        reason: The test that failed, with its value and limit; empty for a pass.
+        at_fault: (B, d), the coordinates that failed that test, if it can tell.
+        starts: (B, n, d), points in all the modes that were found, from one stage for the next.
+    """
+
+    draws: Tensor
+    passed: Tensor
+    method: list[str]
+    proposal: list[str]
+    diagnostics: dict[str, Tensor]
+    diverging: Tensor
+    work: Tensor
+    reason: list[str]
+    at_fault: Tensor
+    starts: Tensor | None = None
+
+    @classmethod
+    def of(cls, draws: Tensor, method: str, proposal: str, **diagnostics: Tensor) -> "Result":
+        """One method's draws, which pass until a `require` says otherwise."""
+        count, absent = len(draws), draws.new_full((len(draws),), math.nan)
+        return cls(
+            draws,
+            torch.ones_like(absent, dtype=torch.bool),
+            [method] * count,
+            [proposal] * count,
+            {name: diagnostics.get(name, absent).to(draws.dtype, copy=True) for name in DIAGNOSTICS},
+            draws.new_zeros(draws.shape[:2], dtype=torch.bool),
+            torch.zeros_like(absent),
+            [""] * count,
+            draws.new_zeros(count, draws.shape[2], dtype=torch.bool),
+        )
+
+    def require(self, holds: Tensor, reason: str, *values: Tensor | float) -> None:
+        """Fail the data sets for which `holds`, (B,) or (B, d), is false. A first failure keeps its reason.
+
+        Each data set's `values` are formatted into `reason`.
+        """
+        failed = self.passed & ~(holds if holds.dim() == 1 else holds.all(1))
+        if holds.dim() == 2:
+            self.at_fault[failed] = ~holds[failed]
+        columns = [
+            torch.as_tensor(v, device=failed.device).expand_as(failed)[failed].tolist() for v in values
+        ]
+        for row, *own in zip(failed.nonzero()[:, 0].tolist(), *columns, strict=True):
+            self.reason[row] = reason.format(*own)
+        self.passed = self.passed & ~failed
+
+    def overwrite(self, rows: Tensor, new: "Result", where: Tensor | None = None) -> None:
+        """Put the answers of `new`, or those that the mask `where` picks, in these `rows`."""
+        picked = torch.arange(len(rows), device=rows.device) if where is None else where.nonzero()[:, 0]
+        rows = rows[picked]
+        for name in _TENSORS:
+            getattr(self, name)[rows] = getattr(new, name)[picked]
+        for name in DIAGNOSTICS:
+            self.diagnostics[name][rows] = new.diagnostics[name][picked]
+        for name in _TEXTS:
+            for row, source in zip(rows.tolist(), picked.tolist(), strict=True):
+                getattr(self, name)[row] = getattr(new, name)[source]
+
+    def select(self, rows: Tensor) -> "Result":
+        """A copy of these data sets' answers."""
+        return Result(
+            diagnostics={name: value[rows] for name, value in self.diagnostics.items()},
+            starts=None if self.starts is None else self.starts[rows],
+            **{name: getattr(self, name)[rows] for name in _TENSORS},
+            **{name: [getattr(self, name)[row] for row in rows.tolist()] for name in _TEXTS},  # type: ignore[arg-type]
+        )
+
+    @staticmethod
+    def concatenate(parts: "list[Result]") -> "Result":
+        if len(parts) == 1:
+            return parts[0]
+        return Result(
+            diagnostics={name: torch.cat([part.diagnostics[name] for part in parts]) for name in DIAGNOSTICS},
+            **{name: torch.cat([getattr(part, name) for part in parts]) for name in _TENSORS},  # type: ignore[arg-type]
+            **{name: [text for part in parts for text in getattr(part, name)] for name in _TEXTS},  # type: ignore[arg-type]
+        )
+
+
+_TENSORS = ("draws", "passed", "diverging", "work", "at_fault")
+_TEXTS = ("method", "proposal", "reason")
 
 
 @dataclass(frozen=True)
