@@ -1,4 +1,15 @@
-"""What the package raises and warns."""
+"""What the package raises and warns, and which of a model's own exceptions are mistakes in its code."""
+
+import re
+
+_MISTAKES = (LookupError, NameError, AttributeError, TypeError, ImportError, NotImplementedError, MemoryError)
+# torch and NumPy report mistakes of shape and type with the same classes as numerical failures.
+_MISMATCH = re.compile(
+    "must match|mismatch|broadcast|invalid for input|cannot be multiplied|cannot reshape|inconsistent tensor|"
+    "dimension|out of bounds|dtype|scalar type|ambiguous|converted to (Python )?scalar|to unpack|"
+    "allocate memory",
+    re.IGNORECASE,
+)
 
 
 class UnsupportedModelError(ValueError):
@@ -11,3 +22,10 @@ class DataError(ValueError):
 
 class PosteriorWarning(UserWarning):
     """A posterior failed its checks. Its draws are still returned, and should not be trusted."""
+
+
+def is_invalid_draw(error: BaseException) -> bool:
+    """Whether the model rejected these values, as a failed solver or assertion does, and has no bug."""
+    if isinstance(error, (*_MISTAKES, UnsupportedModelError, DataError, Warning)):
+        return False
+    return not (isinstance(error, RuntimeError | ValueError) and _MISMATCH.search(str(error)))

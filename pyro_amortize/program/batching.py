@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.func import vmap
 
-from pyro_amortize.errors import UnsupportedModelError
+from pyro_amortize.errors import UnsupportedModelError, is_invalid_draw
 from pyro_amortize.program.execution import Instance, Model, Values
 from pyro_amortize.program.layout import Datasets, join, take
 from pyro_amortize.program.structure import Structure
@@ -38,10 +38,15 @@ class Batching:
     tensors: frozenset[str] = frozenset()
     stand_ins: frozenset[str] = frozenset()
 
+    @property
+    def is_vectorised(self) -> bool:
+        """Whether one run of the model serves many draws. Otherwise each draw costs a run in Python."""
+        return self.method != "loop"
+
     def batches(self, data: Datasets) -> bool:
         """Whether one run serves all these data sets."""
         allowed = (self.stand_ins & data.call.foreign) | (self.tensors - data.call.foreign)
-        return self.method == "vmap" and data.leaves.keys() <= allowed
+        return self.method == "vmap" and data.leaves.keys() <= allowed and not data.separate
 
     def map(
         self,
@@ -72,9 +77,8 @@ class Batching:
     def _chunk(self, task: Task, data: Datasets, given: Values, num_draws: int) -> Outputs:
         if len(data) > 1:
             return self._vmap(task, data, given, num_draws)
-        instance = Instance(
-            self.model, self.structure, data.call, take(data.leaves, 0), take(data.observed, 0)
-        )
+        call = data.own_call(0) if data.call.hidden else data.call
+        instance = Instance(self.model, self.structure, call, take(data.leaves, 0), take(data.observed, 0))
         given = take(given, 0)
         if self.method == "vmap":
             outputs = vmap(self._batched(task, instance), randomness="different")(
@@ -119,15 +123,15 @@ def _in_plate(task: Task, instance: Instance, data: Datasets, given: Values, num
 
 
 def _in_loop(task: Task, instance: Instance, given: Values, num_draws: int) -> Outputs:
-    """A draw on which the model raises gives NaN, as it would in a batch."""
+    """A draw that the model rejects gives NaN, as it would in a batch. A mistake in its code is raised."""
     results: list[Outputs | None] = []
     failure = None
     for draw in range(num_draws):
         try:
             results.append(task(instance, take(given, draw)))
-        except UnsupportedModelError:
-            raise
         except Exception as error:
+            if not is_invalid_draw(error):
+                raise
             results.append(None)
             failure = error
     example = next((result for result in results if result is not None), None)

@@ -1,11 +1,10 @@
 """A call of the model, taken apart into named arrays and put together again with other values."""
 
 import copy
-import dataclasses
+import hashlib
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,8 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from pyro_amortize.arguments import Arguments
+from pyro_amortize.arguments import Arguments, is_record
+from pyro_amortize.internals import is_batched
 from pyro_amortize.program.stand_ins import ArrayStandIn, FrameStandIn
 
 NUMBER = (bool, int, float, np.bool_, np.integer, np.floating)
@@ -31,7 +31,8 @@ def signature_of(model: Callable[..., Any]) -> inspect.Signature:
 class Call:
     """Bound arguments. Their numeric parts are the *leaves*, named like `x` or `data['x']`.
 
-    Calls with the same `key` differ only in the values of their arrays, so they can share a batch.
+    Calls with the same `key` differ only in the values of their arrays and in their `labels`, which are what
+    a pandas object holds besides numbers: its index, name, categories and other columns.
     """
 
     def __init__(self, signature: inspect.Signature, values: dict[str, Any]) -> None:
@@ -40,6 +41,8 @@ class Call:
         self.arrays: dict[str, Tensor] = {}
         self.numbers: dict[str, Any] = {}
         self.foreign: set[str] = set()  # arrays that are not tensors
+        self.labels: dict[str, list[Any]] = {}
+        self.hidden: frozenset[str] = frozenset()  # frames whose labels the model must not read in a batch
         self._key: list[Any] = []
         for name, value in values.items():
             self._collect(name, value)
@@ -63,36 +66,71 @@ class Call:
         bound = inspect.BoundArguments(self.signature, self._rebuilt(leaves))  # type: ignore[arg-type]
         return model(*bound.args, **bound.kwargs)
 
+    def hiding(self, frames: Collection[str]) -> "Call":
+        call = copy.copy(self)
+        call.hidden = frozenset(frames)
+        return call
+
+    def digest(self, names: Iterable[str]) -> str:
+        """A hash of the values of these leaves, in single precision."""
+        parts = (self.leaf(name).float().cpu().contiguous().numpy().tobytes() for name in sorted(names))
+        return hashlib.sha256(b"".join(parts)).hexdigest()[:16]
+
     def _collect(self, name: str, value: Any) -> None:
         array = _as_tensor(value)
         if array is not None:
             self.arrays[name] = array
-            if not isinstance(value[0] if isinstance(value, list) else value, Tensor):
-                self.foreign.add(name)
             self._key.append((name, type(value), array.shape, array.dtype))
+            if isinstance(value, Tensor):
+                return
+            if not (isinstance(value, list) and isinstance(value[0], Tensor)):
+                self.foreign.add(name)
+            if isinstance(value, np.ma.MaskedArray):
+                self._collect(f"{name}['mask']", np.ma.getmaskarray(value))
+            elif isinstance(value, pd.Series):
+                self.labels[name] = [value.index, value.name, *_categories(value)]
         elif isinstance(value, NUMBER):
             self.numbers[name] = value
             self._key.append((name, type(value), value))
-        elif isinstance(value, Mapping | pd.DataFrame | list | tuple):
+        elif isinstance(value, pd.DataFrame):
+            self._key.append((name, value.shape, *value.columns))
+            labels = self.labels[name] = [value.index]
+            for key, column in value.items():
+                labels += _categories(column)
+                if (array := _as_tensor(column)) is None:
+                    labels.append(column)
+                else:
+                    self._collect(f"{name}[{key!r}]", array)
+                    self.foreign.add(f"{name}[{key!r}]")
+        elif isinstance(value, Mapping | list | tuple):
             for key, part in enumerate(value) if isinstance(value, list | tuple) else value.items():
                 self._collect(f"{name}[{key!r}]", part)
-        elif _is_record(value):
+        elif is_record(value):
             for key, part in vars(value).items():
                 self._collect(f"{name}[{key!r}]", part)
         elif isinstance(value, pd.Series):
-            self._key.append((name, tuple(map(str, value))))
+            parts = (value, value.index, [value.name], *_categories(value))
+            self._key.append((name, *(tuple(map(repr, part)) for part in parts)))
+        elif isinstance(value, np.ndarray):
+            self._key.append((name, value.shape, *map(repr, value.flat)))
         else:
             self._key.append((name, value if isinstance(value, str | None) else id(value)))
 
     def _rebuilt(self, leaves: Mapping[str, Any]) -> dict[str, Any]:
         if not leaves:
             return self.values
-        return {name: _rebuild(name, value, leaves) for name, value in self.values.items()}
+        return {name: _rebuild(name, value, leaves, self.hidden) for name, value in self.values.items()}
 
 
-def _is_record(value: Any) -> bool:
-    is_instance = hasattr(value, "__dict__") and not isinstance(value, type)
-    return is_instance and (dataclasses.is_dataclass(value) or isinstance(value, SimpleNamespace))
+def same_labels(first: list[Any], second: list[Any]) -> bool:
+    return len(first) == len(second) and all(
+        a.equals(b) if isinstance(a, pd.Index | pd.Series) else a is b or a == b
+        for a, b in zip(first, second, strict=True)
+    )
+
+
+def _categories(series: pd.Series) -> list[pd.Index]:
+    return [series.dtype.categories] if isinstance(series.dtype, pd.CategoricalDtype) else []
 
 
 def _as_tensor(value: Any) -> Tensor | None:
@@ -108,26 +146,41 @@ def _as_tensor(value: Any) -> Tensor | None:
     if isinstance(value, pd.Series):
         value = value.to_numpy()
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
-        return torch.from_numpy(value.copy())
+        return torch.as_tensor(np.array(value, order="C"), device="cpu")
     return None
 
 
-def _rebuild(name: str, value: Any, leaves: Mapping[str, Any]) -> Any:
+def _rebuild(name: str, value: Any, leaves: Mapping[str, Any], hidden: frozenset[str]) -> Any:
+    def part(key: Any, item: Any) -> Any:
+        return _rebuild(f"{name}[{key!r}]", item, leaves, hidden)
+
+    if isinstance(value, np.ma.MaskedArray):
+        data = _like(value.data, leaves[name]) if name in leaves else value.data
+        mask = part("mask", np.ma.getmaskarray(value))
+        if isinstance(data, ArrayStandIn) or isinstance(mask, ArrayStandIn):
+            raise TypeError("A masked array has no stand-in.")
+        return np.ma.masked_array(data, np.resize(mask, data.shape), fill_value=value.fill_value)
     if name in leaves:
         return _like(value, leaves[name])
     if not any(leaf.startswith(f"{name}[") for leaf in leaves):
         return value
     if isinstance(value, list | tuple):
-        items = [_rebuild(f"{name}[{index}]", item, leaves) for index, item in enumerate(value)]
+        items = [part(index, item) for index, item in enumerate(value)]
         return value._make(items) if hasattr(value, "_make") else type(value)(items)
-    if _is_record(value):
+    if is_record(value):
         record = copy.copy(value)
-        vars(record).update(_rebuild(name, vars(value), leaves))
+        vars(record).update(_rebuild(name, vars(value), leaves, hidden))
         return record
-    parts = {key: _rebuild(f"{name}[{key!r}]", part, leaves) for key, part in value.items()}
+    parts = {key: part(key, item) for key, item in value.items()}
     if isinstance(value, pd.DataFrame):
-        is_batched = any(isinstance(part, ArrayStandIn) for part in parts.values())
-        return FrameStandIn(parts) if is_batched else pd.DataFrame(parts)
+        stand_ins = {key: column for key, column in parts.items() if isinstance(column, ArrayStandIn)}
+        if stand_ins:
+            return FrameStandIn(stand_ins if name in hidden else parts)
+        lengths = {len(column) for column in parts.values()} - {len(value)}
+        if not lengths:
+            return pd.DataFrame({key: column.array for key, column in parts.items()}, index=value.index)
+        rows = np.arange(lengths.pop())  # columns that were not replaced repeat themselves
+        return pd.DataFrame({key: column.array[rows % len(column)] for key, column in parts.items()})
     rebuilt = copy.copy(value) if isinstance(value, dict) else {}
     rebuilt.update(parts)
     return rebuilt
@@ -135,11 +188,11 @@ def _rebuild(name: str, value: Any, leaves: Mapping[str, Any]) -> Any:
 
 def _like(original: Any, new: Any) -> Any:
     """`new` in the form that the model is used to."""
-    if isinstance(original, (Tensor, *NUMBER)):
+    if isinstance(original, (Tensor, *NUMBER)) or isinstance(new, ArrayStandIn):
         return new
     if isinstance(original, list) and isinstance(original[0], Tensor):
         return list(new.unbind())
-    if torch._C._functorch.is_batchedtensor(new):
+    if is_batched(new):
         has_python_floats = isinstance(original, list) and new.is_floating_point()
         return ArrayStandIn(new.to(torch.get_default_dtype()) if has_python_floats else new)
     if isinstance(original, list):

@@ -5,24 +5,24 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from enum import StrEnum
+from functools import partial
 from typing import Any
 
 import pyro
 import pyro.distributions as dist
-import pyro.ops.special
 import torch
-from pyro import poutine
 from pyro.poutine.messenger import Messenger
-from pyro.poutine.subsample_messenger import SubsampleMessenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 from torch.distributions.constraints import Constraint
 
+from pyro_amortize import internals
 from pyro_amortize.errors import UnsupportedModelError
 from pyro_amortize.program import stand_ins, supports
 from pyro_amortize.program.calls import Call, signature_of
 from pyro_amortize.program.devices import placed
 from pyro_amortize.program.structure import Structure
+from pyro_amortize.randomness import generators_in
 
 Values = dict[str, Tensor]
 
@@ -62,15 +62,22 @@ class Visit:
         return self.mask.reshape(self.mask.shape + (1,) * len(self.base.event_shape)).expand(self.value.shape)
 
     def filled(self) -> Tensor:
-        """The value with something harmless under the mask, where a NaN would spoil gradients."""
-        if self.kind is not Kind.OBSERVED or not isinstance(self.mask, Tensor):
-            return self.value
+        """The value as the density needs it: real, and harmless under the mask, where NaN spoils gradients."""
+        value = self.value
+        if self.kind is not Kind.OBSERVED:
+            return value
+        if (
+            not value.is_floating_point()
+            and is_library(self.base)
+            and not isinstance(self.base, torch.distributions.Categorical)
+        ):
+            value = value.to(torch.get_default_dtype())
+        if not isinstance(self.mask, Tensor):
+            return value
         if self.support.is_discrete:
-            return torch.where(self.spread_mask(), self.value, 0)
+            return torch.where(self.spread_mask(), value, 0)
         zeros = torch.zeros(supports.free_shape(self.support, self.value.shape), device=self.value.device)
-        return torch.where(
-            self.spread_mask(), self.value, supports.constrain(self.support, zeros)[0].detach()
-        )
+        return torch.where(self.spread_mask(), value, supports.constrain(self.support, zeros)[0].detach())
 
     def log_prob(self) -> Tensor:
         """Pointwise. A latent's masked entries keep their prior, which integrates to one."""
@@ -106,51 +113,52 @@ class Model:
         self.function = function
         self.signature = signature_of(function)
         self.device = device
-        self._own_params: dict[str, dict[str, Any]] = {"params": {}, "constraints": {}}
+        self._own_params: dict[str, tuple[Tensor, Constraint]] = {}  # those that the user's store lacked
+        self._is_isolated = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker has an empty param store, so it is sent the caller's parameters as they are now."""
+        params = {
+            name: (value.detach(), kind) for name, (value, kind) in (self._own_params | _stored()).items()
+        }
+        return vars(self) | {"_own_params": params, "_is_isolated": False}
+
+    def generators(self, call: Call) -> list[Any]:
+        """The random generators that the model holds or is passed."""
+        return generators_in(self.function, call.values)
 
     @contextmanager
     def isolated(self) -> Iterator[None]:
         """Hide runs from outer handlers, skip validation, and keep new parameters out of the param store."""
-        store = pyro.get_param_store()
-        theirs = store.get_state()
-        merged: Any = {part: {**own, **theirs[part]} for part, own in self._own_params.items()}  # type: ignore[literal-required]
-        with ExitStack() as stack:
-            stack.callback(dist.torch.Normal.set_default_validate_args, dist.torch.Normal._validate_args)
-            stack.enter_context(pyro.validation_enabled(False))
-            stack.enter_context(poutine.block())
-            stack.enter_context(_patched(SubsampleMessenger, "_subsample", staticmethod(_whole_plate)))
-            stack.enter_context(_patched(pyro.ops.special, "_SafeLog", _SafeLog))
-            stack.enter_context(_patched(torch, "from_numpy", stand_ins.from_numpy))
-            stack.enter_context(store.scope(merged))
-            stack.enter_context(placed(self.device))
+        with internals.exclusive(), ExitStack() as stack:
+            stack.enter_context(internals.fresh_pyro())
+            if not self._is_isolated:
+                stack.enter_context(internals.patched(self, "_is_isolated", True))
+                stack.enter_context(internals.patched(torch, "from_numpy", stand_ins.from_numpy))
+                stack.enter_context(placed(self.device))
+                stack.enter_context(self._with_own_params())
             yield
-            self._own_params = dict(store.get_state())  # type: ignore[arg-type]
+
+    @contextmanager
+    def _with_own_params(self) -> Iterator[None]:
+        theirs = _stored()
+        merged = (self._own_params | theirs).items()
+        state: Any = {"params": {n: p[0] for n, p in merged}, "constraints": {n: p[1] for n, p in merged}}
+        with pyro.get_param_store().scope(state):
+            yield
+            self._own_params |= {name: param for name, param in _stored().items() if name not in theirs}
 
 
-@contextmanager
-def _patched(owner: Any, name: str, replacement: Any) -> Iterator[None]:
-    original = vars(owner)[name]
-    setattr(owner, name, replacement)
-    try:
-        yield
-    finally:
-        setattr(owner, name, original)
+def _stored() -> dict[str, tuple[Tensor, Constraint]]:
+    state = pyro.get_param_store().get_state()
+    return {name: (value, state["constraints"][name]) for name, value in state["params"].items()}
 
 
-_subsample = SubsampleMessenger._subsample
-
-
-def _whole_plate(name: str, size: Any, subsample_size: Any, subsample: Any, *rest: Any) -> Any:
-    # The posterior is that of all the data. A handler cannot say so: a plate checks its own subsample size.
-    return _subsample(name, size, None if subsample is None else subsample_size, subsample, *rest)
-
-
-class _SafeLog:
-    """Pyro's own, which its HMMs and enumeration use, is an autograd function that vmap refuses."""
-
-    @staticmethod
-    def apply(x: Tensor) -> Tensor:
-        return torch.where(x == 0, -math.inf, x.clamp_min(torch.finfo(x.dtype).tiny).log())
+def is_library(distribution: Any) -> bool:
+    """Whether torch or Pyro, and not the user, wrote this distribution."""
+    while isinstance(distribution, dist.torch_distribution.ExpandedDistribution):
+        distribution = distribution.base_dist
+    return type(distribution).__module__.startswith(("pyro.", "torch."))
 
 
 def draw_plainly(distribution: Any) -> Tensor:
@@ -212,6 +220,12 @@ class Run(Messenger):
         elif kind in UNKNOWN:
             msg["value"] = self.choose(name, visit, msg)
 
+    def _pyro_post_param(self, msg: Any) -> None:
+        # A parameter holds a weak reference, with which nothing that keeps it could be sent to a worker.
+        if hasattr(value := msg["value"], "unconstrained"):
+            msg["value"] = value.detach()
+            msg["value"].unconstrained = partial(torch.detach, value.unconstrained().detach())
+
     def _pyro_post_sample(self, msg: Any) -> None:
         if not site_is_subsample(msg):
             self.visits[msg["name"]].value = torch.as_tensor(msg["value"])
@@ -236,7 +250,7 @@ def _unwrap(distribution: Any, mask: Any) -> tuple[Any, Any]:
             if isinstance(mask, Tensor):
                 mask = mask.reshape(mask.shape + (1,) * distribution.reinterpreted_batch_ndims)
         elif isinstance(distribution, dist.MaskedDistribution):
-            inner = distribution._mask
+            inner = internals.mask_of(distribution)
             if mask is False or inner is False:
                 mask = False
             elif inner is not True:
@@ -248,7 +262,7 @@ def _unwrap(distribution: Any, mask: Any) -> tuple[Any, Any]:
 
 def _is_computed(msg: Any, base: Any) -> bool:
     """Whether a `pyro.deterministic` site that is named as observed was given no data."""
-    return bool(msg["infer"].get("_deterministic")) and any(msg["value"] is v for v in (base.v, base.v._base))
+    return internals.is_deterministic(msg) and internals.is_view_of(base.v, msg["value"])
 
 
 def _classify(msg: Any, base: Any, mask: Any, structure: Structure) -> Kind:

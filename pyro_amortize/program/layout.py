@@ -1,7 +1,7 @@
 """The sites of a model for data of one shape, and batches of such data."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -60,7 +60,8 @@ class Layout:
         self.dtype = torch.float64 if is_double else torch.float32
         self.nesting = max(site.batch_dim for site in self.sites.values() if site.kind != Kind.DETERMINISTIC)
         self.elements = sum(math.prod(site.shape) for site in self.sites.values())
-        self.key = tuple((name, site.kind, site.shape) for name, site in self.sites.items())
+        self.key = tuple((name, site.kind, site.shape, site.masked) for name, site in self.sites.items())
+        self.static_supports = {n: s.support for n, s in self.latent.items() if n not in structure.moving}
 
     def of_kind(self, *kinds: Kind) -> dict[str, Site]:
         return {name: site for name, site in self.sites.items() if site.kind in kinds}
@@ -94,14 +95,33 @@ class Layout:
 
 @dataclass(frozen=True)
 class Datasets:
-    """Data sets of one shape. Every tensor has one leading row for each of them."""
+    """Data sets of one shape. Every tensor has one leading row for each of them.
 
-    call: Call  # holds the leaves that they all share
+    Attributes:
+        call: Holds the leaves that they all share.
+        leaves: The others.
+        calls: The calls that the data sets were read from, if any, and `origins`, which of them each row is.
+        as_given: Whether the rows hold those calls' own values, and not simulated ones.
+        separate: Whether each data set needs a run of its own, though the example did not.
+    """
+
+    call: Call
     layout: Layout
     size: int
     leaves: Values = field(default_factory=dict)
     observed: Values = field(default_factory=dict)
     masks: Values = field(default_factory=dict)
+    calls: Sequence[Call] = ()
+    origins: Tensor | None = None
+    as_given: bool = False
+    separate: bool = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker is sent only the calls of its own rows."""
+        if self.origins is None:
+            return vars(self)
+        used, origins = self.origins.unique(return_inverse=True)
+        return vars(self) | {"calls": [self.calls[index] for index in used.tolist()], "origins": origins}
 
     def __len__(self) -> int:
         return self.size
@@ -115,7 +135,12 @@ class Datasets:
             leaves=take(self.leaves, rows),
             observed=take(self.observed, rows),
             masks=take(self.masks, rows),
+            origins=None if self.origins is None else self.origins[rows],
         )
+
+    def own_call(self, row: int) -> Call:
+        """The call with this data set's own index, categories and other labels."""
+        return self.call if self.origins is None else self.calls[int(self.origins[row])]
 
     def leaf(self, name: str) -> Tensor:
         if name in self.leaves:

@@ -9,7 +9,7 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from pyro_amortize.errors import DataError, UnsupportedModelError
+from pyro_amortize.errors import is_invalid_draw
 from pyro_amortize.program.batching import require_same_sites
 from pyro_amortize.program.execution import UNKNOWN, Instance, Kind, Values, Visit, Visits, values_of
 from pyro_amortize.program.layout import Survey
@@ -50,9 +50,9 @@ class Probe:
             try:
                 with warnings.catch_warnings(action="default" if attempt == 0 else "ignore"):
                     surveys.append(instance.run_with(survey))
-            except (DataError, UnsupportedModelError):
-                raise
             except Exception as error:  # a simulator may fail on part of its prior
+                if not is_invalid_draw(error):
+                    raise
                 failure = failure or error
             self.unsampled.update(survey.unsampled)
         if not surveys:

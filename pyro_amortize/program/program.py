@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyro_amortize.arguments import Arguments
+from pyro_amortize.arguments import Arguments, Copier
 from pyro_amortize.errors import UnsupportedModelError
 from pyro_amortize.program import enumeration, forward, roles, supports, verification
 from pyro_amortize.program.batching import AllRunsFailedError, Batching, Outputs
@@ -32,7 +32,7 @@ class Program:
     def __init__(
         self,
         model: Callable[..., Any],
-        example: Arguments,
+        example: Arguments | Call,
         observed: Sequence[str] = (),
         structure: Structure | None = None,
         device: torch.device | None = None,
@@ -41,10 +41,8 @@ class Program:
         self.model = Model(model, device or torch.device("cpu"))
         self.structure = structure or Structure(declared=list(observed))
         # A copy, since the experiments must tell arguments apart by their memory and may write into them.
-        call = self.bind(example)
-        call = call.replace(
-            {name: array.clone() for name, array in call.arrays.items() if name not in call.foreign}
-        )
+        call = example if isinstance(example, Call) else self.bind(example)
+        call = Call(self.model.signature, Copier()(call.values))
         with seeded(0), torch.no_grad(), self.model.isolated():
             self.probe = probe = Probe(Instance(self.model, self.structure, call))
             if for_inference:
@@ -88,6 +86,11 @@ class Program:
             if a.device != device and name not in call.foreign
         }
         return call.replace(away) if away else call
+
+    @cached_property
+    def digest(self) -> str:
+        """A hash of the example's arrays."""
+        return self.example.call.digest(self.example.call.arrays)
 
     def survey(self, call: Call) -> Datasets:
         """One plain run, which gives the call's layout and data."""
@@ -272,12 +275,15 @@ class Program:
         """Data sets that another model read, as this one lays them out."""
         return data if source is self else replace(data, layout=self.survey(data.call).layout)
 
-    def retarget(self, model: Callable[..., Any], arguments: Arguments) -> "Program":
-        """Another model with the same sites, whose vectors `z` lie as this one's do."""
+    def retarget(self, model: Callable[..., Any], arguments: Arguments | Call) -> "Program":
+        """Another model, or this one as it is now, probed afresh. Its vectors `z` lie as this one's do.
+
+        Raises `UnsupportedModelError` if its latents differ, since a guide then cannot draw them.
+        """
         other = Program(model, arguments, self.structure.observed, device=self.model.device)
         if other.structure.latent != self.structure.latent:
             raise UnsupportedModelError(
-                f"model= has the latent sites {other.structure.latent}, but the guide has "
+                f"The model has the latent sites {other.structure.latent}, but the guide has "
                 f"{self.structure.latent}. Use the same sites in the same order, or train a new guide."
             )
         other.structure.axes, other.structure.group_axis = self.structure.axes, self.structure.group_axis

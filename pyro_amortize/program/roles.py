@@ -9,7 +9,7 @@ from torch import Tensor
 from pyro_amortize.errors import DataError, UnsupportedModelError
 from pyro_amortize.program import supports
 from pyro_amortize.program.enumeration import can_enumerate
-from pyro_amortize.program.execution import UNKNOWN, Kind, Values, Visit, log_probs, values_of
+from pyro_amortize.program.execution import UNKNOWN, Kind, Values, Visit, is_library, log_probs, values_of
 from pyro_amortize.program.forward import simulate
 from pyro_amortize.program.layout import Layout
 from pyro_amortize.program.probing import Probe, has_log_prob, is_whole, moved, nudges
@@ -182,7 +182,7 @@ def _why_no_prior_draws(probe: Probe) -> str | None:
             return f"the prior of '{name}' cannot be sampled"
         if _is_scaled(visit):
             return f"the prior of '{name}' is scaled"
-        if _is_custom(visit) and has_log_prob(visit) and not _sampler_matches_density(visit):
+        if not is_library(visit.base) and has_log_prob(visit) and not _sampler_matches_density(visit):
             return f"the sampler of '{name}' does not follow its density"
     return None
 
@@ -210,7 +210,7 @@ def _why_no_simulator(probe: Probe, feeds: dict[str, set[str]]) -> str | None:
         if draws[0].numel() > visit.value.numel() or events[0] != events[1]:
             return f"the distribution at '{name}' draws another shape than its data have"
         is_constant = all(torch.equal(draws[0], draw) for draw in draws[1:]) and not visit.support.is_discrete
-        if is_constant and _is_custom(visit) and has_log_prob(visit):
+        if is_constant and not is_library(visit.base) and has_log_prob(visit):
             return f"the sampler of '{name}' does not follow its density"
         place = (visit.value.data_ptr(), *visit.value.shape, *visit.value.stride())
         if place in seen:
@@ -278,13 +278,6 @@ def _moved_supports(first: dict[str, Visit], others: list[dict[str, Visit]]) -> 
 
 def _is_scaled(visit: Visit) -> bool:
     return bool((torch.as_tensor(visit.scale) != 1).any())
-
-
-def _is_custom(visit: Visit) -> bool:
-    base = visit.base
-    while type(base).__name__ == "ExpandedDistribution":
-        base = base.base_dist
-    return not type(base).__module__.startswith(("pyro.", "torch."))
 
 
 def _sampler_matches_density(visit: Visit) -> bool:

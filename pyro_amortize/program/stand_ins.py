@@ -59,5 +59,5 @@ _from_numpy = torch.from_numpy
 
 
 def from_numpy(array: Any) -> Tensor:
-    """Takes the place of torch's, which no function mode can see."""
-    return array.tensor if isinstance(array, ArrayStandIn) else _from_numpy(array)
+    """Takes the place of torch's, which no function mode can see, and which ignores the default device."""
+    return array.tensor if isinstance(array, ArrayStandIn) else torch.as_tensor(_from_numpy(array))

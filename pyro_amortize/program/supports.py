@@ -35,6 +35,12 @@ def bounds(support: Constraint) -> tuple[Any, Any]:
     return lower, upper + 1 if support.is_discrete and upper is not None else upper
 
 
+def ends(support: Constraint) -> Tensor:
+    """All of a support's bounds in one vector."""
+    parts = [torch.as_tensor(end).flatten().double() for end in bounds(support) if end is not None]
+    return torch.cat(parts) if parts else torch.zeros(0, dtype=torch.float64)
+
+
 def is_same(first: Constraint, second: Constraint) -> bool:
     """Whether two supports have the same free coordinates."""
     ends = zip(bounds(first), bounds(second), strict=True)

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 from torch.overrides import TorchFunctionMode
 
+from pyro_amortize.internals import is_batched, set_batch_shape
 from pyro_amortize.program.stand_ins import ArrayStandIn
 
 RANDOM_FILLS = {
@@ -26,7 +27,7 @@ FACTORIES = {
     torch.empty_like,
 }
 CONVERSIONS = {torch.tensor, torch.as_tensor}
-LARGEST_POISSON_RATE = 1e15  # beyond about 9e18 the sampler overflows into negative counts
+MAX_POISSON_RATE = 1e15  # beyond about 9e18 the sampler overflows into negative counts
 
 
 def _clamp_(tensor: Tensor, min: Any = None, max: Any = None) -> Tensor:
@@ -41,7 +42,7 @@ def _cholesky(matrix: Tensor, *, upper: bool = False) -> Tensor:
 
 
 def _poisson(rate: Tensor) -> Tensor:
-    valid = (rate >= 0) & (rate < LARGEST_POISSON_RATE)
+    valid = (rate >= 0) & (rate < MAX_POISSON_RATE)
     return torch.where(valid, torch.poisson(torch.where(valid, rate, 0)), math.nan)
 
 
@@ -99,7 +100,7 @@ class BatchedOperations(TorchFunctionMode):
             tensor = args[0].tensor if isinstance(args[0], ArrayStandIn) else args[0]
             is_new = func is torch.tensor
             return (tensor.detach().clone() if is_new else tensor).to(*args[1:], **kwargs or {})
-        if func in RANDOM_FILLS and not torch._C._functorch.is_batchedtensor(args[0]):
+        if func in RANDOM_FILLS and not is_batched(args[0]):
             # A caller that reads the unbatched original, not the result, gets NaN and is run another way.
             args = (args[0].fill_(math.nan) + self.zero.to(args[0].dtype), *args[1:])
         result = REPLACEMENTS.get(func, func)(*args, **(kwargs or {}))
@@ -158,7 +159,7 @@ def _with_leading_batch(distribution: Any, tensors: Iterator[Tensor], size: int)
     if getattr(distribution, "transforms", None):
         raise RuntimeError("A transform's parameters cannot be batched from outside.")
     widened = copy.copy(distribution)
-    widened._batch_shape = torch.Size((size, *distribution.batch_shape))
+    set_batch_shape(widened, torch.Size((size, *distribution.batch_shape)))
     vars(widened).update({name: next(tensors) for name in _tensors(distribution)})
     for name, value in vars(distribution).items():
         if isinstance(value, Distribution):

@@ -12,6 +12,7 @@ from pyro_amortize.program.batching import AllRunsFailedError, Outputs
 from pyro_amortize.program.execution import UNKNOWN, Kind, Values
 from pyro_amortize.program.layout import Datasets, take
 from pyro_amortize.program.program import Program
+from pyro_amortize.randomness import draw_seed, seeded
 
 CHUNK_ELEMENTS = 2**21  # site elements that are simulated together
 LOOP_CHUNK = 32
@@ -69,12 +70,14 @@ def simulate(
     source, draws = (rows, 1) if batching.batches(design) and len(design) > 1 else (design, repeats)
     given = {name: value.unflatten(0, (len(source), draws)) for name, value in given.items()}
     tally.attempted += count
+    # Each worker has a copy of the model's own generators, and all would draw the same noise.
+    generators = program.model.generators(design.call) if program.structure.no_density else []
     try:
-        with torch.no_grad():
+        with torch.no_grad(), seeded(draw_seed() if generators else None, generators):
             try:
                 outputs = batching.map(task, source, given, draws)
             except (RuntimeError, ValueError, IndexError, AssertionError):
-                if batching.method == "loop":
+                if not batching.is_vectorised:
                     raise
                 # One bad draw can break a whole batch; the loop loses only that draw.
                 outputs = replace(batching, method="loop").map(task, source, given, draws)
@@ -125,7 +128,7 @@ def _keep_valid(program: Program, rows: Datasets, outputs: Outputs, tally: Tally
     tally.dropped += len(rows) - int(valid.sum())
 
     masks = {name: mask for name, mask in parts["mask"].items() if name in program.structure.masked}
-    data = replace(rows, leaves=rows.leaves | parts["leaf"], observed=observed, masks=masks)
+    data = replace(rows, leaves=rows.leaves | parts["leaf"], observed=observed, masks=masks, as_given=False)
     z = layout.pack(take(free, (slice(None), None))) if free else torch.zeros(len(rows), 1, 0)
     simulated = Simulated(data, z, values)
     return [simulated] if not worst else [simulated[valid.nonzero()[:, 0]]] if valid.any() else []

@@ -1,24 +1,19 @@
 """Spreading seeded work over joblib's workers, so that Dask and Ray serve through their backends."""
 
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import joblib
-import numpy as np
 import torch
 
-from pyro_amortize.randomness import seeded
+from pyro_amortize.internals import as_worker
+from pyro_amortize.randomness import chunk_seed, seeded
+
+__all__ = ["chunk_seed", "spread"]
 
 Result = TypeVar("Result")
 
 TASKS_EACH_ROUND = 8  # for each worker; results come back, and can be saved, between rounds
-# Pyro's handler stack and the random state are global, so threads must take turns.
-_ONE_AT_A_TIME = threading.RLock()
-
-
-def chunk_seed(seed: int, index: int) -> int:
-    return int(np.random.SeedSequence([seed, index]).generate_state(1)[0])
 
 
 def spread(
@@ -33,12 +28,17 @@ def spread(
         for start in range(0, len(tasks), workers * TASKS_EACH_ROUND):
             round_ = tasks[start : start + workers * TASKS_EACH_ROUND]
             yield from parallel(
-                joblib.delayed(_run)(function, *task, torch.get_default_dtype()) for task in round_
+                joblib.delayed(_work)(function, *task, torch.get_default_dtype()) for task in round_
             )
 
 
+def _work(function: Callable[[Any], Result], seed: int, item: Any, dtype: torch.dtype) -> Result:
+    with as_worker():
+        return _run(function, seed, item, dtype)
+
+
 def _run(function: Callable[[Any], Result], seed: int, item: Any, dtype: torch.dtype) -> Result:
-    with _ONE_AT_A_TIME, seeded(seed):
+    with seeded(seed):
         before = torch.get_default_dtype()
         torch.set_default_dtype(dtype)  # a worker does not inherit it
         try:

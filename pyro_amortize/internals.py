@@ -1,0 +1,100 @@
+"""The private names of torch and Pyro that the package uses, and the lock on their global state."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import pyro
+import pyro.ops.special
+import torch
+from pyro.poutine import runtime
+from pyro.poutine.subsample_messenger import SubsampleMessenger
+from torch import Tensor
+
+_CALLERS, _WORKERS = threading.RLock(), threading.RLock()
+_thread = threading.local()
+_subsample = SubsampleMessenger._subsample
+
+
+@contextmanager
+def exclusive() -> Iterator[None]:
+    """Make threads take turns, since Pyro's handlers and the random state are global.
+
+    It is re-entrant, and also serves as a decorator: `@exclusive()`.
+    """
+    with getattr(_thread, "lock", _CALLERS):
+        yield
+
+
+@contextmanager
+def as_worker() -> Iterator[None]:
+    """Take turns with other workers only: the thread that waits for them may hold `exclusive`."""
+    before, _thread.lock = getattr(_thread, "lock", _CALLERS), _WORKERS
+    try:
+        with _WORKERS:
+            yield
+    finally:
+        _thread.lock = before
+
+
+@contextmanager
+def patched(owner: Any, name: str, replacement: Any) -> Iterator[None]:
+    original = vars(owner)[name]
+    setattr(owner, name, replacement)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
+@contextmanager
+def fresh_pyro() -> Iterator[None]:
+    """Pyro with no outer handlers or plates, no validation and no subsampling, and with a log for vmap."""
+    distribution = torch.distributions.Distribution
+    with ExitStack() as stack:
+        stack.callback(distribution.set_default_validate_args, distribution._validate_args)
+        stack.enter_context(pyro.validation_enabled(False))
+        stack.enter_context(pyro.poutine.block())
+        stack.enter_context(patched(runtime._DIM_ALLOCATOR, "_stack", []))
+        for name, value in list(vars(runtime._ENUM_ALLOCATOR).items()):
+            stack.callback(setattr, runtime._ENUM_ALLOCATOR, name, value)
+        stack.enter_context(patched(SubsampleMessenger, "_subsample", staticmethod(_whole_plate)))
+        stack.enter_context(patched(pyro.ops.special, "_SafeLog", _SafeLog))
+        yield
+
+
+def _whole_plate(name: str, size: Any, subsample_size: Any, subsample: Any, *rest: Any) -> Any:
+    # The posterior is that of all the data. A handler cannot say so: a plate checks its own subsample size.
+    return _subsample(name, size, None if subsample is None else subsample_size, subsample, *rest)
+
+
+class _SafeLog:
+    """Pyro's own, which its HMMs and enumeration use, is an autograd function that vmap refuses."""
+
+    @staticmethod
+    def apply(x: Tensor) -> Tensor:
+        return torch.where(x == 0, -torch.inf, x.clamp_min(torch.finfo(x.dtype).tiny).log())
+
+
+def is_batched(tensor: Tensor) -> bool:
+    """Whether vmap holds a batch in this tensor."""
+    return torch._C._functorch.is_batchedtensor(tensor)
+
+
+def mask_of(distribution: Any) -> Any:
+    """The mask of a `MaskedDistribution`."""
+    return distribution._mask
+
+
+def is_deterministic(message: Any) -> bool:
+    """Whether `pyro.deterministic` made this site."""
+    return bool(message["infer"].get("_deterministic"))
+
+
+def is_view_of(view: Tensor, tensor: Any) -> bool:
+    return view is tensor or view._base is tensor
+
+
+def set_batch_shape(distribution: Any, shape: torch.Size) -> None:
+    distribution._batch_shape = shape
