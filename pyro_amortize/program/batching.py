@@ -58,9 +58,9 @@ class Batching:
     ) -> Outputs:
         """Outputs of shape (data sets, draws, ...), as in `given`. `reduce` shrinks each chunk's."""
         budget = CHUNK_ELEMENTS if self.model.device.type == "cpu" else GPU_CHUNK_ELEMENTS
-        runs = max(1, budget // max(data.layout.elements, 1))
+        runs = max(1, budget // max(data.layout.elements * data.layout.num_choices, 1))
         draws = min(num_draws, runs)
-        rows = max(1, runs // draws) if self.batches(data) else 1
+        rows = max(1, min(runs // draws, budget // data.elements)) if self.batches(data) else 1
 
         def chunk(row: int, draw: int) -> Outputs:
             part = take(given, (slice(row, row + rows), slice(draw, draw + draws)))

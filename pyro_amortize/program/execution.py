@@ -62,7 +62,7 @@ class Visit:
         return self.mask.reshape(self.mask.shape + (1,) * len(self.base.event_shape)).expand(self.value.shape)
 
     def filled(self) -> Tensor:
-        """The value as the density needs it: real, and harmless under the mask, where NaN spoils gradients."""
+        """The value as the density needs it: real, and harmless under the mask, as NaN spoils gradients."""
         value = self.value
         if self.kind is not Kind.OBSERVED:
             return value

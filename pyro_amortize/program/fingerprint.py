@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pyro_amortize.program import supports
 from pyro_amortize.program.calls import Call
-from pyro_amortize.program.execution import UNKNOWN, Instance, Kind, Model, Run, Visit
+from pyro_amortize.program.execution import Instance, Kind, Model, Run, Visit
 from pyro_amortize.program.probing import density_or_stand_in
 from pyro_amortize.program.program import Program
 from pyro_amortize.randomness import seeded
@@ -80,7 +80,7 @@ class Fingerprint:
         with seeded(0, program.model.generators(call) if program.structure.no_density else []):
             visits = self._run(program, call, trial, *PATTERNS[trial])
         return {
-            name: [_total(terms), _total(visit.value) if visit.kind in UNKNOWN else 0.0]
+            name: [_total(terms), 0.0 if visit.kind is Kind.FACTOR else _total(visit.value)]
             for name, (visit, terms) in visits.items()
         }
 
@@ -186,10 +186,11 @@ class _MadeUp(Run):
             shape = supports.free_shape(visit.support, shape)
         except NotImplementedError:  # counts with a fixed total, and the like
             return torch.ones(shape, dtype=dtype)
-        return supports.constrain(visit.support, self.amplitude * _wave(shape, phase))[0].to(dtype)
+        return supports.constrain(visit.support, self.amplitude * wave(shape, phase))[0].to(dtype)
 
 
-def _wave(shape: Any, phase: float) -> Tensor:
+def wave(shape: Any, phase: float) -> Tensor:
+    """A fixed pattern of values in [-1, 1], which needs no random numbers."""
     return (1.7 * torch.arange(math.prod(shape), dtype=torch.float64) + phase).sin().reshape(shape)
 
 
@@ -201,7 +202,7 @@ def _argument(
         return (steps % labels[0] + labels[1]).to(like)
     if is_mask or not like.is_floating_point():
         return (steps % 3 > 0 if signed else steps >= 0).to(like)
-    return (2 * _wave(shape, -1.0) if signed else 0.25 + 0.5 * (steps + 1) / steps.numel()).to(like)
+    return (2 * wave(shape, -1.0) if signed else 0.25 + 0.5 * (steps + 1) / steps.numel()).to(like)
 
 
 def _total(terms: Tensor) -> float:

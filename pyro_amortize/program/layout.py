@@ -60,6 +60,8 @@ class Layout:
         self.dtype = torch.float64 if is_double else torch.float32
         self.nesting = max(site.batch_dim for site in self.sites.values() if site.kind != Kind.DETERMINISTIC)
         self.elements = sum(math.prod(site.shape) for site in self.sites.values())
+        summed = [visits[name].base for name in self.of_kind(Kind.SUMMED)]
+        self.num_choices = max((len(base.enumerate_support(expand=False)) for base in summed), default=1)
         self.key = tuple((name, site.kind, site.shape, site.masked) for name, site in self.sites.items())
         self.static_supports = {n: s.support for n, s in self.latent.items() if n not in structure.moving}
 
@@ -137,6 +139,13 @@ class Datasets:
             masks=take(self.masks, rows),
             origins=None if self.origins is None else self.origins[rows],
         )
+
+    @property
+    def elements(self) -> int:
+        """The size of one data set: its sites, once for each enumerated value, and its other arrays."""
+        held = {site.holder for site in self.layout.sites.values()}
+        others = sum(array.numel() for name, array in self.call.arrays.items() if name not in held)
+        return max(self.layout.elements * self.layout.num_choices + others, 1)
 
     def own_call(self, row: int) -> Call:
         """The call with this data set's own index, categories and other labels."""

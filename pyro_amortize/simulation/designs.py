@@ -47,19 +47,13 @@ class Design:
         """Designs, and how often to simulate on each, for at most `count` simulations in all."""
         example, batching = self.program.example, self.program.simulation
         if self.function:
-            repeats = (
-                1
-                if batching.method == "loop"
-                else REPEATS_WHEN_BATCHED
-                if self.shares_runs
-                else REPEATS_WHEN_NOT
-            )
-            repeats = min(repeats, count)
+            repeats = REPEATS_WHEN_BATCHED if self.shares_runs else REPEATS_WHEN_NOT
+            repeats = min(repeats, count) if batching.is_vectorised else 1
             return [(data, repeats) for data in self._from_function(count // repeats)]
         if not self.varied and not self.sizes:
             return [(example, count)]
         probe = replace(example, leaves={name: example.leaf(name) for name in self.varied})
-        repeats = 1 if batching.method == "loop" or batching.batches(probe) else min(REPEATS_WHEN_NOT, count)
+        repeats = 1 if not batching.is_vectorised or batching.batches(probe) else min(REPEATS_WHEN_NOT, count)
         return [(self._from_example(count // repeats), repeats)]
 
     def with_data(self, count: int) -> list[Datasets]:

@@ -14,6 +14,7 @@ from torch import Tensor
 from pyro_amortize.arguments import Arguments, as_arguments
 from pyro_amortize.errors import UnsupportedModelError
 from pyro_amortize.program.execution import Values
+from pyro_amortize.program.identity import claim
 from pyro_amortize.program.layout import join, take
 from pyro_amortize.program.program import Program
 from pyro_amortize.randomness import draw_seed
@@ -86,6 +87,7 @@ class Simulator:
             )
         if n > sum(plan.counts) or not plan.counts:
             plan.counts += self._chunks(n - sum(plan.counts))
+        claim(folder, self._program)
         store.write_plan(plan)
         missing = {index: count for index, count in enumerate(plan.counts) if not store.has(index)}
         for index, values in zip(missing, self._simulate(plan.seed, missing), strict=True):
@@ -103,7 +105,7 @@ class Simulator:
         if not isinstance(n, Integral) or n < 1:
             raise ValueError(f"n must be a positive integer, not {n!r}.")
         size = max(CHUNK_ELEMENTS // self._program.example.layout.elements, 1)
-        size = min(size, LOOP_CHUNK) if self.batching == "loop" else size
+        size = size if self._program.simulation.is_vectorised else min(size, LOOP_CHUNK)
         return [min(size, n - start) for start in range(0, n, size)]
 
     def _simulate(self, seed: int, counts: dict[int, int]) -> Iterator[Values]:

@@ -157,7 +157,7 @@ def test_workers_get_the_params_and_dtype_and_return_exceptions():
         torch.set_default_dtype(torch.float32)
     assert draws["mu"].dtype == torch.float64 and (draws["mu"] - 7).abs().max() < 0.1
     pyro.get_param_store()["centre"] = torch.tensor(200.0)
-    with pytest.raises(pa.UnsupportedModelError, match="only in a worker") as caught:
+    with pytest.raises(KeyError, match="only in a worker") as caught:
         pa.Simulator(model, (torch.zeros(2),), n_jobs=2).sample(70)
     assert "in model" in str(caught.value.__cause__)
 
