@@ -8,7 +8,7 @@ from pyro_amortize.diagnostics import compare
 from pyro_amortize.errors import DataError, PosteriorWarning, UnsupportedModelError
 from pyro_amortize.guides.families import ConsistencyGuide, FlowGuide, FlowMatchingGuide, ScoreGuide
 from pyro_amortize.guides.loading import load
-from pyro_amortize.inference import Amortized
+from pyro_amortize.inference import Amortized, split
 from pyro_amortize.results.mcmc import from_mcmc
 from pyro_amortize.simulation.simulator import Simulator
 
@@ -29,5 +29,6 @@ __all__ = [
     "diagnostics",
     "from_mcmc",
     "load",
+    "split",
     "summaries",
 ]

@@ -18,7 +18,7 @@ _LEADING = {
     "observed_data": ("dataset",),
     "constant_data": ("dataset",),
     "checks": ("dataset",),
-    "sample_stats": ("chain", "draw"),
+    "sample_stats": RESERVED,
 }
 _OF_OBSERVATIONS = ("observed_data", "log_likelihood", "posterior_predictive", "prior_predictive")
 _NOT_OF_SITES = ("checks", "sample_stats")
@@ -37,7 +37,7 @@ def build_result(
 
     Args:
         groups: Draws as `(chain, draw, [dataset], *site)`, data as `([dataset], *site)`, `checks` as
-            `([dataset],)` and `sample_stats` as `(chain, draw)`. Empty groups are left out.
+            `([dataset],)` and `sample_stats` as draws. Empty groups are left out.
         plates: For each variable, the plate of each of its site's dimensions, or `None`.
         many: Whether there is a `dataset` dimension.
         dims: The user's names for a site's own dimensions, which win over the plates'.

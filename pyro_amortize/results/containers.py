@@ -16,7 +16,9 @@ def wrap_groups(groups: Mapping[str, xr.Dataset], attrs: Mapping[str, Any]) -> A
     import xarray as xr
 
     if version("arviz").startswith("0."):
-        return az.InferenceData(attrs=dict(attrs), **groups)
+        from pyro_amortize.results.inference_data import CheckedData
+
+        return (CheckedData if "checks" in groups else az.InferenceData)(attrs=dict(attrs), **groups)
     return xr.DataTree.from_dict({"/": xr.Dataset(attrs=attrs), **groups})
 
 

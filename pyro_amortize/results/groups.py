@@ -7,24 +7,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from pyro_amortize.errors import UnsupportedModelError
 from pyro_amortize.program import forward
 from pyro_amortize.program.execution import UNKNOWN, Instance, Kind, Values, values_of
-from pyro_amortize.program.layout import Datasets
-from pyro_amortize.program.program import Program
+from pyro_amortize.program.layout import Datasets, take
 from pyro_amortize.results.building import build_result
 from pyro_amortize.results.padding import gather_datasets
-
-
-@dataclass
-class Draws:
-    """Draws (data sets, draws, *site) for data sets of one shape, and their places in the user's list."""
-
-    positions: Tensor
-    data: Datasets
-    values: Values
+from pyro_amortize.results.run import Draws, Run, chosen
 
 
 @dataclass(frozen=True)
@@ -35,49 +25,50 @@ class Wanted:
 
 
 @torch.no_grad()
-def to_arviz(
-    program: Program,
-    parts: Sequence[Draws],
-    num_chains: int,
-    many: bool,
-    wanted: Wanted,
-    extra: Mapping[str, Mapping[str, np.ndarray]],
-    dims: Any,
-    coords: Any,
-) -> Any:
-    by_part = [_drawn_groups(program, part, wanted) | _data_groups(program, part, parts) for part in parts]
-    positions = [part.positions for part in parts]
+def to_arviz(run: Run, wanted: Wanted, dims: Any, coords: Any, attrs: Mapping[str, Any]) -> Any:
+    """A run in ArviZ's container. The verdict is also in `attrs`, since JSON keeps no group of our own."""
+    parts, positions = run.require_draws(), [part.positions for part in run.parts]
+    is_ragged = len({part.data.layout.key for part in parts}) > 1
+    by_part = [_drawn_groups(part, wanted, run.sites) | _data_groups(part, is_ragged) for part in parts]
     groups: dict[str, Mapping[str, np.ndarray]] = {}
     for group in by_part[0]:
-        arrays = {
-            n: v.cpu().numpy() for n, v in gather_datasets([p[group] for p in by_part], positions).items()
-        }
+        gathered = gather_datasets([part[group] for part in by_part], positions, len(run))
         if group not in ("observed_data", "constant_data"):
-            chains = 1 if group.startswith("prior") else num_chains
-            arrays = {
-                n: np.moveaxis(a.reshape(len(a), chains, -1, *a.shape[2:]), 0, 2) for n, a in arrays.items()
-            }
-            groups[group] = arrays if many else {name: array[:, :, 0] for name, array in arrays.items()}
-        else:
-            groups[group] = arrays if many else {name: array[0] for name, array in arrays.items()}
-    plates = _plates(program, parts)
-    if not many:
+            gathered = run.by_chain(gathered, 1 if group.startswith("prior") else None)
+        elif not run.many:
+            gathered = take(gathered, 0)
+        groups[group] = {name: value.cpu().numpy() for name, value in gathered.items()}
+    groups["sample_stats"] = {"diverging": groups["sample_stats"]["diverging"] > 0}  # padding is -1
+    if run.checks:
+        groups["checks"] = run.checks if run.many else {name: row[0] for name, row in run.checks.items()}
+        attrs = {**attrs, "verdict": groups["checks"]["verdict"].tolist()}
+    if run.many:
+        coords = {"dataset": run.coordinate(), **(coords or {})}
+    else:
         _drop_masked(groups, parts[0].data)
-    attrs = {"inference_library": "pyro_amortize"}
-    return build_result({**groups, **extra}, plates=plates, many=many, dims=dims, coords=coords, attrs=attrs)
+    return build_result(groups, plates=_plates(parts), many=run.many, dims=dims, coords=coords, attrs=attrs)
 
 
-def _drawn_groups(program: Program, part: Draws, wanted: Wanted) -> dict[str, Values]:
-    data, values, layout = part.data, part.values, part.data.layout
+def _drawn_groups(part: Draws, wanted: Wanted, sites: Sequence[str] | None) -> dict[str, Values]:
+    program, data, values, layout = part.program, part.data, part.values, part.data.layout
     num_draws = next(iter(values.values())).shape[1]
-    groups = {"posterior": dict(values)}
+    diverging = (
+        torch.zeros(len(data), num_draws, dtype=torch.bool) if part.diverging is None else part.diverging
+    )
+    groups = {"posterior": dict(values), "sample_stats": {"diverging": diverging.cpu()}}
     missing = [name for name in layout.of_kind(*UNKNOWN) if name not in values]
     if missing and (wanted.log_likelihood or wanted.posterior_predictive):
         raise ValueError(f"That needs draws of the local sites {missing}. Run with local_sites=True.")
     if layout.of_kind(Kind.DETERMINISTIC) and not missing:
         groups["posterior"] |= program.evaluation.map(_deterministic, data, values, num_draws)
+    groups["posterior"] = chosen(groups["posterior"], sites)
     if wanted.log_likelihood:
         groups["log_likelihood"] = program.log_likelihood(data, values)
+        # A factor inside a plate is a likelihood written by hand.
+        if factors := [name for name, site in layout.of_kind(Kind.FACTOR).items() if site.frames]:
+            groups["log_likelihood"] |= program.evaluation.map(
+                partial(_terms, factors), data, values, num_draws
+            )
     simulate = partial(forward.simulate, layout=layout)
 
     def simulated(given: Values, *kinds: Kind) -> list[Values]:
@@ -102,13 +93,18 @@ def _deterministic(instance: Instance, given: Values) -> Values:
     return values_of(instance.run(given), Kind.DETERMINISTIC)
 
 
-def _data_groups(program: Program, part: Draws, parts: Sequence[Draws]) -> dict[str, Values]:
-    structure, data = program.structure, part.data
+def _terms(names: Sequence[str], instance: Instance, given: Values) -> Values:
+    visits = instance.run(given)
+    return {name: visits[name].log_prob() for name in names}
+
+
+def _data_groups(part: Draws, is_ragged: bool) -> dict[str, Values]:
+    structure, data = part.program.structure, part.data
     names = [name for name in structure.covariates + structure.gaps if name not in structure.data]
     constant = {
         name if name not in data.layout.sites else f"{name}_argument": data.leaf(name) for name in names
     }
-    if any(other.data.layout.key != data.layout.key for other in parts):
+    if is_ragged:
         constant |= {
             f"{axis}_size": torch.full((len(data),), n) for axis, n in data.lengths(structure).items()
         }
@@ -119,10 +115,10 @@ def _data_groups(program: Program, part: Draws, parts: Sequence[Draws]) -> dict[
     return {"observed_data": observed, "constant_data": constant}
 
 
-def _plates(program: Program, parts: Sequence[Draws]) -> dict[str, list[str | None]]:
+def _plates(parts: Sequence[Draws]) -> dict[str, list[str | None]]:
     plates = {name: site.plates for part in parts for name, site in part.data.layout.sites.items()}
     arrays = parts[0].data.call.arrays
-    for axis in program.structure.axes:
+    for axis in parts[0].program.structure.axes:
         for name, dim in axis.arguments.items():
             if axis.plated and name in arrays and name not in parts[0].data.layout.sites:
                 plates.setdefault(name, [None] * arrays[name].dim())[dim] = axis.name

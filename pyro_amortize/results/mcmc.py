@@ -2,14 +2,17 @@
 
 from typing import Any
 
-import numpy as np
 import torch
+from pyro.infer import MCMC
 
 from pyro_amortize.arguments import Arguments
+from pyro_amortize.internals import exclusive, mcmc_record
 from pyro_amortize.program.program import Program
-from pyro_amortize.results.groups import Draws, Wanted, to_arviz
+from pyro_amortize.results.groups import Wanted, to_arviz
+from pyro_amortize.results.run import Draws, Run
 
 
+@exclusive()
 def from_mcmc(
     mcmc: Any,
     *,
@@ -20,12 +23,19 @@ def from_mcmc(
     prior: bool = False,
 ) -> Any:
     """The result of Pyro's `MCMC`, laid out as by `Amortized.to_arviz`, which describes the options."""
-    if getattr(mcmc, "_samples", None) is None:
+    if not isinstance(mcmc, MCMC):
+        raise TypeError(
+            f"from_mcmc takes Pyro's pyro.infer.MCMC, not {type(mcmc).__module__}.{type(mcmc).__name__}. "
+            "For NumPyro's use az.from_numpyro, and for an Amortized its to_arviz()."
+        )
+    if (record := mcmc_record(mcmc)) is None:
         raise ValueError("The MCMC has no draws yet. Call its run() first.")
     if mcmc.kernel.model is None:
         raise ValueError("from_mcmc needs a kernel that was built from a model, not from a potential_fn.")
-    program = Program(mcmc.kernel.model, Arguments(*mcmc._args, **mcmc._kwargs))
-    data, samples = program.example, mcmc.get_samples()
+    (args, kwargs, divergences), samples = record, mcmc.get_samples()
+    device = next((draws.device for draws in samples.values()), None)
+    program = Program(mcmc.kernel.model, Arguments(*args, **kwargs), device=device)
+    data = program.example
     if missing := [name for name in data.layout.latent if name not in samples]:
         raise ValueError(f"The MCMC kept no draws of {missing}. Run it without save_params.")
     values = {
@@ -33,10 +43,10 @@ def from_mcmc(
     }
     with torch.no_grad():
         values = program.complete(data, program.unconstrain(data, values)) | values
-    diverging = np.zeros((mcmc.num_chains, mcmc.num_samples), dtype=bool)
-    for chain, diagnostics in enumerate(mcmc._diagnostics):
-        diverging[chain, (diagnostics or {}).get("divergences", [])] = True
+    diverging = torch.zeros(mcmc.num_chains, mcmc.num_samples, dtype=torch.bool)
+    for chain, draws in enumerate(divergences):
+        diverging[chain, draws] = True
     wanted = Wanted(log_likelihood is not False, posterior_predictive, prior)
-    parts = [Draws(torch.zeros(1, dtype=torch.long), data, values)]
-    extra = {"sample_stats": {"diverging": diverging}}
-    return to_arviz(program, parts, mcmc.num_chains, False, wanted, extra, dims, coords)
+    part = Draws(program, torch.zeros(1, dtype=torch.long, device="cpu"), data, values, diverging.view(1, -1))
+    attrs = {"inference_library": "pyro", "sampler": type(mcmc.kernel).__name__}
+    return to_arviz(Run([part], {}, False, mcmc.num_chains), wanted, dims, coords, attrs)

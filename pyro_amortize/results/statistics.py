@@ -10,14 +10,14 @@ from pyro.ops import stats
 from torch import Tensor
 
 CHUNK_VALUES = 2**21
-FEWEST_DRAWS = 4  # for a split R-hat
-MOST_PRINTED_ROWS = 1000
+MIN_DRAWS = 4  # for a split R-hat
+MAX_PRINTED_ROWS = 1000
 
 
 def mixing(draws: Tensor) -> dict[str, Tensor]:
     """Each element's `n_eff` and `r_hat`."""
     columns = _as_float(draws).reshape(*draws.shape[:2], -1)
-    if draws.shape[1] < FEWEST_DRAWS:
+    if draws.shape[1] < MIN_DRAWS:
         return dict.fromkeys(("n_eff", "r_hat"), columns.new_full(draws.shape[2:], math.nan))
     chunks = columns.split(max(CHUNK_VALUES // draws.shape[:2].numel(), 1), 2)
     return {
@@ -33,7 +33,7 @@ def summary_table(samples: Mapping[str, Tensor], prob: float) -> str:
     tables, left_out = [], 0
     for name, draws in samples.items():
         shape = draws.shape[2:]
-        shown = _as_float(draws).reshape(*draws.shape[:2], -1)[..., :MOST_PRINTED_ROWS].cpu()
+        shown = _as_float(draws).reshape(*draws.shape[:2], -1)[..., :MAX_PRINTED_ROWS].cpu()
         left_out += shape.numel() - shown.shape[2]
         pooled = shown.flatten(0, 1)
         lower, upper = stats.hpdi(pooled, prob)

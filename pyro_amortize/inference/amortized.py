@@ -1,52 +1,44 @@
 """`Amortized`, which stands where `MCMC` stood."""
 
+import copy
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields
-from typing import Any
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, Literal
 
 import numpy as np
-import torch
+import pandas as pd
+from pyro.infer.mcmc.mcmc_kernel import MCMCKernel
 from pyro.infer.mcmc.util import select_samples
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from pyro_amortize.arguments import Arguments
-from pyro_amortize.errors import DataError, PosteriorWarning
+from pyro_amortize.inference.collecting import Collector, Window
+from pyro_amortize.internals import exclusive
+from pyro_amortize.errors import PosteriorWarning
 from pyro_amortize.guides.guide import Guide
-from pyro_amortize.guides.mode import find_mode
-from pyro_amortize.guides.tilting import TiltFunction
-from pyro_amortize.program.execution import UNKNOWN, Values
+from pyro_amortize.inference.inputs import Inputs
 from pyro_amortize.program.layout import take
-from pyro_amortize.program.program import Program
 from pyro_amortize.program.reading import Batch
 from pyro_amortize.randomness import seeded
-from pyro_amortize.results.groups import Draws, Wanted, to_arviz
-from pyro_amortize.results.memory import require_memory
-from pyro_amortize.results.padding import gather_datasets
+from pyro_amortize.results import tables
+from pyro_amortize.results.groups import Wanted, to_arviz
+from pyro_amortize.results.mode import find_modes
+from pyro_amortize.results.run import Run, chosen
 from pyro_amortize.results.statistics import mixing, summary_table
+from pyro_amortize.results.store import open_store
 from pyro_amortize.results.verdicts import describe_checks, describe_failure
 from pyro_amortize.running import Runner, Settings
 
-
-@dataclass
-class Run:
-    """The outcome of `run` or `run_many`. `checks` and `summaries` are in the user's order."""
-
-    program: Program
-    parts: list[Draws]
-    checks: dict[str, np.ndarray]
-    summaries: Tensor
-    many: bool
-
-    @property
-    def is_whole(self) -> bool:
-        """Whether no local site was left out."""
-        return all(set(part.values) >= set(part.data.layout.of_kind(*UNKNOWN)) for part in self.parts)
-
-    def samples(self) -> Values:
-        """(data sets, draws, *site)."""
-        return gather_datasets([part.values for part in self.parts], [part.positions for part in self.parts])
+# MCMC's keywords that have no meaning here, and why. Each is accepted at MCMC's own default.
+_ONLY_FOR_MCMC = {
+    "initial_params": "the draws start from the guide or from a search for modes, and not from one point",
+    "hook_fn": "the draws are made in batches, so there is no step at which to call it. Read get_samples()",
+    "mp_context": "the chains run together in one process. Use n_jobs= to spread data sets over workers",
+    "transforms": "each site's transform follows from its support. Reparameterise it with poutine.reparam",
+    "disable_validation": "Pyro's validation cannot run in batches. The data are always checked first",
+}
 
 
 class Amortized:
@@ -60,7 +52,7 @@ class Amortized:
             trained for it when that pays. An untrained guide is trained by the first run.
         num_samples: Draws for each chain.
         warmup_steps: For the HMC chains of those data sets that need them.
-        num_chains: The draws are returned as this many chains.
+        num_chains: The draws are returned as this many chains. ArviZ's R-hat needs two or more.
         disable_progbar: Hides the progress bars.
         refine: With False the guide's own draws are returned, and the density only judges them.
         check: With False the model is treated as having no likelihood.
@@ -76,6 +68,8 @@ class Amortized:
         n_jobs: Workers for `run_many`, as in joblib. A seed gives the same draws for any number of them.
         compile: Whether to hand the density and the flow to `torch.compile`. "auto" does so when it pays.
         budget: The estimated CPU seconds that one data set may take before it is given up as failed.
+        save_params: The latent sites to report, as in `MCMC`. By default all are.
+        mcmc_options: `MCMC`'s other keywords have no meaning here, and each gets an error that says why.
     """
 
     def __init__(
@@ -91,7 +85,7 @@ class Amortized:
         solver_steps: int | None = None,
         fit_options: Mapping[str, Any] | None = None,
         model: Callable[..., Any] | None = None,
-        tilt: TiltFunction | None = None,
+        tilt: Callable[[dict[str, Tensor]], Tensor] | None = None,
         guidance: str = "corrected",
         guidance_strength: float = 1.0,
         local_sites: bool | None = None,
@@ -99,7 +93,16 @@ class Amortized:
         n_jobs: int | None = None,
         compile: bool | str = "auto",
         budget: float | None = None,
+        save_params: Sequence[str] | None = None,
+        **mcmc_options: Any,
     ) -> None:
+        for name, value in mcmc_options.items():
+            if name not in _ONLY_FOR_MCMC:
+                raise TypeError(f"Amortized got an unexpected keyword argument {name!r}.")
+            if value is not None and (name != "disable_validation" or not value):
+                raise TypeError(f"Amortized does not take MCMC's {name}=, because {_ONLY_FOR_MCMC[name]}.")
+        if isinstance(guide, MCMCKernel):
+            raise TypeError("Amortized takes the model itself, or a guide, where MCMC takes a kernel.")
         self._runner = Runner(guide)  # type: ignore[arg-type]
         counts = {
             "num_samples": num_samples,
@@ -117,6 +120,7 @@ class Amortized:
             raise ValueError(f"budget must be a positive number of seconds, not {budget!r}.")
         self.tilt, self.guidance, self.guidance_strength = tilt, guidance, guidance_strength
         self.local_sites = local_sites
+        self.save_params = [save_params] if isinstance(save_params, str) else save_params
         self.num_samples, self.num_chains, self.warmup_steps = int(num_samples), int(num_chains), warmup_steps
         self.disable_progbar, self.refine, self.check = disable_progbar, refine, check
         self.solver_steps, self.model, self.seed = solver_steps, model, None if seed is None else int(seed)
@@ -132,51 +136,92 @@ class Amortized:
 
     def run(self, /, *args: Any, **kwargs: Any) -> None:
         """Fit one data set, given as the model's arguments."""
-        self._run([Arguments(*args, **kwargs)], many=False)
+        self._keep(self._collector(many=False).whole(Inputs.of([Arguments(*args, **kwargs)])))
 
-    def run_many(self, datasets: Iterable[Arguments | tuple[Any, ...]]) -> None:
-        """Fit many data sets in batches. Results get a `dataset` dimension."""
-        datasets = datasets if isinstance(datasets, Sequence) else list(datasets)
-        if not len(datasets):
-            raise DataError("run_many was given no data sets. Pass a list of pa.Arguments.")
-        self._run(datasets, many=True)
+    def run_many(
+        self,
+        datasets: Iterable[Any] | Mapping[Any, Any],
+        *,
+        errors: Literal["raise", "skip"] = "raise",
+        keep_draws: bool = True,
+        store: str | Path | None = None,
+    ) -> None:
+        """Fit many data sets in batches. Results get a `dataset` dimension.
+
+        Args:
+            datasets: Each is a tuple of the model's arguments, or `pa.Arguments`. The keys of a mapping,
+                such as `pa.split` gives, label them. Of a pandas `groupby`, each frame is the one argument.
+            errors: With "skip", a bad data set gets NaN draws and the verdict "error", and the rest go on.
+            keep_draws: With False only the table and the checks are kept, so any number of data sets fit.
+            store: A folder to which the draws go as a Zarr store, and not to memory. The same call goes on
+                where a killed run stopped.
+        """
+        if errors not in ("raise", "skip"):
+            raise ValueError(f'errors must be "raise" or "skip", not {errors!r}.')
+        if store is not None and not keep_draws:
+            raise ValueError("store= saves the draws, and keep_draws=False drops them. Choose one.")
+        collector, inputs = self._collector(many=True, skip=errors == "skip"), Inputs.of(datasets)
+        self._keep(
+            collector.whole(inputs) if keep_draws and store is None else collector.streamed(inputs, store)
+        )
+
+    def __getitem__(self, label: Any) -> "Amortized":
+        """One data set's result after `run_many`, by its label or else its position, as if from `run`."""
+        one = copy.copy(self)
+        one._last = last_run(self).select(label)
+        return one
+
+    __iter__ = None  # or Python would iterate by position, whatever the labels
 
     def get_samples(self, num_samples: int | None = None, group_by_chain: bool = False) -> dict[str, Tensor]:
         """The draws by site, as from `MCMC`; after `run_many`, of shape (draw, dataset, *site)."""
-        last = self._result()
-        by_chain = {name: value.unflatten(1, (self.num_chains, -1)) for name, value in last.samples().items()}
-        samples = {name: value.movedim(0, 2) if last.many else value[0] for name, value in by_chain.items()}
-        return select_samples(samples, num_samples, group_by_chain)
+        last = last_run(self)
+        return select_samples(last.by_chain(last.samples()), num_samples, group_by_chain)
+
+    def table(self, prob: float = 0.9) -> pd.DataFrame:
+        """A row for each parameter, indexed after `run_many` by (dataset, parameter).
+
+        The columns are the posterior's `mean` and `sd`, the `lower` and `upper` ends of its central interval
+        of probability `prob`, and the data set's `ess`, `verdict` and `outlier_p`.
+        """
+        return tables.table(last_run(self), prob)
 
     def summary(self, prob: float = 0.9) -> None:
-        """Print `MCMC`'s table of the draws, and the checks."""
-        print(summary_table(self.get_samples(group_by_chain=True), prob))
-        print(describe_checks(self._result().checks))
+        """Print `MCMC`'s table and the checks.
+
+        After `run_many` it prints a short overview, which names the failed and the atypical data sets.
+        """
+        last = last_run(self)
+        print(tables.overview(last) if last.many else summary_table(self.get_samples(None, True), prob))
+        print(describe_checks(last))
 
     def diagnostics(self) -> dict[str, Any]:
-        """Each site's `n_eff` and `r_hat`, as from `MCMC`, and the checks under their own names."""
-        last = self._result()
-        checks = {name: values if last.many else values[0].item() for name, values in last.checks.items()}
-        return checks | {name: mixing(draws) for name, draws in self.get_samples(group_by_chain=True).items()}
+        """The checks under their own names, and each site's `n_eff` and `r_hat`, as from `MCMC`.
 
+        A site that has a check's name gains a "_". A run that kept no draws gives the checks alone.
+        """
+        last = last_run(self)
+        found = {name: row.copy() if last.many else row.tolist()[0] for name, row in last.checks.items()}
+        samples = self.get_samples(group_by_chain=True) if last.parts else {}
+        for site, draws in samples.items():
+            name = site
+            while name in found or (name != site and name in samples):
+                name += "_"
+            found[name] = mixing(draws)
+        return found
+
+    @exclusive()
     def mode(self) -> dict[str, Tensor]:
         """The joint MAP in the model's own parameters; after `run_many`, one row for each data set."""
         if self.tilt is not None:
             raise NotImplementedError(
                 "mode() does not follow tilt=. Put the tilt in the model with pyro.factor."
             )
-        last, modes, positions = self._result(), [], []
-        if not last.is_whole:
-            raise ValueError("The joint mode needs the local sites. Run with local_sites=True.")
-        with torch.no_grad():
-            for part in last.parts:
-                for row in range(len(part.data)):
-                    one = slice(row, row + 1)
-                    modes.append(take(find_mode(last.program, part.data[one], take(part.values, one)), None))
-                    positions.append(part.positions[one])
-        gathered = gather_datasets(modes, positions)
-        return gathered if last.many else take(gathered, 0)
+        last = last_run(self)
+        modes = chosen(find_modes(last), last.sites)
+        return modes if last.many else take(modes, 0)
 
+    @exclusive()
     def to_arviz(
         self,
         *,
@@ -188,6 +233,8 @@ class Amortized:
     ) -> Any:
         """The result in the installed ArviZ's own container, with the verdicts in its `checks` group.
 
+        After a run with `store=`, the draws are read from there as they are used, and there are no options.
+
         Args:
             dims: Names for a site's dimensions. By default a plate's name is its dimension's.
             coords: Labels for a dimension, `dataset` included.
@@ -195,48 +242,26 @@ class Amortized:
             posterior_predictive: Whether to simulate data from each draw.
             prior: Whether to add the `prior` and `prior_predictive` groups.
         """
-        last = self._result()
+        last = last_run(self)
+        if last.store and not (dims or coords or log_likelihood or posterior_predictive or prior):
+            return open_store(last.store)
+        has_likelihood = self.check and not last.require_draws()[0].program.structure.no_density
         if log_likelihood is None:
-            log_likelihood = not last.many and self.check and not last.program.structure.no_density
-            log_likelihood &= last.is_whole
-        checks = {name: values if last.many else values[0] for name, values in last.checks.items()}
-        wanted = Wanted(log_likelihood, posterior_predictive, prior)
+            log_likelihood = not last.many and has_likelihood and last.is_whole
         with seeded(None if self.seed is None else self.seed + 1):
-            return to_arviz(
-                last.program, last.parts, self.num_chains, last.many, wanted, {"checks": checks}, dims, coords
-            )
+            return to_arviz(last, Wanted(log_likelihood, posterior_predictive, prior), dims, coords, {})
 
     def _settings(self) -> Settings:
         shared = {f.name: getattr(self, f.name) for f in fields(Settings) if f.name in vars(self)}
         return Settings(self.num_samples * self.num_chains, **shared)
 
-    def _run(self, datasets: Sequence[Any], many: bool) -> None:
-        answerer, batches = self._runner.read(datasets, many, self._settings())
-        with seeded(self.seed):
-            self._last = self._answer(answerer, batches, many)
-        failed = np.flatnonzero(self._last.checks["verdict"] == "fail")
-        if len(failed):
-            warnings.warn(describe_failure(self._last.checks, failed, many), PosteriorWarning, stacklevel=3)
+    def _collector(self, many: bool, skip: bool = False) -> Collector:
+        return Collector(self._runner, self._settings(), self.num_chains, self.save_params, many, skip)
 
-    def _answer(self, answerer: Any, batches: list[Batch], many: bool) -> Run:
-        require_memory([(len(data), answerer.returned(data)) for _, data in batches], answerer.num_draws)
-        count, pieces = sum(len(data) for _, data in batches), []
-        with tqdm(total=count, desc="Data sets", disable=self.disable_progbar or not many, delay=0.5) as bar:
-            for piece in self._runner.answer(answerer, batches, self.n_jobs if many else 1):
-                pieces.append(piece)
-                bar.update(len(piece.data))
-        order = torch.cat([piece.positions for piece in pieces]).argsort()
-        checks = {
-            name: np.concatenate([piece.checks[name] for piece in pieces])[order.numpy()]
-            for name in pieces[0].checks
-        }
-        parts = [Draws(piece.positions, piece.data, piece.values) for piece in pieces]
-        return Run(answerer.target, parts, checks, torch.cat([p.summaries for p in pieces])[order], many)
-
-    def _result(self) -> Run:
-        if self._last is None:
-            raise RuntimeError("There are no draws yet. Call run or run_many first.")
-        return self._last
+    def _keep(self, run: Run) -> None:
+        self._last = run
+        if message := describe_failure(run):
+            warnings.warn(message, PosteriorWarning, stacklevel=3)
 
 
 def runner_of(amortized: Amortized) -> tuple[Runner, Settings]:
@@ -246,9 +271,11 @@ def runner_of(amortized: Amortized) -> tuple[Runner, Settings]:
 
 def collect(amortized: Amortized, answerer: Any, batches: list[Batch]) -> Run:
     """Answer the batches as `run_many` would, and leave the last run as it is."""
-    return amortized._answer(answerer, batches, True)
+    return amortized._collector(many=True).answer(Window(answerer, batches, {}))
 
 
 def last_run(amortized: Amortized) -> Run:
     """The outcome of the last `run` or `run_many`."""
-    return amortized._result()
+    if amortized._last is None:
+        raise RuntimeError("There are no draws yet. Call run or run_many first.")
+    return amortized._last

@@ -1,0 +1,220 @@
+"""From the runner's stream of answers to a `Run`: whole in memory, or a window of data sets at a time."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from pyro_amortize.errors import DataError
+from pyro_amortize.inference.inputs import Inputs, digest
+from pyro_amortize.internals import exclusive
+from pyro_amortize.program.execution import Values
+from pyro_amortize.program.fingerprint import Fingerprint
+from pyro_amortize.program.program import Program
+from pyro_amortize.program.reading import Batch
+from pyro_amortize.progress import progress_bar, silenced
+from pyro_amortize.randomness import chunk_seed, draw_seed, seeded
+from pyro_amortize.results.memory import require_memory
+from pyro_amortize.results.padding import Checks, gather_checks, gather_datasets
+from pyro_amortize.results.run import Draws, Run, as_coordinate, quoted
+from pyro_amortize.results.store import Store
+from pyro_amortize.results.tables import KEPT_PROBS, describe_draws
+from pyro_amortize.running import Runner, Settings
+
+
+class Window(NamedTuple):
+    """Data sets that have been read: what will answer them, the good ones, and why each other one is bad."""
+
+    answerer: Any
+    batches: list[Batch]
+    errors: dict[int, str]
+
+
+@dataclass(frozen=True)
+class Collector:
+    """One call of `run` or `run_many`.
+
+    Attributes:
+        sites: Those to report, if not all.
+        skip: Whether a bad data set is left out, or raises.
+        pilot: How many data sets a streamed run reads first, to train on and to size its windows.
+        window_bytes: About what the draws and the data of one window may take.
+        max_window: The most data sets in one window.
+    """
+
+    runner: Runner
+    settings: Settings
+    num_chains: int
+    sites: Sequence[str] | None
+    many: bool
+    skip: bool = False
+    pilot: int = 1000
+    window_bytes: int = 2**27
+    max_window: int = 10_000
+
+    def whole(self, inputs: Inputs) -> Run:
+        """Read and check every data set first, and keep all the draws."""
+        with exclusive(), silenced(self.settings.disable_progbar):
+            window = self._read_first(list(inputs.datasets), inputs.labels, 0)
+            with seeded(self.settings.seed):
+                return replace(self.answer(window), labels=inputs.labels)
+
+    def streamed(self, inputs: Inputs, path: str | Path | None) -> Run:
+        """Keep only each window's checks and statistics. Its draws go to the store at `path`, if any."""
+        store = None if path is None else Store(path, self._options())
+        pilot = list(itertools.islice(inputs.datasets, self.pilot))
+        datasets, start, kept = itertools.chain(pilot, inputs.datasets), 0, []
+        coordinate = None if inputs.labels is None else as_coordinate(inputs.labels)
+
+        def labels(given: list[Any]) -> np.ndarray:
+            places = np.arange(start, start + len(given))
+            return places if coordinate is None else coordinate[places]
+
+        def hashed(given: list[Any]) -> str:
+            return digest([given, labels(given).tolist()])
+
+        def upcoming(given: list[Any]) -> int:
+            if inputs.count is not None:
+                return max(inputs.count - start - len(given), 0)
+            return start + len(given) if len(pilot) == self.pilot else 0  # a generator: as many again
+
+        if store is not None and store.windows:
+            for count, expected in store.windows:
+                if hashed(list(itertools.islice(datasets, count))) != expected:
+                    raise store.refusal("the draws for other data sets")
+                start += count
+            kept.append(store.read())
+        with exclusive(), silenced(self.settings.disable_progbar):
+            window = self._read_first(pilot, inputs.labels, upcoming(pilot))
+            if store is not None:
+                _require_same_model(store, window.answerer.target)
+            size = self._window_size(window)
+            seed = draw_seed() if self.settings.seed is None else self.settings.seed % 2**63
+            with self._progress(inputs.count) as advance:
+                advance(start)
+                while given := list(itertools.islice(datasets, size)):
+                    window = self._read(given, inputs.labels, start, upcoming(given))
+                    with seeded(chunk_seed(seed, start)):  # so that a resumed run draws the same
+                        run = self._answer(window, advance)
+                    kept.append((run.checks, describe_draws(run, KEPT_PROBS)))
+                    if store is not None:
+                        store.append(run, kept[-1][1], labels(given), hashed(given))
+                    start += len(given)
+                    del run, window, given  # or two windows would be held at once
+        if store is not None:
+            store.finish()
+        return replace(self._joined(kept), labels=inputs.labels, store=None if store is None else store.path)
+
+    def answer(self, window: Window) -> Run:
+        """The draws for the window's batches, and the verdict "error" for its bad data sets."""
+        total = len(window.errors) + sum(len(data) for _, data in window.batches)
+        with silenced(self.settings.disable_progbar), self._progress(total) as advance:
+            return self._answer(window, advance)
+
+    def _answer(self, window: Window, advance: Callable[[int], None]) -> Run:
+        (answerer, batches, errors), pieces = window, []
+        advance(len(errors))
+        if batches:
+            require_memory([(len(data), answerer.returned(data)) for _, data in batches], answerer.num_draws)
+            for piece in self.runner.answer(answerer, batches, self.settings.n_jobs if self.many else 1):
+                pieces.append(piece)
+                advance(len(piece.data))
+        positions = [piece.positions for piece in pieces]
+        skipped = {"verdict": np.repeat("error", len(errors)), "reason": np.array([*errors.values()], object)}
+        checks = gather_checks(
+            [*(piece.checks for piece in pieces), skipped],
+            [*positions, torch.tensor(list(errors), dtype=torch.long, device="cpu")],
+        )
+        if len({piece.summaries.shape[1:] for piece in pieces}) == 1:
+            summaries = torch.cat([piece.summaries for piece in pieces])[torch.cat(positions).argsort()]
+        else:  # no one guide has read them all
+            summaries = torch.empty(sum(map(len, positions)), 0)
+        parts = [Draws(p.program, p.positions, p.data, p.values, p.diverging) for p in pieces]
+        return Run(parts, checks, self.many, self.num_chains, summaries, sites=self.sites)
+
+    @contextmanager
+    def _progress(self, total: int | None) -> Iterator[Callable[[int], None]]:
+        """A function that counts finished data sets on a progress bar."""
+        with silenced(not self.many):
+            bar = progress_bar("Fitting data sets", total)
+
+        def advance(count: int) -> None:
+            bar.set_postfix_str(f"{bar.n + count:,} done", refresh=False)
+            bar.update(count)
+
+        with bar:
+            yield advance
+
+    def _read_first(self, datasets: list[Any], labels: list[Any] | None, upcoming: int) -> Window:
+        """As `_read`, but there must be something to answer."""
+        if not datasets:
+            raise DataError("run_many was given no data sets. Pass a list of pa.Arguments.")
+        window = self._read(datasets, labels, 0, upcoming)
+        if not window.batches:
+            raise DataError(f"None of {len(datasets):,} data sets can be used. The first: {window.errors[0]}")
+        drawn = list(window.answerer.returned(window.batches[0][1]))
+        if self.sites is not None and not set() < set(self.sites) <= set(drawn):
+            raise ValueError(f"save_params is {list(self.sites)}, but the latent sites are {drawn}.")
+        return window
+
+    def _read(self, datasets: list[Any], labels: list[Any] | None, start: int, upcoming: int) -> Window:
+        errors: dict[int, str] = {}
+
+        def on_error(index: int, error: Exception) -> None:
+            is_ours = isinstance(error, DataError)
+            if self.skip:
+                errors[index] = str(error) if is_ours else f"The model raised {error!r}."
+                return
+            label = quoted(start + index if labels is None else labels[start + index])
+            if is_ours:
+                raise DataError(f"Data set {label}: {error}") from None
+            error.add_note(f"The model raised this on data set {label}.")
+            raise error
+
+        handler = on_error if self.many else None
+        try:
+            read = self.runner.read(datasets, self.many, self.settings, on_error=handler, upcoming=upcoming)
+        except DataError:
+            if len(errors) < len(datasets):
+                raise
+            return Window(None, [], errors)
+        return Window(*read, errors)
+
+    def _window_size(self, pilot: Window) -> int:
+        answerer, count, total = pilot.answerer, 0, 0
+        for _, data in pilot.batches:
+            drawn = sum(site.shape.numel() * site.dtype.itemsize for site in answerer.returned(data).values())
+            given = sum(array.nbytes for array in data.call.arrays.values())
+            count += len(data)
+            total += len(data) * (answerer.num_draws * drawn + 4 * given)  # with copies, and stacked
+        return int(np.clip(self.window_bytes * count // total, 1, self.max_window))
+
+    def _joined(self, kept: list[tuple[Checks, Values]]) -> Run:
+        checks, statistics = zip(*kept, strict=True)
+        counts = [len(part["verdict"]) for part in checks]
+        positions = torch.arange(sum(counts), device="cpu").split(counts)
+        run = Run([], gather_checks(checks, positions), True, self.num_chains)
+        return replace(run, statistics=gather_datasets(statistics, positions))
+
+    def _options(self) -> dict[str, Any]:
+        """Those that change what the draws mean."""
+        settings, tilt = self.settings, self.settings.tilt
+        return {
+            "num_samples": settings.num_draws // self.num_chains,
+            "num_chains": self.num_chains,
+            "save_params": None if self.sites is None else sorted(self.sites),
+            "tilt": tilt and getattr(tilt, "__qualname__", type(tilt).__qualname__),
+        } | {name: getattr(settings, name) for name in ("seed", "refine", "check", "guidance", "local_sites")}
+
+
+def _require_same_model(store: Store, program: Program) -> None:
+    if not store.windows:
+        store.model = dataclasses.asdict(Fingerprint.of(program))
+    elif changed := Fingerprint(**store.model).changed_sites(program):
+        raise store.refusal(f"the draws of a model that differs at the sites {changed}")

@@ -1,0 +1,144 @@
+"""The joint maximum of the posterior density, in the model's own parameters.
+
+BFGS (Nocedal and Wright 2006, chapter 6) climbs from each data set's best draws, for a batch of data sets at
+once, in coordinates that the draws whiten. So one unit is about one posterior sd.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from pyro_amortize.errors import UnsupportedModelError
+from pyro_amortize.program.execution import Kind, Values
+from pyro_amortize.program.layout import Datasets, take
+from pyro_amortize.program.program import Program
+from pyro_amortize.results.padding import gather_datasets
+from pyro_amortize.results.run import Draws, Run
+
+
+@torch.no_grad()
+def find_modes(run: Run) -> Values:
+    """(data sets, *site), with NaN for a data set that has no draws."""
+    parts = run.require_draws()
+    if not run.is_whole:
+        raise ValueError("The joint mode needs the local sites. Run with local_sites=True.")
+    chunks = []
+    for part in parts:
+        _require_density(part)
+        step = max(1, 2**20 // (part.data.layout.size**2 + part.data.layout.elements))
+        chunks += [part[start : start + step] for start in range(0, len(part.data), step)]
+    modes, rising = zip(*map(_find, chunks), strict=True)
+    positions = [chunk.positions for chunk in chunks]
+    if unbounded := sorted(torch.cat(positions)[torch.cat(rising).cpu()].tolist()):
+        which = f" for the data sets {run.listed(unbounded)}" if run.many else ""
+        raise ValueError(
+            f"The posterior density has no finite mode{which}: it keeps rising towards the edge of the "
+            "support, as in a centred hierarchy. Use the mean or the median of the draws."
+        )
+    return gather_datasets(modes, positions, len(run))
+
+
+def _require_density(part: Draws) -> None:
+    if obstacle := part.program.structure.no_density:
+        raise UnsupportedModelError(f"mode() needs the model's density, but {obstacle}.")
+    for name, site in part.data.layout.of_kind(Kind.LATENT, Kind.SUMMED).items():
+        if site.support.is_discrete:
+            raise UnsupportedModelError(
+                f"mode() needs continuous latents, and '{name}' is discrete. Use its draws."
+            )
+
+
+@dataclass(frozen=True)
+class _Height:
+    """The log density of the sites' values, with no Jacobian, at whitened points (data sets, n, d)."""
+
+    program: Program
+    data: Datasets
+    centre: Tensor
+    scale: Tensor
+
+    def __getitem__(self, rows: Tensor) -> "_Height":
+        return _Height(self.program, self.data[rows], self.centre[rows], self.scale[rows])
+
+    def unwhiten(self, points: Tensor) -> Tensor:
+        return (self.centre + points @ self.scale.mT).to(self.data.layout.dtype)
+
+    def __call__(self, points: Tensor) -> Tensor:
+        z = self.unwhiten(points)
+        height = self.program.log_joint(self.data, z) - sum(self.program.constrain(self.data, z)[1].values())
+        return height.to(points).nan_to_num(-math.inf, -math.inf, -math.inf)
+
+    def slope(self, points: Tensor, step: float = 0.01) -> Tensor:
+        if self.program.is_differentiable:
+            with torch.enable_grad():
+                points = points.detach().requires_grad_()
+                total = self(points).sum().requires_grad_()  # a flat density has no graph
+                return torch.autograd.grad(total, points, materialize_grads=True)[0].nan_to_num(0, 0, 0)
+        shifts = step * torch.eye(points.shape[2]).to(points)
+        ahead, behind = (self((points[:, :, None] + shift).flatten(1, 2)) for shift in (shifts, -shifts))
+        return ((ahead - behind) / (2 * step)).view_as(points).nan_to_num(0, 0, 0)
+
+
+def _find(part: Draws, num_starts: int = 3, far: float = 5.0, steep: float = 0.3) -> tuple[Values, Tensor]:
+    """Each data set's mode, and whether its density still rises there, `far` out and more than `steep`."""
+    z = part.program.unconstrain(part.data, part.values)
+    centre = z.mean(1, keepdim=True)
+    height = _Height(part.program, part.data, centre, _scale(z - centre))
+    draws = torch.linalg.solve_triangular(height.scale, (z - centre).mT, upper=False).mT
+    best = height(draws).topk(min(num_starts, z.shape[1])).indices
+    points, values = _climb(height, draws.take_along_dim(best[..., None], 1))
+    top = points.take_along_dim(values.argmax(1)[:, None, None], 1)
+    if (rising := top.abs().amax((1, 2)) > far).any():
+        inner, middle, outer = height(torch.cat([0.75 * top, top, 1.25 * top], 1)).unbind(1)
+        falls_beyond = outer.isfinite() & (outer < middle - 0.1)
+        rising &= ((middle > inner + 0.1) & ~falls_beyond) | (height.slope(top).abs().amax((1, 2)) > steep)
+    return take(part.program.constrain(part.data, height.unwhiten(top))[0], (slice(None), 0)), rising
+
+
+def _climb(
+    height: _Height, x: Tensor, max_steps: int = 500, tolerance: float = 1e-3
+) -> tuple[Tensor, Tensor]:
+    """The summits and their heights. Each step tries several lengths in one run of the model."""
+    lengths = x.new_tensor([1, 4, 1 / 3, 1 / 10, 1 / 100, 1 / 1000])
+    eye = torch.eye(x.shape[2]).to(x)
+    value, slope, inverse = height(x), height.slope(x), eye.repeat(*x.shape[:2], 1, 1)
+    stalls = torch.zeros_like(value)
+    for _ in range(max_steps):
+        rows = ((slope.abs().amax(2) > tolerance) & (stalls < 3)).any(1).nonzero()[:, 0]
+        if not len(rows):
+            break
+        active, noise = height[rows], 4 * torch.finfo(x.dtype).eps * value[rows].abs()
+        steps = lengths[:, None] * (inverse[rows] @ slope[rows][..., None]).mT
+        trials = active((x[rows][:, :, None] + steps).flatten(1, 2)).view(steps.shape[:3])
+        # Where rounding hides the gain, the slope is the better judge, so the plain step wins.
+        pick = (trials + noise[..., None] * (lengths == 1)).argmax(2, keepdim=True)
+        gain = trials.take_along_dim(pick, 2)[..., 0] - value[rows]
+        moves = gain >= -noise
+        step = steps.take_along_dim(pick[..., None], 2)[:, :, 0].where(moves[..., None], 0)
+        x[rows] += step
+        value[rows] += gain.where(moves, 0)
+        stalls[rows] = torch.where(gain > noise, 0, stalls[rows] + 1)
+        change = slope[rows] - (new := active.slope(x[rows]))
+        slope[rows] = new
+        updated = _update(inverse[rows], step[..., None], change[..., None])
+        inverse[rows] = updated.where(moves[..., None, None], eye)
+    return x, value
+
+
+def _update(inverse: Tensor, step: Tensor, change: Tensor) -> Tensor:
+    """BFGS's update of the inverse Hessian, left out where the curvature has the wrong sign."""
+    curvature, image = step.mT @ change, inverse @ change
+    stretch = (1 + change.mT @ image / curvature) * (step @ step.mT)
+    updated = inverse + (stretch - image @ step.mT - step @ image.mT) / curvature
+    return updated.where((curvature > 0) & updated.isfinite().all((2, 3), keepdim=True), inverse)
+
+
+def _scale(centred: Tensor) -> Tensor:
+    """The Cholesky factor of the draws' covariance, or their sds where there are too few."""
+    covariance = centred.mT @ centred / centred.shape[1]
+    spread = covariance.diagonal(dim1=1, dim2=2).sqrt()
+    factor, failed = torch.linalg.cholesky_ex(covariance)
+    is_sound = (failed == 0) & (centred.shape[1] > 4 * centred.shape[2])
+    return factor.where(is_sound[:, None, None], spread.where(spread > 0, 1).diag_embed())

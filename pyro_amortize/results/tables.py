@@ -1,0 +1,78 @@
+"""A run as a pandas table, with one row for each data set and parameter."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from pyro_amortize.program.execution import Values
+from pyro_amortize.results.padding import gather_datasets
+from pyro_amortize.results.run import Run, chosen
+
+KEPT_PROBS = (0.5, 0.9, 0.95)  # the intervals of a run that keeps no draws
+
+
+def describe_draws(run: Run, probs: Sequence[float]) -> Values:
+    """For each site, (data sets, statistic, *site): the count, mean, sd, and both ends of each interval."""
+    tails = np.array([(1 + side * prob) / 2 for prob in probs for side in (-1, 1)])
+
+    def describe(draws: Tensor) -> Tensor:
+        ordered = np.moveaxis(draws.cpu().numpy(), 1, -1).astype(np.float64, order="C")
+        ordered.sort()
+        count = ordered.shape[-1]
+        below, share = np.divmod(tails * (count - 1), 1)
+        low, high = (ordered[..., np.minimum(below.astype(int) + step, count - 1)] for step in (0, 1))
+        with np.errstate(invalid="ignore"):
+            mean, sd = ordered.mean(-1), ordered.std(-1, ddof=min(count - 1, 1))
+            figures = [np.full_like(mean, count), mean, sd, *np.moveaxis(low + share * (high - low), -1, 0)]
+        return torch.from_numpy(np.stack(figures, 1)).to(draws.dtype if draws.is_floating_point() else None)
+
+    described = [{n: describe(v) for n, v in chosen(part.values, run.sites).items()} for part in run.parts]
+    return gather_datasets(described, [part.positions for part in run.parts], len(run))
+
+
+def table(run: Run, prob: float) -> pd.DataFrame:
+    """Padding has no rows. A skipped data set has NaN for the parameters that all the others have."""
+    if not 0 < prob < 1:
+        raise ValueError(f"prob must lie between 0 and 1, not {prob!r}.")
+    if run.statistics is None:
+        statistics, lower = describe_draws(run, [prob]), 3
+    elif prob in KEPT_PROBS:
+        statistics, lower = run.statistics, 3 + 2 * KEPT_PROBS.index(prob)
+    else:
+        raise ValueError(f"The draws are not in memory, so prob must be one of {KEPT_PROBS}, not {prob!r}.")
+    names = [
+        f"{site}[{','.join(map(str, place))}]" if place else site
+        for site, value in statistics.items()
+        for place in np.ndindex(value.shape[2:])
+    ]
+
+    def figure(index: int) -> np.ndarray:
+        return np.hstack([value[:, index].reshape(len(run), -1).numpy() for value in statistics.values()])
+
+    present = figure(0) > 0
+    answered = present.any(1)
+    present[~answered] = present[answered].all(0) | (np.arange(len(names)) == 0)
+    rows, columns = present.nonzero()
+    places = {"mean": 1, "sd": 2, "lower": lower, "upper": lower + 1}
+    contents = {name: figure(index)[present] for name, index in places.items()}
+    contents |= {name: run.checks[name] for name in ("ess", "verdict", "outlier_p")}
+    contents["verdict"] = pd.Categorical(contents["verdict"])
+    contents |= {name: contents[name][rows] for name in ("ess", "verdict", "outlier_p")}
+    labels = pd.RangeIndex(len(run)) if run.labels is None else pd.Index(run.labels, tupleize_cols=False)
+    index = pd.MultiIndex([labels, names], [rows, columns], names=["dataset", "parameter"])
+    return pd.DataFrame(contents, index if run.many else index.droplevel("dataset"), copy=False)
+
+
+def overview(run: Run, max_rows: int = 20) -> str:
+    """How each parameter's posterior varies over the data sets that did not fail."""
+    whole = table(run, 0.9)
+    groups = whole[~whole["verdict"].isin(["fail", "error"])].groupby("parameter", sort=False)
+    if not len(groups):
+        return "No data set has a posterior that can be trusted."
+    means = {f"{name} of means": groups["mean"].agg(name) for name in ("min", "median", "max")}
+    shown = pd.DataFrame(means | {"median sd": groups["sd"].median()}).rename_axis(None)
+    text = shown.head(max_rows).to_string(float_format="{:.3g}".format, col_space=11)
+    return text + (f"\n{len(shown) - max_rows:,} more parameters are not shown." * (len(shown) > max_rows))
