@@ -98,3 +98,10 @@ def is_view_of(view: Tensor, tensor: Any) -> bool:
 
 def set_batch_shape(distribution: Any, shape: torch.Size) -> None:
     distribution._batch_shape = shape
+
+
+def mcmc_record(mcmc: Any) -> tuple[tuple[Any, ...], dict[str, Any], list[list[int]]] | None:
+    """The arguments of an `MCMC`'s last run and each chain's divergent draws, or None before any run."""
+    if mcmc._samples is None:
+        return None
+    return mcmc._args, mcmc._kwargs, [(chain or {}).get("divergences", []) for chain in mcmc._diagnostics]

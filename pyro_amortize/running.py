@@ -10,6 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from pyro_amortize.arguments import Arguments, as_arguments
+from pyro_amortize.errors import DataError
 from pyro_amortize.guides.answering import Answerer
 from pyro_amortize.guides.composition.answering import ComposedAnswerer
 from pyro_amortize.guides.composition.guide import ComposedGuide
@@ -93,12 +94,27 @@ class Runner:
         if settings.local_sites is False and not isinstance(self.guide, ComposedGuide):
             raise ValueError("local_sites=False is for a guide with compose=.")
 
-    def read(self, datasets: Sequence[Any], many: bool, settings: Settings) -> tuple[Answerer, list[Batch]]:
+    def read(
+        self,
+        datasets: Sequence[Any],
+        many: bool,
+        settings: Settings,
+        on_error: Callable[[int, Exception], None] | None = None,
+        upcoming: int = 0,
+    ) -> tuple[Answerer, list[Batch]]:
         """What will answer these data sets, trained if need be; and the data sets, checked and grouped."""
+        example = datasets[0]
+        if on_error is not None and not self.guide.is_trained:
+            for index, example in enumerate(datasets):
+                try:
+                    read(self.guide._read(as_arguments(example)), [example], False)
+                    break
+                except DataError as error:
+                    on_error(index, error)
         if not self.guide.is_trained:
-            self._train(datasets, many, settings)
-        answerer = self._answerer(as_arguments(datasets[0]), settings)
-        return answerer, read(answerer.target, datasets, many)
+            self._train(datasets, many, settings, example, on_error)
+        answerer = self._answerer(as_arguments(example), settings)
+        return answerer, read(answerer.target, datasets, many, on_error)
 
     def answer(self, answerer: Answerer, batches: list[Batch], n_jobs: int | None) -> Iterator[Piece]:
         """The answers, a chunk at a time."""
@@ -122,8 +138,8 @@ class Runner:
                         found.summaries,
                     )
 
-    def _train(self, datasets: Sequence[Any], many: bool, settings: Settings) -> None:
-        first = as_arguments(datasets[0])
+    def _train(self, datasets: Sequence[Any], many: bool, settings: Settings, example: Any = None, on_error: Any = None) -> None:
+        first = as_arguments(datasets[0] if example is None else example)
         options: dict[str, Any] = {
             "model_args": first,
             "seed": settings.seed,
@@ -131,7 +147,7 @@ class Runner:
         }
         if many:  # a bad data set, or too many, must not cost a training run first
             program = self.guide._read(first)
-            batches = read(program, datasets, many)
+            batches = read(program, datasets, many, on_error)
             if not isinstance(self.guide, ComposedGuide):  # which may leave its local sites out
                 drawn = [(len(data), data.layout.of_kind(*UNKNOWN)) for _, data in batches]
                 require_memory(drawn, settings.num_draws)

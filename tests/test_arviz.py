@@ -88,3 +88,55 @@ def test_the_log_likelihood_is_pointwise_and_omits_sites_with_no_latent():
     result = ran(fitted(joint, X, Y, steps=5), X, Y).to_arviz()
     assert list(result.log_likelihood.data_vars) == ["y"]
     assert az.loo(result, pointwise=True).pareto_k.shape == (12,)
+
+
+@pytest.mark.skipif(not hasattr(az, "from_pyro"), reason="ArviZ 0.23's own methods")
+def test_a_result_is_concatenated_tabled_and_written_as_json(result, tmp_path):
+    both = az.concat(result, result, dim="chain")
+    assert both.posterior.sizes["chain"] == 4 and both.attrs["verdict"] == "pass"
+    assert len(result.to_dataframe(groups=["posterior", "sample_stats"])) == 1000
+    assert not result.to_dataframe().empty
+    again = az.from_json(result.to_json(str(tmp_path / "result.json")))
+    np.testing.assert_array_equal(again.posterior["weights"], result.posterior["weights"])
+    assert again.attrs["verdict"] == "pass" and not again.sample_stats["diverging"].any()
+    assert result.isel(draw=slice(10)).checks["verdict"] == "pass" and "checks" in repr(result)
+
+
+def test_a_factor_in_a_plate_is_a_likelihood_and_a_site_hides_no_check():
+    def by_hand(x, y):
+        slope = pyro.sample("ess", dist.Normal(0.0, 1.0))
+        pyro.sample("x", dist.Normal(slope, 1.0), obs=x[0])
+        pyro.factor("penalty", -(slope**2))
+        with pyro.plate("rows", len(x)):
+            pyro.factor("fit", dist.Normal(slope * x, 1.0).log_prob(y))
+
+    mcmc = ran(fitted(by_hand, X, Y, steps=5), X, Y, num_samples=200)
+    result, checks = mcmc.to_arviz(), mcmc.diagnostics()
+    assert set(result.log_likelihood.data_vars) == {"x", "fit"}
+    expected = dist.Normal(mcmc.get_samples()["ess"][:, None] * X, 1.0).log_prob(Y)
+    np.testing.assert_allclose(result.log_likelihood["fit"][0], expected, atol=1e-5)
+    assert checks["ess"] == result.checks["ess"].item() and set(checks["ess_"]) == {"n_eff", "r_hat"}
+
+
+def test_from_mcmc_keeps_divergences_and_says_what_it_takes():
+    mcmc = MCMC(NUTS(model, step_size=30.0, adapt_step_size=False), 10, 0, disable_progbar=True)
+    with pytest.raises(ValueError, match="no draws yet"):
+        pa.from_mcmc(mcmc)
+    mcmc.run(X, Y)
+    result = pa.from_mcmc(mcmc)
+    divergences = mcmc.diagnostics()["divergences"]["chain 0"]
+    assert divergences and np.flatnonzero(result.sample_stats["diverging"]).tolist() == divergences
+    assert (result.posterior.attrs["inference_library"], result.posterior.attrs["sampler"]) == ("pyro", "NUTS")
+    with pytest.raises(TypeError, match=r"Pyro's pyro\.infer\.MCMC.*az\.from_numpyro"):
+        pa.from_mcmc(object())
+
+
+def test_mcmc_s_keywords_are_taken_or_explained(guide):
+    mcmc = ran(guide, X, Y, num_samples=50, save_params=["weights"], hook_fn=None, disable_validation=True)
+    assert list(mcmc.to_arviz().posterior.data_vars) == ["weights"]
+    with pytest.raises(ValueError, match=r"the latent sites are \['weights'\]"):
+        ran(guide, X, Y, save_params=["slope"])
+    with pytest.raises(TypeError, match="initial_params=, because"):
+        pa.Amortized(guide, initial_params={"weights": torch.zeros(2)})
+    with pytest.raises(TypeError, match="where MCMC takes a kernel"):
+        pa.Amortized(NUTS(model))

@@ -12,6 +12,7 @@ import psutil
 import torch
 
 import pyro_amortize as pa
+from pyro_amortize.inference import last_run
 from examples.benchmarks.harness import cached, print_table, timed, trained
 from examples.benchmarks.problems import regression
 
@@ -31,7 +32,7 @@ def measure(count: int) -> dict[str, Any]:
         "data sets": count,
         "seconds": seconds,
         "ms each": 1000 * seconds / count,
-        "passed": int((mcmc._result().checks["verdict"] == "pass").sum()),
+        "passed": int((last_run(mcmc).checks["verdict"] == "pass").sum()),
         "result, MB": result / 1e6,
         "beyond it, MB": (peak - before - result) / 1e6,
     }

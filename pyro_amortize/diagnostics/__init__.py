@@ -2,11 +2,13 @@
 
 Is the inference faithful to the model? `calibrate`, `compare`, `c2st`, `plot_comparison`, `plot_training`.
 Is the model adequate for the data? `mmd_test`, `plot_summaries`, `tail_probabilities`.
+`plot_forest` shows the posteriors of many data sets together.
 """
 
 from pyro_amortize.diagnostics.calibration import calibrate
 from pyro_amortize.diagnostics.calibration_report import CalibrationReport
 from pyro_amortize.diagnostics.comparison import compare, plot_comparison
+from pyro_amortize.diagnostics.forest import plot_forest
 from pyro_amortize.diagnostics.misspecification import MMDReport, mmd_test, plot_summaries
 from pyro_amortize.diagnostics.predictive import PredictiveReport, tail_probabilities
 from pyro_amortize.diagnostics.training_curve import plot_training
@@ -21,6 +23,7 @@ __all__ = [
     "compare",
     "mmd_test",
     "plot_comparison",
+    "plot_forest",
     "plot_summaries",
     "plot_training",
     "tail_probabilities",

@@ -9,13 +9,13 @@ from torch import Tensor
 
 from pyro_amortize.diagnostics import hooks
 from pyro_amortize.diagnostics.calibration_report import CalibrationReport, Estimates
-from pyro_amortize.diagnostics.joint import MOST_DRAWS, MOST_PARAMETERS, assess_jointly
+from pyro_amortize.diagnostics.joint import MAX_DRAWS, MAX_PARAMETERS, assess_jointly
 from pyro_amortize.diagnostics.reports import check_level
 from pyro_amortize.diagnostics.uniformity import fractional_ranks
 from pyro_amortize.randomness import draw_seed, seeded
 
-LEAST_DATASETS = 50
-LEAST_DRAWS = 20
+MIN_DATASETS = 50
+MIN_DRAWS = 20
 _BUILT_IN = ("log_likelihood", "TARP", "classifier")
 
 Quantity = Callable[[dict[str, Tensor]], Tensor]
@@ -54,7 +54,8 @@ def calibrate(
 
     Args:
         amortized: The `Amortized` to test, with its own `num_samples`, `refine` and `model`.
-        model_args, model_kwargs: The model's arguments; by default, those that the guide was fitted with.
+        model_args, model_kwargs: The model's arguments; by default, those that the guide was fitted with,
+            or else those of the last run.
         num_datasets: How many data sets to simulate; at least 50.
         seed: Makes the report repeatable, and leaves the global random state alone.
         quantities: `{name: f}`, where f maps `{site: value}`, for one draw and its observed data, to a
@@ -62,7 +63,7 @@ def calibrate(
         level: The most that the chance of failing a right posterior may be, over all tests together.
     """
     check_level(level)
-    _check_count("data sets (num_datasets)", num_datasets, LEAST_DATASETS)
+    _check_count("data sets (num_datasets)", num_datasets, MIN_DATASETS)
     with seeded(seed):
         return assess(
             hooks.simulate_and_fit(amortized, model_args, model_kwargs, num_datasets), quantities, level
@@ -77,7 +78,7 @@ def assess(
     sites = _checked_sites(fitted)
     rng = np.random.default_rng(draw_seed())
     labels = [_label(site, index) for site in sites for index in np.ndindex(*fitted.truth[site].shape[1:])]
-    truth = [fitted.truth[site].reshape(len(fitted.summaries), -1) for site in sites]
+    truth = [fitted.truth[site].reshape(len(fitted.truth[site]), -1) for site in sites]
     draws = [fitted.draws[site].reshape(*fitted.draws[site].shape[:2], -1) for site in sites]
     by_site = [_ranks(*values, rng) for values in zip(sites, truth, draws, strict=True)]
     ranks = dict(zip(labels, np.concatenate(by_site, 1).T, strict=True))
@@ -85,7 +86,7 @@ def assess(
     others = {}
     if fitted.log_likelihood is not None:
         others["log_likelihood"] = _ranks("log_likelihood", *fitted.log_likelihood(), rng)
-    joint = assess_jointly(_pool(truth, draws, rng), _numpy(fitted.summaries), rng)
+    joint = assess_jointly(_pool(truth, draws, rng), _context(fitted), rng)
     others |= joint.ranks
     for name, quantity in (quantities or {}).items():
         if name in ranks or name in _BUILT_IN:
@@ -107,6 +108,18 @@ def assess(
     )
 
 
+def _context(fitted: FittedSimulations, max_features: int = 32) -> np.ndarray:
+    """The guide's summaries of each data set. With no guide: its values if they are few, or their moments."""
+    if fitted.summaries.numel():
+        return _numpy(fitted.summaries)
+    features = [np.zeros((len(next(iter(fitted.truth.values()))), 1))]
+    for value in fitted.observed.values():
+        values = np.ma.masked_invalid(_numpy(value).reshape(len(value), -1))
+        moments = np.ma.column_stack([values.mean(1), values.std(1), values.min(1), values.max(1)])
+        features += [moments, values] if values.shape[1] <= max_features else [moments]
+    return np.nan_to_num(np.ma.column_stack(features).filled(0))
+
+
 def _checked_sites(fitted: FittedSimulations) -> list[str]:
     sites = [site for site, value in fitted.truth.items() if value.shape[1:].numel()]
     if not sites:
@@ -115,8 +128,8 @@ def _checked_sites(fitted: FittedSimulations) -> list[str]:
         truth, draws = fitted.truth[site], fitted.draws[site]
         if draws.shape[:1] + draws.shape[2:] != truth.shape:
             raise ValueError(f"Draws of {site!r} have shape {draws.shape}, but its truth has {truth.shape}.")
-        _check_count("data sets (num_datasets)", len(truth), LEAST_DATASETS)
-        _check_count("draws (num_samples)", draws.shape[1], LEAST_DRAWS)
+        _check_count("data sets (num_datasets)", len(truth), MIN_DATASETS)
+        _check_count("draws (num_samples)", draws.shape[1], MIN_DRAWS)
         if not (truth.isfinite().all() and draws.isfinite().all()):
             raise ValueError(f"Site {site!r} has NaN or infinite values, so it cannot be calibrated.")
     if not fitted.summaries.isfinite().all():
@@ -143,13 +156,13 @@ def _ranks(name: str, truth: Tensor, draws: Tensor, rng: np.random.Generator) ->
 def _pool(truth: list[Tensor], draws: list[Tensor], rng: np.random.Generator) -> np.ndarray:
     """The truth, then evenly spaced draws, of as many parameters as the joint tests can afford."""
     count = draws[0].shape[1]
-    kept = np.linspace(0, count - 1, min(count, MOST_DRAWS)).astype(int).tolist()
+    kept = np.linspace(0, count - 1, min(count, MAX_DRAWS)).astype(int).tolist()
     columns = [(site, column) for site, values in enumerate(truth) for column in range(values.shape[1])]
     # Small sites first: they are the global parameters, which many local ones would crowd out.
     columns.sort(key=lambda pair: (truth[pair[0]].shape[1], rng.random()))
     pooled = [
         np.column_stack([_numpy(truth[site][:, column]), _numpy(draws[site][:, kept, column])])
-        for site, column in columns[:MOST_PARAMETERS]
+        for site, column in columns[:MAX_PARAMETERS]
     ]
     return np.stack(pooled, -1)
 

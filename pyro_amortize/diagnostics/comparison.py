@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from pyro_amortize.diagnostics.panels import choose, panels
-from pyro_amortize.diagnostics.two_sample import LEAST_DRAWS, blocked_c2st
+from pyro_amortize.diagnostics.two_sample import MIN_DRAWS, blocked_c2st
 from pyro_amortize.results import read_group, stack_padded
 
 if TYPE_CHECKING:
@@ -38,21 +38,23 @@ def compare(a: Any, b: Any, *, var_names: Sequence[str] | None = None, c2st: boo
         c2st: Whether to train the classifier, which is nearly all of the cost.
 
     Returns:
-        `mean_gap` = (mean of a - mean of b) / sd of b and `sd_ratio` = sd of a / sd of b, over
-        `([dataset], parameter)`, and `c2st` over `([dataset],)`: a classifier's held-out accuracy, 0.5 when
-        the posteriors agree. Padding gives NaN. Equal constants give a gap of 0 and a ratio of 1.
+        An `xarray.Dataset` that prints as a table. It holds `mean_gap` = (mean of a - mean of b) / sd of b
+        and `sd_ratio` = sd of a / sd of b, over `([dataset], parameter)`, and `c2st` over `([dataset],)`:
+        a classifier's held-out accuracy, 0.5 when the posteriors agree. Padding and skipped data sets give
+        NaN. Equal constants give a gap of 0 and a ratio of 1.
     """
-    import xarray as xr
+    from pyro_amortize.diagnostics.comparison_table import Comparison
 
     pair = _pair(a, b, var_names)
     gap, ratio = _gaps(pair.a, pair.b)
-    result = xr.Dataset(
+    result = Comparison(
         {"mean_gap": (("dataset", "parameter"), gap), "sd_ratio": (("dataset", "parameter"), ratio)},
         coords={"parameter": pair.parameters},
     )
     if c2st:
         present = ~np.isnan(gap)
-        scores = [blocked_c2st(x[:, kept], y[:, kept]) for x, y, kept in zip(*pair[:2], present, strict=True)]
+        each = zip(pair.a, pair.b, present, strict=True)
+        scores = [blocked_c2st(x[:, kept], y[:, kept]) if kept.any() else np.nan for x, y, kept in each]
         result["c2st"] = ("dataset", scores)
     return result.isel(dataset=0) if pair.datasets is None else result.assign_coords(dataset=pair.datasets)
 
@@ -130,9 +132,9 @@ def _pair(a: Any, b: Any, var_names: Sequence[str] | None) -> _Pair:
         values, other = _share_padding(values, other), _share_padding(other, values)
         padding = np.isnan(values).all(1)
         for draws in (values, other):
-            if draws.shape[1] < LEAST_DRAWS:
+            if draws.shape[1] < MIN_DRAWS:
                 raise ValueError(
-                    f"A comparison needs at least {LEAST_DRAWS} draws, but got {draws.shape[1]}."
+                    f"A comparison needs at least {MIN_DRAWS} draws, but got {draws.shape[1]}."
                 )
             if np.isinf(draws).any() or (np.isnan(draws) != padding[:, None]).any():
                 raise ValueError(f"Site {name!r} has NaN or infinite draws, or sizes that differ.")

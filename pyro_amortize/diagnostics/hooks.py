@@ -10,7 +10,7 @@ from torch import Tensor
 from pyro_amortize.arguments import as_arguments
 from pyro_amortize.errors import UnsupportedModelError
 from pyro_amortize.guides.supply import Supply, split
-from pyro_amortize.inference import Amortized
+from pyro_amortize.inference import Amortized, collect, last_run
 from pyro_amortize.program.execution import Values
 from pyro_amortize.program.layout import take
 from pyro_amortize.program.program import Program, sum_by_draw
@@ -53,9 +53,7 @@ def simulate_and_fit(
     parts = _simulate(Supply(source, design), count)
 
     positions = list(torch.arange(count).split([len(part) for part in parts]))
-    run = amortized._answer(
-        answerer, [(places, part.data) for places, part in zip(positions, parts, strict=True)], True
-    )
+    run = collect(amortized, answerer, [(at, part.data) for at, part in zip(positions, parts, strict=True)])
     truths = [
         {name: part.values[name] for name in drawn.values}
         for part, drawn in zip(parts, run.parts, strict=True)
@@ -98,7 +96,7 @@ def _simulate(supply: Supply, count: int) -> list[Simulated]:
 
 def summaries(amortized: Amortized) -> tuple[Tensor, Tensor]:
     """Those of the last run's data sets, and those of held-out simulations."""
-    run, trained = amortized._result(), amortized.guide._trained
+    run, trained = last_run(amortized), amortized.guide._trained
     if trained is None or not trained.coverage.outliers.count:
         raise ValueError(
             "The guide holds no simulations to compare with: it had too few, or was fitted to a density."

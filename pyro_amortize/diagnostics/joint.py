@@ -17,8 +17,8 @@ import numpy as np
 from pyro_amortize.diagnostics.scaling import compress, nonzero
 from pyro_amortize.diagnostics.uniformity import rank_first
 
-MOST_DRAWS = 200
-MOST_PARAMETERS = 64
+MAX_DRAWS = 200
+MAX_PARAMETERS = 64
 _BLOCKS = 20
 
 

@@ -10,13 +10,14 @@ from pyro_amortize.diagnostics import hooks
 from pyro_amortize.diagnostics.panels import ALARM, single_axes
 from pyro_amortize.diagnostics.reports import Report, check_level
 from pyro_amortize.diagnostics.scaling import compress, nonzero
+from pyro_amortize.inference import Amortized, last_run
 from pyro_amortize.randomness import draw_seed, seeded
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_MOST_DATASETS = 2000  # on each side; the kernel matrix is quadratic in it
-_LEAST_SIMULATIONS = 50
+_MAX_DATASETS = 2000  # on each side; the kernel matrix is quadratic in it
+_MIN_SIMULATIONS = 50
 
 
 class MMDReport(Report):
@@ -68,7 +69,7 @@ def mmd_test(
     with seeded(seed):
         sides = _summaries(amortized)
         rng = np.random.default_rng(draw_seed())
-    observed, simulated = (rng.permutation(side)[:_MOST_DATASETS] for side in sides)
+    observed, simulated = (rng.permutation(side)[:_MAX_DATASETS] for side in sides)
     squares = pdist(compress(np.concatenate([observed, simulated])), "sqeuclidean")
     squares /= np.median(squares[squares > 0]) if squares.any() else 1.0
     # The kernel minus one has the same MMD, since the weights sum to zero, and a zero diagonal.
@@ -108,13 +109,27 @@ def plot_summaries(amortized: Any, ax: Axes | None = None) -> Axes:
 
 
 def _summaries(amortized: Any) -> tuple[np.ndarray, np.ndarray]:
+    if isinstance(amortized, Amortized):
+        _require_summaries(amortized)
     observed, simulated = (side.detach().cpu().double().numpy() for side in hooks.summaries(amortized))
-    if not len(observed) or len(simulated) < _LEAST_SIMULATIONS:
+    if not len(observed) or len(simulated) < _MIN_SIMULATIONS:
         raise ValueError(
-            f"This needs a data set and at least {_LEAST_SIMULATIONS} simulations, "
+            f"This needs a data set and at least {_MIN_SIMULATIONS} simulations, "
             f"but has {len(observed)} and {len(simulated)}."
         )
     for name, side in (("observed", observed), ("simulated", simulated)):
         if len(bad := np.flatnonzero(~np.isfinite(side).all(1))):
             raise ValueError(f"The summary of {name} data set {bad[0]} has NaN or infinite values.")
     return observed, simulated
+
+
+def _require_summaries(amortized: Amortized) -> None:
+    run = last_run(amortized)
+    if run.statistics is not None:
+        raise ValueError("This needs the data sets' summaries, which keep_draws=False and store= drop.")
+    if not run.summaries.numel():
+        raise ValueError(
+            "This compares a guide's summaries of the data with those of its simulations, and the last run "
+            "was not all answered by a guide. Run pa.Amortized(pa.FlowGuide(model)), or check the model "
+            "with tail_probabilities, which needs no guide."
+        )

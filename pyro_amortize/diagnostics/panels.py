@@ -11,7 +11,7 @@ import numpy as np
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-MOST_PANELS = 20
+MAX_PANELS = 20
 MAIN, ALARM, BAND = "tab:blue", "tab:red", "0.85"
 
 
@@ -24,7 +24,7 @@ def single_axes(ax: Axes | None) -> Axes:
 def choose(available: Sequence[str], names: Sequence[str] | None, urgency: np.ndarray) -> list[int]:
     """Index the given names, where a site stands for all its elements; by default, the most urgent."""
     if names is None:
-        return sorted(np.argsort(-urgency, kind="stable")[:MOST_PANELS].tolist())
+        return sorted(np.argsort(-urgency, kind="stable")[:MAX_PANELS].tolist())
     chosen = []
     for name in [names] if isinstance(names, str) else names:
         found = [i for i, label in enumerate(available) if label == name or label.startswith(f"{name}[")]

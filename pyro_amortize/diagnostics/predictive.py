@@ -11,7 +11,7 @@ from pyro_amortize.diagnostics.panels import ALARM, choose, panels
 from pyro_amortize.diagnostics.reports import Report, first_few
 from pyro_amortize.results import read_group
 
-_LEAST_DRAWS = 50
+_MIN_DRAWS = 50
 _TAIL = 0.025
 _OPTIONS = {"posterior_predictive": "posterior_predictive", "prior_predictive": "prior"}
 
@@ -111,8 +111,8 @@ def _datasets(site: str, data: Any, predictive: Any) -> Iterator[tuple[str, np.n
     replicates = values.reshape(-1, *values.shape[2:])
     if replicates.shape[1:] != data.shape:
         raise ValueError(f"Replicates of {site!r} have shape {values.shape[2:]}, but its data {data.shape}.")
-    if len(replicates) < _LEAST_DRAWS:
-        raise ValueError(f"Tail probabilities need at least {_LEAST_DRAWS} draws, but got {len(replicates)}.")
+    if len(replicates) < _MIN_DRAWS:
+        raise ValueError(f"Tail probabilities need at least {_MIN_DRAWS} draws, but got {len(replicates)}.")
     if "dataset" not in data.dims:
         yield "", *_with_same_gaps(data.values, replicates)
         return

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     import pandas as pd
 
-_MOST_ROWS = 60
+_MAX_ROWS = 60
 
 
 class Report(ABC):
@@ -23,11 +23,11 @@ class Report(ABC):
         """The finding, in words."""
 
     def __repr__(self) -> str:
-        table = self.table.to_string(float_format=_three_digits, max_rows=_MOST_ROWS)
+        table = self.table.to_string(float_format=_three_digits, max_rows=_MAX_ROWS)
         return f"{textwrap.fill(self.sentence, 100)}\n\n{table}"
 
     def _repr_html_(self) -> str:
-        table = self.table.to_html(float_format=_three_digits, max_rows=_MOST_ROWS)
+        table = self.table.to_html(float_format=_three_digits, max_rows=_MAX_ROWS)
         return f"<p>{html.escape(self.sentence)}</p>\n{table}"
 
 

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 def plot_training(guide: Any, ax: Axes | None = None) -> Axes:
     """Plot the training and validation losses in `guide.history`, one colour a stage, and return the axes."""
+    if guide is None:
+        raise ValueError("No guide has been trained, since none was needed. Fit a pa.FlowGuide(model) first.")
     history = list(guide.history)
     if not history:
         raise ValueError("The guide has no training history; call guide.fit first.")

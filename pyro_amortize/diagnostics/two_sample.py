@@ -8,9 +8,9 @@ from numpy.typing import ArrayLike
 
 from pyro_amortize.diagnostics.scaling import compress, nonzero
 
-LEAST_DRAWS = 20
+MIN_DRAWS = 20
 _FOLDS = 5
-_MOST_QUICK_DRAWS = 2000
+_MAX_QUICK_DRAWS = 2000
 
 
 def c2st(reference: ArrayLike, draws: ArrayLike) -> float:
@@ -48,7 +48,7 @@ def blocked_c2st(first: np.ndarray, second: np.ndarray) -> float:
     from sklearn.model_selection import PredefinedSplit, cross_val_predict
     from sklearn.neural_network import MLPClassifier
 
-    count = min(len(first), len(second), _MOST_QUICK_DRAWS)
+    count = min(len(first), len(second), _MAX_QUICK_DRAWS)
     rows = np.concatenate([s[np.linspace(0, len(s) - 1, count).astype(int)] for s in (first, second)])
     rows = rows[:, np.ptp(rows, axis=0) > 0]
     if not rows.size:
@@ -79,8 +79,8 @@ def _folds(ids: np.ndarray, other_ids: np.ndarray) -> np.ndarray:
 
 def _as_rows(name: str, sample: ArrayLike) -> np.ndarray:
     rows = sample.detach().cpu().numpy() if isinstance(sample, torch.Tensor) else np.asarray(sample)
-    if rows.ndim not in (1, 2) or len(rows) < LEAST_DRAWS:
-        raise ValueError(f"{name} must be (n, d) with at least {LEAST_DRAWS} draws, but is {rows.shape}.")
+    if rows.ndim not in (1, 2) or len(rows) < MIN_DRAWS:
+        raise ValueError(f"{name} must be (n, d) with at least {MIN_DRAWS} draws, but is {rows.shape}.")
     if not np.isfinite(rows).all():
         raise ValueError(f"{name} has NaN or infinite values.")
     return rows.reshape(len(rows), -1).astype(np.result_type(rows.dtype, np.float32))

@@ -45,6 +45,7 @@ class Collector:
         skip: Whether a bad data set is left out, or raises.
         pilot: How many data sets a streamed run reads first, to train on and to size its windows.
         window_bytes: About what the draws and the data of one window may take.
+        min_window: A store's windows start at this size and grow, so that a killed run loses little.
         max_window: The most data sets in one window.
     """
 
@@ -56,6 +57,7 @@ class Collector:
     skip: bool = False
     pilot: int = 1000
     window_bytes: int = 2**27
+    min_window: int = 250
     max_window: int = 10_000
 
     def whole(self, inputs: Inputs) -> Run:
@@ -84,6 +86,9 @@ class Collector:
                 return max(inputs.count - start - len(given), 0)
             return start + len(given) if len(pilot) == self.pilot else 0  # a generator: as many again
 
+        def size() -> int:
+            return max_size if store is None else min(max(self.min_window, start // 4), max_size)
+
         if store is not None and store.windows:
             for count, expected in store.windows:
                 if hashed(list(itertools.islice(datasets, count))) != expected:
@@ -94,11 +99,11 @@ class Collector:
             window = self._read_first(pilot, inputs.labels, upcoming(pilot))
             if store is not None:
                 _require_same_model(store, window.answerer.target)
-            size = self._window_size(window)
+            max_size = self._window_size(window)
             seed = draw_seed() if self.settings.seed is None else self.settings.seed % 2**63
             with self._progress(inputs.count) as advance:
                 advance(start)
-                while given := list(itertools.islice(datasets, size)):
+                while given := list(itertools.islice(datasets, size())):
                     window = self._read(given, inputs.labels, start, upcoming(given))
                     with seeded(chunk_seed(seed, start)):  # so that a resumed run draws the same
                         run = self._answer(window, advance)

@@ -92,3 +92,13 @@ def test_sbibms_c2st_reaches_the_best_possible_accuracy():
     assert c2st(reference, draws + 2000) == pytest.approx(stats.norm.cdf(1), abs=0.03)
     with pytest.raises(ValueError, match="one shape"):
         c2st(reference, draws[:100])
+
+
+def test_a_comparison_prints_as_a_table(rng):
+    z = rng.normal(size=(100, 2))
+    found = compare(result(z=z + z.std(0, ddof=1) * [0, 2]), result(z=z), c2st=False)
+    lines = repr(found).splitlines()
+    assert "at most 2.00 sd" in lines[0] and lines[-1].split() == ["z[1]", "2", "1"]
+    assert "<table" in found._repr_html_() and "mean_gap" in repr(found.max())
+    skipped = result(True, z=np.stack([z, z * np.nan], 1))
+    assert compare(skipped, skipped)["c2st"].isnull().values.tolist() == [False, True]
