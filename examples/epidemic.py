@@ -2,12 +2,13 @@
 
 python examples/epidemic.py [cases.csv]
 
-The CSV is comma-separated, with the columns `date` (YYYY-MM-DD) and `cumulative_cases`, one row a day. Its
-first 15 days are used. Germany's, from 1 March 2020, are in the JHU CSSE COVID-19 data (Dong, Du and Gardner
-2020).
+The CSV has the columns `date` (YYYY-MM-DD) and `cumulative_cases`, parted by commas, semicolons or tabs, and
+one row a day. Its first 15 days are used. Germany's, from 1 March 2020, are in the JHU CSSE COVID-19 data
+(Dong, Du and Gardner 2020).
 """
 
 import argparse
+import csv
 import math
 import warnings
 
@@ -41,21 +42,22 @@ def model(cases=None):
 
 def read_cases(path):
     """Daily counts from a file of cumulative ones, or a ValueError that says what is wrong with it."""
-    table = pd.read_csv(path, dtype=str, skipinitialspace=True).dropna(how="all").rename(columns=str.strip)
+    table = pd.read_csv(path, sep=None, engine="python", encoding="utf-8-sig", dtype=str)
+    table = table.rename(columns=lambda name: name.strip().lower()).dropna(how="all")
     if not {"date", "cumulative_cases"} <= set(table):
-        raise ValueError(
-            f"it needs the comma-separated columns date and cumulative_cases, but has {list(table)}"
-        )
+        raise ValueError(f"its first line must name date and cumulative_cases, but has {list(table)}")
     text = table[["date", "cumulative_cases"]].fillna("").map(str.strip)
     dates = pd.to_datetime(text["date"], format="%Y-%m-%d", errors="coerce")
     if dates.isna().any():
         raise ValueError(f"the date {text['date'][dates.isna()].iloc[0]!r} is not written as YYYY-MM-DD")
-    is_whole = text["cumulative_cases"].str.fullmatch(r"[0-9]+(\.00?)?")
+    counts = pd.to_numeric(text["cumulative_cases"], errors="coerce")
+    # 2.000 may mean two or two thousand.
+    is_whole = (counts >= 0) & (counts % 1 == 0) & ~text["cumulative_cases"].str.fullmatch(r"\d+\.\d{3}")
     if not is_whole.all():
         raise ValueError(
             f"the count {text['cumulative_cases'][~is_whole].iloc[0]!r} is not a plain whole number"
         )
-    totals = text["cumulative_cases"].astype(float).set_axis(dates).sort_index().iloc[: DAYS + 1]
+    totals = counts.set_axis(dates).sort_index().iloc[: DAYS + 1]
     if len(totals) <= DAYS or (totals.index.diff()[1:] != pd.Timedelta(days=1)).any():
         raise ValueError(f"it must start with {DAYS + 1} consecutive days, each once")
     if (totals.diff() < 0).any():
@@ -73,7 +75,7 @@ def main():
     else:
         try:
             cases = read_cases(path)
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, csv.Error) as error:
             parser.error(f"cannot read {path}: {error}")
 
     guide = pa.FlowGuide(model, summary=pa.summaries.GRU(), observed=["cases"]).fit(seed=0)

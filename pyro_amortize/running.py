@@ -138,7 +138,14 @@ class Runner:
                         found.summaries,
                     )
 
-    def _train(self, datasets: Sequence[Any], many: bool, settings: Settings, example: Any = None, on_error: Any = None) -> None:
+    def _train(
+        self,
+        datasets: Sequence[Any],
+        many: bool,
+        settings: Settings,
+        example: Any = None,
+        on_error: Any = None,
+    ) -> None:
         first = as_arguments(datasets[0] if example is None else example)
         options: dict[str, Any] = {
             "model_args": first,

@@ -126,7 +126,10 @@ def test_from_mcmc_keeps_divergences_and_says_what_it_takes():
     result = pa.from_mcmc(mcmc)
     divergences = mcmc.diagnostics()["divergences"]["chain 0"]
     assert divergences and np.flatnonzero(result.sample_stats["diverging"]).tolist() == divergences
-    assert (result.posterior.attrs["inference_library"], result.posterior.attrs["sampler"]) == ("pyro", "NUTS")
+    assert (result.posterior.attrs["inference_library"], result.posterior.attrs["sampler"]) == (
+        "pyro",
+        "NUTS",
+    )
     with pytest.raises(TypeError, match=r"Pyro's pyro\.infer\.MCMC.*az\.from_numpyro"):
         pa.from_mcmc(object())
 

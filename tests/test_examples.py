@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from examples import epidemic
+from examples import epidemic, subjects
 
 ROWS = [f"2020-03-{day:02d},{10 * day * day}" for day in range(1, 17)]
 HEADER = "date,cumulative_cases"
@@ -18,6 +18,8 @@ def read(tmp_path, lines, ending="\n", encoding="utf-8"):
         ([HEADER, *ROWS], {}),
         ([HEADER, *ROWS[::-1], ",", ""], {"ending": "\r\n", "encoding": "utf-8-sig"}),
         ([HEADER.replace(",", ", "), *(f"{row}.0 " for row in ROWS)], {}),
+        ([line.replace(",", ";") for line in [HEADER.upper(), *ROWS]], {}),
+        ([line.replace(",", "\t") for line in [HEADER, *ROWS[:-1], "2020-03-16,2.56E+03"]], {}),
     ],
 )
 def test_cases_are_read_as_daily_counts(tmp_path, lines, options):
@@ -27,7 +29,7 @@ def test_cases_are_read_as_daily_counts(tmp_path, lines, options):
 @pytest.mark.parametrize(
     "lines, cause",
     [
-        ([line.replace(",", ";") for line in [HEADER, *ROWS]], "comma-separated"),
+        (["day,total", *ROWS], r"must name date and cumulative_cases, but has \['day', 'total'\]"),
         ([HEADER, "01/03/2020,10", *ROWS[1:]], "'01/03/2020' is not written as YYYY-MM-DD"),
         ([HEADER, *ROWS[:-1], "2020-03-16,2.560"], "'2.560' is not a plain whole number"),
         ([HEADER, *ROWS[:5], *ROWS[6:]], "consecutive days"),
@@ -42,3 +44,12 @@ def test_a_file_that_cannot_be_read_rightly_says_why(tmp_path, lines, cause):
 def test_germanys_cases_are_read(reference_data):
     cases = epidemic.read_cases(reference_data / "covid_germany.csv")
     assert cases.shape == (14,) and (cases > 0).all()
+
+
+def test_trials_are_read_with_their_subjects_names(tmp_path):
+    path = tmp_path / "trials.csv"
+    path.write_text("Subject;Level;SAID\n007;1.3E+02;1\nNA;-0.5;0\n;;\n")
+    assert subjects.read_trials(path).to_numpy().tolist() == [["007", 130, 1], ["NA", -0.5, 0]]
+    path.write_text("subject;level;said\na;0,5;1\n")
+    with pytest.raises(ValueError, match="'0,5' is not a number"):
+        subjects.read_trials(path)

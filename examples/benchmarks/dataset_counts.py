@@ -12,9 +12,9 @@ import psutil
 import torch
 
 import pyro_amortize as pa
-from pyro_amortize.inference import last_run
 from examples.benchmarks.harness import cached, print_table, timed, trained
 from examples.benchmarks.problems import regression
+from pyro_amortize.inference import last_run
 
 
 def measure(count: int) -> dict[str, Any]:

@@ -133,9 +133,7 @@ def _pair(a: Any, b: Any, var_names: Sequence[str] | None) -> _Pair:
         padding = np.isnan(values).all(1)
         for draws in (values, other):
             if draws.shape[1] < MIN_DRAWS:
-                raise ValueError(
-                    f"A comparison needs at least {MIN_DRAWS} draws, but got {draws.shape[1]}."
-                )
+                raise ValueError(f"A comparison needs at least {MIN_DRAWS} draws, but got {draws.shape[1]}.")
             if np.isinf(draws).any() or (np.isnan(draws) != padding[:, None]).any():
                 raise ValueError(f"Site {name!r} has NaN or infinite draws, or sizes that differ.")
         columns_a.append(values.reshape(*values.shape[:2], -1))

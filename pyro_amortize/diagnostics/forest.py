@@ -69,7 +69,11 @@ def plot_forest(
 def _draw(ax: Any, panel: pd.DataFrame, is_named: bool) -> None:
     failed = panel["verdict"] == "fail"
     atypical = ~failed & (panel["outlier_p"] < CRITERIA.suspect_outlier_p)
-    kinds = [(~failed & ~atypical, MAIN, None), (atypical, "tab:orange", "atypical"), (failed, ALARM, "failed")]
+    kinds = [
+        (~failed & ~atypical, MAIN, None),
+        (atypical, "tab:orange", "atypical"),
+        (failed, ALARM, "failed"),
+    ]
     for members, colour, label in kinds:
         if len(shown := panel[members]):
             is_bold = is_named or label is not None

@@ -14,11 +14,11 @@ from pyro.infer.mcmc.util import select_samples
 from torch import Tensor
 
 from pyro_amortize.arguments import Arguments
-from pyro_amortize.inference.collecting import Collector, Window
-from pyro_amortize.internals import exclusive
 from pyro_amortize.errors import PosteriorWarning
 from pyro_amortize.guides.guide import Guide
+from pyro_amortize.inference.collecting import Collector, Window
 from pyro_amortize.inference.inputs import Inputs
+from pyro_amortize.internals import exclusive
 from pyro_amortize.program.layout import take
 from pyro_amortize.program.reading import Batch
 from pyro_amortize.randomness import seeded

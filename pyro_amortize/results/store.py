@@ -144,7 +144,7 @@ def _write(array: Any, values: Any, start: int, count: int) -> None:
     values = np.empty((0,) * array.ndim, array.dtype) if values is None else np.asarray(values)
     if values.dtype.kind == "f" and values.dtype.itemsize > array.dtype.itemsize:
         raise ValueError(
-            f"A data set needs '{array.basename}' in {values.dtype}, but the store holds it in {array.dtype}. "
+            f"A data set needs '{array.basename}' in {values.dtype}, but the store has it in {array.dtype}. "
             "Call torch.set_default_dtype(torch.float64), and run again with a new store."
         )
     shape = [max(lengths) for lengths in zip(array.shape, values.shape, strict=True)]

@@ -54,7 +54,9 @@ def test_xarray_opens_the_store_lazily(stored):
     assert_exact(means)
     np.testing.assert_allclose(mcmc.table()["mean"], means, atol=1e-5)
     one = mcmc.to_arviz().sel(dataset="unit 599")
-    assert one.checks["verdict"] == "pass" and float(one.posterior["slope"].mean()) == pytest.approx(means[-1])
+    assert one.checks["verdict"] == "pass" and float(one.posterior["slope"].mean()) == pytest.approx(
+        means[-1]
+    )
 
 
 def test_a_killed_run_goes_on_to_the_same_draws(guide, stored, tmp_path, monkeypatch):

@@ -74,7 +74,7 @@ def test_one_unit_is_unpadded_and_has_its_exact_loo(many, units):
     exact = []
     for row in range(len(x)):
         mean, sd = exact_slope(*(values[torch.arange(len(x)) != row] for values in (x, y)))
-        exact.append(stats.norm.logpdf(y[row], mean * x[row], np.hypot(1, sd * x[row])))
+        exact.append(stats.norm.logpdf(y[row], mean * x[row], (1 + (sd * x[row]) ** 2).sqrt()))
     loo = az.loo(one.to_arviz(), pointwise=True)
     np.testing.assert_allclose(loo.elpd_i if hasattr(loo, "elpd_i") else loo.loo_i, exact, atol=0.1)
     with pytest.raises(KeyError, match="'ann', 'bo'"):
