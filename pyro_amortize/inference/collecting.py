@@ -214,7 +214,7 @@ class Collector:
             "num_samples": settings.num_draws // self.num_chains,
             "num_chains": self.num_chains,
             "save_params": None if self.sites is None else sorted(self.sites),
-            "tilt": tilt and getattr(tilt, "__qualname__", type(tilt).__qualname__),
+            "tilt": None if tilt is None else getattr(tilt, "__qualname__", type(tilt).__qualname__),
         } | {name: getattr(settings, name) for name in ("seed", "refine", "check", "guidance", "local_sites")}
 
 

@@ -45,7 +45,8 @@ class Store:
         if state is None and (len(self._root.attrs) or len(self._root)):
             raise self.refusal("another program's arrays")
         self._options = dict(options)
-        self.windows, self.model = (state["windows"], state["model"]) if state else ([], {})
+        self.windows: list[Any] = state["windows"] if state else []
+        self.model: dict[str, Any] = state["model"] if state else {}
         for name, value in options.items() if self.windows else ():
             if state["options"].get(name) != value:
                 raise self.refusal(f"a run with {name}={state['options'].get(name)!r}, not {value!r}")
