@@ -17,7 +17,7 @@ DIAGNOSTICS = ("ess", "pareto_k", "efficiency", "r_hat", "divergences", "log_evi
 class LogDensity(Protocol):
     """The unnormalised posteriors log p(z, data) of `B` data sets. Their integrals are the evidences.
 
-    A subclass inherits the last four members, which say that nothing more is known.
+    A subclass inherits the last five members, which say that nothing more is known.
     """
 
     @property
@@ -63,6 +63,12 @@ class LogDensity(Protocol):
     def centring(self) -> "Centring | None":
         """Other coordinates for the same posteriors, if some latent's scale depends on another latent."""
         return None
+
+    def expect(self, calls: int, points: int, gradient: bool = True) -> None:
+        """Announce that about so many calls lie ahead, each at `points` over all data sets.
+
+        The density may then prepare a faster path, so call this before `cost`.
+        """
 
     def rounded(self, z: Tensor) -> Tensor:
         """What is left of `z` after it has been stored as the values of the sites, and read back."""

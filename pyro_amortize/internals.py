@@ -11,6 +11,7 @@ import torch
 from pyro.poutine import runtime
 from pyro.poutine.subsample_messenger import SubsampleMessenger
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
 _CALLERS, _WORKERS = threading.RLock(), threading.RLock()
 _thread = threading.local()
@@ -105,3 +106,21 @@ def mcmc_record(mcmc: Any) -> tuple[tuple[Any, ...], dict[str, Any], list[list[i
     if mcmc._samples is None:
         return None
     return mcmc._args, mcmc._kwargs, [(chain or {}).get("divergences", []) for chain in mcmc._diagnostics]
+
+
+class EagerDispatchMode(TorchDispatchMode):
+    """Sees each of torch's primitive operations, without the seconds that importing its compiler takes."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+def schema(operation: Any) -> Any:
+    """The signature of one of torch's primitive operations."""
+    return operation._schema
+
+
+def mark_dynamic(tensor: Tensor, dim: int) -> None:
+    """Ask torch.compile for code that serves any length of this dimension."""
+    torch._dynamo.maybe_mark_dynamic(tensor, dim)

@@ -1,31 +1,49 @@
 """The log joint density of a program on a batch of data sets."""
 
 import copy
+import math
 from functools import cached_property
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from pyro_amortize.program.execution import Instance, Kind, Values, values_of
-from pyro_amortize.program.layout import Datasets
+from pyro_amortize.base import Centring
+from pyro_amortize.density.graph.kernels import Kernel
+from pyro_amortize.density.tracing import Compile, Tracer
+from pyro_amortize.program import enumeration
+from pyro_amortize.program.execution import Instance, Kind, Values, Visits, log_probs, values_of
+from pyro_amortize.program.layout import Datasets, Layout, take
 from pyro_amortize.program.program import Program
 
-Compile = bool | Literal["auto"]
+if TYPE_CHECKING:
+    from pyro_amortize.density.reparameterised import PartialCentring
+
+__all__ = ["Compile", "JointDensity", "prior_draws"]
 
 
 class JointDensity:
     """log p(z, data) in unconstrained coordinates, as a `LogDensity`.
 
+    At first each call runs the model under vmap. Once there is enough work it is traced, and with much more
+    it is compiled (see `tracing`). A `z` that requires a gradient always takes the first way, so that
+    autograd can differentiate the result, also twice.
+
     Attributes:
         global_size: In a hierarchy, the number of coordinates that come before the groups'.
         group_size: The coordinates of each group, which given the global ones is independent of the rest.
+        extra: Further inputs that a subclass reads, with one row for each data set.
     """
 
-    def __init__(self, program: Program, data: Datasets, compile: Compile = "auto") -> None:
-        self.program, self.data, self.compile = program, data, compile
+    def __init__(
+        self, program: Program, data: Datasets, compile: Compile = "auto", extra: Values | None = None
+    ) -> None:
+        self.program, self.data, self.compile, self.extra = program, data, compile, extra or {}
         self.global_size, self.group_size = data.layout.global_size, data.layout.local_size
+        self._tracer = Tracer(self._at_point, program, data, self.extra, compile)  # shared by all selections
+        self._whole = self
+        self._prepared: dict[Kernel, tuple[Tensor, ...]] = {}
 
     @property
     def dim(self) -> int:
@@ -39,9 +57,14 @@ class JointDensity:
         return len(self.data)
 
     def __call__(self, z: Tensor) -> Tensor:
-        return self.program.log_joint(self.data, z).to(z.dtype)
+        needs_graph = z.requires_grad and torch.is_grad_enabled()
+        if needs_graph or not (outputs := self._traced(z, gradient=False)):
+            return self._eager(z).to(z.dtype)
+        return outputs[0]
 
     def value_and_grad(self, z: Tensor) -> tuple[Tensor, Tensor]:
+        if outputs := self._traced(z, gradient=True):
+            return outputs[0], outputs[1].to(z.dtype).contiguous()
         with torch.enable_grad():
             z = z.detach().requires_grad_()
             value = self(z)
@@ -50,28 +73,97 @@ class JointDensity:
         return value.detach(), gradient
 
     def select(self, rows: Tensor) -> Self:
-        selected = copy.copy(self)
-        selected.data = self.data[rows]
-        return selected
+        return self.on(self.data[rows], take(self.extra, rows))
+
+    def on(self, data: Datasets, extra: Values) -> Self:
+        """The same function of other inputs. The data sets must be among those that it was made for."""
+        other = copy.copy(self)
+        other.data, other.extra, other._prepared = data, extra, {}
+        return other
 
     def dispersed(self, n: int) -> Tensor:
         return prior_draws(self.program, self.data, n)
 
+    @property
+    def centring(self) -> Centring | None:
+        return self._whole._centring and self._whole._centring.on(self)
+
+    @cached_property
+    def _centring(self) -> "PartialCentring | None":
+        from pyro_amortize.density.reparameterised import PartialCentring  # its densities are of this class
+
+        return PartialCentring.of(self)
+
+    @torch.no_grad()
+    def rounded(self, z: Tensor) -> Tensor:
+        latent = self.data.layout.latent
+        back = self.program.unconstrain(self.data, self.program.constrain(self.data, z)[0]).to(z.dtype)
+        if not any(site.support.is_discrete for site in latent.values()):
+            return back
+        # An integer is stored whole, and where `z` lies within its cell does not matter.
+        before, after = self.data.layout.unpack(z), self.data.layout.unpack(back)
+        kept = {name: (before if site.support.is_discrete else after)[name] for name, site in latent.items()}
+        return self.data.layout.pack(kept).to(z.dtype)
+
     def expect(self, calls: int, points: int, gradient: bool = True) -> None:
         """Announce that about so many calls lie ahead, each at `points` over all data sets."""
+        self._kernel(calls, points, gradient, is_ahead=True)
 
     def cost(self, points: int) -> float:
+        for gradient, factor in ((True, 1.0), (False, 2.5)):
+            if kernel := self._tracer.kernels.get(gradient):
+                return factor * kernel.cost(points, self._tracer.compiles(gradient))
         evaluation, work = self.program.evaluation, self._work
         runs = 1 if evaluation.batches(self.data) else points if evaluation.method == "loop" else len(self)
         return runs * (3e-4 + 3e-5 * work.operations) + 4e-9 * points * work.elements
 
+    def _eager(self, z: Tensor) -> Tensor:
+        return self.program.log_joint(self.data, z)
+
+    def _at_point(self, instance: Instance, z: Tensor, extra: Values) -> Tensor:
+        """The log density of one data set at one point. Every support is read as the model gives it now."""
+        layout = self.data.layout
+        given = given_at(layout, z)
+        if not instance.structure.sums_discrete:
+            return log_joint_of(instance.run(given, layout.latent))
+        total, visits = enumeration.sum_out(instance, given, layout.latent, layout.nesting)
+        return sum((visits[name].log_jacobian.sum() for name in layout.latent), total)
+
+    def _kernel(self, calls: int, points: int, gradient: bool, is_ahead: bool = False) -> Kernel | None:
+        # A run of the model takes about as long in Python as its arithmetic on 100,000 site elements.
+        runs = calls * (1 + 1e-5 * points * self.data.elements) * (2 if gradient else 1)
+        if kernel := self._tracer.kernel(gradient, runs):
+            self._tracer.count(gradient, calls * kernel.cost(points), is_ahead)
+        return kernel
+
+    def _traced(self, z: Tensor, gradient: bool) -> list[Tensor] | None:
+        points, trace = z.shape[0] * z.shape[1], self._tracer
+        if not points or not (kernel := self._kernel(1, points, gradient)):
+            return None
+        if kernel not in self._prepared:
+            self._prepared[kernel] = kernel.prepare(len(self), trace.inputs(self.data, self.extra))
+        value, *rest = kernel(z.to(self.data.layout.dtype), self._prepared[kernel], trace.compiles(gradient))
+        return [value.to(z.dtype).nan_to_num(-math.inf, -math.inf, -math.inf), *rest]
+
     @cached_property
     def _work(self) -> "_Work":
         z = torch.zeros(1, 1, self.dim, dtype=self.data.layout.dtype, device=self.program.model.device)
-        self.program.evaluation  # noqa: B018
         with _Work() as counted:
             self.program.log_joint(self.data[:1], z)
         return counted
+
+
+def given_at(layout: Layout, z: Tensor) -> Values:
+    """One point by site, with values for the imputed sites, which no density reads."""
+    imputed = layout.of_kind(Kind.IMPUTED).items()
+    placeholders = {name: z.new_zeros(site.shape, dtype=site.dtype) for name, site in imputed}
+    return take(layout.unpack(z[None, None]), (0, 0)) | placeholders
+
+
+def log_joint_of(visits: Visits, *further: Tensor) -> Tensor:
+    """The log density of a run whose latents were all given in unconstrained coordinates."""
+    jacobians = [visit.log_jacobian for visit in visits.values() if visit.kind is Kind.LATENT]
+    return torch.stack([term.sum() for term in (*log_probs(visits).values(), *jacobians, *further)]).sum()
 
 
 class _Work(TorchFunctionMode):

@@ -1,0 +1,154 @@
+"""A recorded log density as batched functions for its value and its gradient."""
+
+import logging
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from pyro_amortize.density.graph.algebra import Algebra
+from pyro_amortize.density.graph.loops import Vectorised
+from pyro_amortize.density.graph.lowering import lower
+from pyro_amortize.density.graph.nodes import Graph, Level
+from pyro_amortize.density.graph.recording import record
+from pyro_amortize.internals import mark_dynamic
+
+logger = logging.getLogger(__name__)
+
+Body = Callable[..., tuple[Tensor, ...]]
+CHUNK_ELEMENTS, GPU_CHUNK_ELEMENTS = (
+    2**18,
+    2**26,
+)  # in a kernel's largest tensor, which should stay in the cache
+
+
+class Kernels:
+    """The kernels of a graph `(z, *data) -> log density`, each made when it is first needed."""
+
+    def __init__(self, recorded: Graph) -> None:
+        algebra = Algebra(keeps_detach=True)
+        graph = _record_again(recorded, Vectorised(recorded), algebra)
+        self.graph = Graph(graph.inputs, [algebra.total(graph.outputs[0])])
+
+    @cached_property
+    def value(self) -> "Kernel":
+        return Kernel(self.graph)
+
+    @cached_property
+    def gradient(self) -> "Kernel":
+        def differentiated(z: Tensor, *data: Tensor) -> list[Tensor]:
+            (value,) = self.graph.run(z.requires_grad_(), *data)
+            return [value, torch.autograd.grad(value, z)[0] if value.requires_grad else torch.zeros_like(z)]
+
+        with torch.enable_grad():
+            return Kernel(_record_again(self.graph, differentiated, Algebra(keeps_detach=False)))
+
+
+def _record_again(graph: Graph, function: Callable[..., Sequence[Tensor]], builder: Algebra) -> Graph:
+    return record(function, [x.value for x in graph.inputs], [x.level for x in graph.inputs], builder)
+
+
+class Kernel:
+    """A graph in two parts: what depends on the data alone, and the `body`, which is run for each point.
+
+    Attributes:
+        operations: The number of calls in the body.
+        elements: The numbers that it computes for each point.
+        width: The most numbers that one of its tensors holds for each point.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        z, *data = graph.inputs
+        nodes = [node for node in graph.nodes if node.level is Level.POINT]
+        used = {parent for node in nodes for parent in node.parents}.union(graph.outputs)
+        self.hoisted = [x for x in data + graph.nodes if x in used and Level.CONSTANT < x.level < Level.POINT]
+        early = [node for node in graph.nodes if Level.CONSTANT < node.level < Level.POINT]
+        self.prelude = lower(data, early, self.hoisted)
+        self._parts = ([z, *self.hoisted], nodes, graph.outputs)
+        self.body = lower(*self._parts)
+        computed = [node for node in nodes if hasattr(node.op, "is_view") and not node.op.is_view]
+        self.operations, self.elements = len(nodes), sum(node.size for node in computed)
+        self.width = max(node.size for node in (z, *computed))
+        self._compiled: Body | None = None
+        self._verified: set[tuple[bool, bool]] = set()
+
+    @property
+    def is_compiled(self) -> bool:
+        return bool(self._verified) and self._compiled is not self.body
+
+    def cost(self, points: int, compiled: bool = False) -> float:
+        """About the seconds of one call."""
+        if compiled:
+            return 1e-4 + 1.5e-10 * points * self.elements
+        return 3e-5 + 2.5e-6 * self.operations + 4e-10 * points * self.elements
+
+    def prepare(self, size: int, data: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        """Do the part that needs no point. Each of `data` has one row for each data set, or one in all."""
+        prepared = self.prelude(size, 1, *(tensor.movedim(0, -1)[..., None] for tensor in data))
+        return tuple(tensor.contiguous() for tensor in prepared)
+
+    def __call__(self, z: Tensor, prepared: Sequence[Tensor], compiled: bool = False) -> list[Tensor]:
+        """The outputs at `z` (B, n, d), as (B, n, ...)."""
+        chunk = CHUNK_ELEMENTS if z.is_cpu else GPU_CHUNK_ELEMENTS
+        with torch.no_grad():
+            if not compiled or self._compiled is self.body:
+                return self._run(self.body, z, prepared, chunk)
+            return self._run(self._run_compiled, z, prepared, 8 * chunk)
+
+    def _run_compiled(self, b: int, n: int, z: Tensor, *prepared: Tensor) -> tuple[Tensor, ...]:
+        """torch makes code of its own for one data set and for one point, and each is verified."""
+        inputs, kind = [z, *(tensor.contiguous() for tensor in prepared)], (b == 1, n == 1)
+        if self._compiled is not self.body:
+            try:
+                if self._compiled is None:
+                    self._compiled = torch.compile(lower(*self._parts, for_compiler=True), fullgraph=True)
+                mark_dynamic(z, z.dim() - 1)
+                for node, tensor in zip(self._parts[0], inputs, strict=True):
+                    if node.level >= Level.DATA:
+                        mark_dynamic(tensor, tensor.dim() - 2)
+                found = self._compiled(*inputs)
+                if kind not in self._verified:
+                    expected = [_by_point(x, b, n) for x in self.body(b, n, *inputs)]
+                    if not agree([_by_point(x, b, n) for x in found], expected, share=0.99):
+                        raise ValueError("The compiled code does not compute what the graph does.")
+                    self._verified.add(kind)
+                return found
+            except Exception as error:  # no C++ compiler, for one
+                logger.info("The density is not compiled: %r", error)
+                self._compiled = self.body
+        return self.body(b, n, *inputs)
+
+    def _run(self, body: Body, z: Tensor, prepared: Sequence[Tensor], chunk: int) -> list[Tensor]:
+        """In chunks whose tensors hold about `chunk` numbers."""
+        size, n, _ = z.shape
+        points = max(chunk // self.width, 64)
+        if size * n <= points:
+            outputs = body(size, n, z.permute(2, 0, 1).contiguous(), *prepared)
+            return [_by_point(x, size, n) for x in outputs]
+        if size == 1:
+            parts = [self._run(body, piece, prepared, chunk) for piece in z.tensor_split(-(-n // points), 1)]
+        else:
+            parts, count = [], -(-size // max(points // n, 1))
+            for part in range(count):
+                rows = slice(size * part // count, size * (part + 1) // count)
+                own = [
+                    tensor[..., rows, :] if node.level is Level.DATA else tensor
+                    for node, tensor in zip(self.hoisted, prepared, strict=True)
+                ]
+                parts.append(self._run(body, z[rows], own, chunk))
+        return [torch.cat(column, int(size == 1)) for column in zip(*parts, strict=True)]
+
+
+def _by_point(x: Tensor, size: int, n: int) -> Tensor:
+    return (x.permute(1, 2, 0) if x.dim() > 2 else x).expand(size, n, *x.shape[:-2])
+
+
+def agree(found: Sequence[Tensor], expected: Sequence[Tensor], share: float = 1.0) -> bool:
+    """Whether values (B, n), and any gradients (B, n, d), are equal but for rounding at this share of z."""
+    value, plain = found[0].double(), expected[0].double()
+    close = (value - plain).abs() <= 1e-3 + 1e-4 * plain.abs()
+    for gradient, slope in zip(found[1:], expected[1:], strict=True):
+        error, scale = ((x.double().abs()).amax(-1) for x in (gradient - slope, slope))
+        close &= (error <= 1e-3 * (1 + scale)) | ~scale.isfinite()
+    return bool(torch.where(plain.isfinite(), close, ~value.isfinite()).double().mean() >= share)
