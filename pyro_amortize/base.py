@@ -17,7 +17,7 @@ DIAGNOSTICS = ("ess", "pareto_k", "efficiency", "r_hat", "divergences", "log_evi
 class LogDensity(Protocol):
     """The unnormalised posteriors log p(z, data) of `B` data sets. Their integrals are the evidences.
 
-    A subclass inherits the last five members, which say that nothing more is known.
+    A subclass inherits the members after `cost`, which say that nothing more is known.
     """
 
     @property
@@ -154,7 +154,7 @@ class Result:
         work: What was spent, in the unit of `LogDensity.cost`.
         reason: The test that failed, with its value and limit; empty for a pass.
         at_fault: (B, d), the coordinates that failed that test, if it can tell.
-        starts: (B, n, d), points in all the modes that were found, from one stage for the next.
+        starts: (B, n, d), points in all the modes that were found, from one stage for the next, or NaN.
     """
 
     draws: Tensor
@@ -190,11 +190,11 @@ class Result:
         Each data set's `values` are formatted into `reason`.
         """
         failed = self.passed & ~(holds if holds.dim() == 1 else holds.all(1))
+        if not failed.any():
+            return
         if holds.dim() == 2:
             self.at_fault[failed] = ~holds[failed]
-        columns = [
-            torch.as_tensor(v, device=failed.device).expand_as(failed)[failed].tolist() for v in values
-        ]
+        columns = [v[failed].tolist() if isinstance(v, Tensor) else [v] * int(failed.sum()) for v in values]
         for row, *own in zip(failed.nonzero()[:, 0].tolist(), *columns, strict=True):
             self.reason[row] = reason.format(*own)
         self.passed = self.passed & ~failed
@@ -205,6 +205,10 @@ class Result:
         rows = rows[picked]
         for name in _TENSORS:
             getattr(self, name)[rows] = getattr(new, name)[picked]
+        if new.starts is not None:
+            if self.starts is None:
+                self.starts = new.starts.new_full((len(self.draws), *new.starts.shape[1:]), math.nan)
+            self.starts[rows] = new.starts[picked]
         for name in DIAGNOSTICS:
             self.diagnostics[name][rows] = new.diagnostics[name][picked]
         for name in _TEXTS:
@@ -243,11 +247,57 @@ class Criteria:
         suspect_outlier_p: Data this atypical may have a mode that the guide never saw, so modes are searched.
         min_outlier_p: Data more atypical fail, where there is no density to correct them.
         max_missed: The share of held-out simulations whose truth a guide may miss and still be trusted.
+        min_ess: Of weights or chains. At 400 a mean's standard error is 0.05 sd.
+        min_ess_share: The weights' effective number must also be this share of the returned draws.
+        min_proposals: Fewer cannot show the tail of the weights.
+        max_pareto_k: The limit on k-hat for many proposals; for few it is lower.
+        max_poor_pareto_k: The limit on k-hat below `fair_efficiency`.
+        min_fit_efficiency: A proposal that never saw the model's simulations must fit this well. A poor one
+            can miss the neck of a funnel and still show a low k-hat.
+        doubtful_efficiency: A pass below it, with no search for modes, gets a second opinion.
+        suspect_efficiency: A guide below it is so wrong that it may have missed a mode as well.
+        max_modes: A search that finds more has probably missed others.
+        max_mode_gap: Fits to a group that end further apart, in sds, are different modes.
+        max_r_hat: Nested R-hat.
+        divergent_energy: A larger error in a trajectory's energy is a divergence.
+        max_divergent_share: Of all transitions.
+        max_log_widening: How much shorter steps may raise a log sd, where any transition diverged.
+        min_floats_in_sd: The fewest distinct floats within one sd of a posterior.
+        max_density_rounding: The largest gap between floats, in nats, at the size of the log density.
+        max_rounding_noise: A density that jumps by more nats between neighbouring floats is an artefact.
+        max_raw_mean_gap: Between a guide's own draws and corrected ones, in sds.
+        max_raw_log_sd_gap: The same for their log sds.
+        max_raw_allowance: The most that Monte Carlo error adds to those two limits.
     """
 
     suspect_outlier_p: float = 0.005
     min_outlier_p: float = 0.002
     max_missed: float = 0.02
+
+    min_ess: float = 400
+    min_ess_share: float = 0.1
+    min_proposals: int = 1000
+    max_pareto_k: float = 0.7
+    max_poor_pareto_k: float = 0.5
+    fair_efficiency: float = 0.5
+    min_fit_efficiency: float = 0.25
+    doubtful_efficiency: float = 1 / 3
+    suspect_efficiency: float = 0.1
+    max_modes: int = 12
+    max_mode_gap: float = 2.0
+
+    max_r_hat: float = 1.01
+    divergent_energy: float = 1000.0
+    max_divergent_share: float = 0.001
+    max_log_widening: float = 0.08
+
+    min_floats_in_sd: float = 4.0
+    max_density_rounding: float = 1.0
+    max_rounding_noise: float = 3.0
+
+    max_raw_mean_gap: float = 0.16
+    max_raw_log_sd_gap: float = 0.14
+    max_raw_allowance: float = 0.12
 
 
 CRITERIA = Criteria()

@@ -1,0 +1,116 @@
+"""The search for modes: Newton's method from dispersed starts, with a Laplace fit at each end."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from pyro_amortize.base import CRITERIA, LogDensity
+from pyro_amortize.samplers.laplace import differences, keep_finite, newton, sigma_points
+from pyro_amortize.samplers.mixture import StudentMixture, is_resolved
+from pyro_amortize.samplers.starts import candidates, without_artefacts
+from pyro_amortize.samplers.tensors import or_impossible, take
+from pyro_amortize.samplers.work import is_slow
+
+_MAX_STEPS = 40
+_LENGTHS = (0.0, 1 / 512, 1 / 64, 1 / 12, 1 / 3, 1.0, 2.5, 8.0, 40.0)
+_PROBE_RADIUS = 0.5
+
+
+def affordable_starts(target: LogDensity) -> int:
+    """How many starts the search may use; zero where it would cost too much."""
+    probes = (2 * target.dim + 1) ** (1 if target.is_differentiable else 2)
+    points = 10_000 if is_slow(target) else 100_000 if target.is_differentiable else 400_000
+    starts = min(32, points // (_MAX_STEPS * (probes + len(_LENGTHS))))
+    return starts if starts >= 4 else 0
+
+
+def find_modes(
+    target: LogDensity, known: StudentMixture | None, starts: int
+) -> tuple[StudentMixture, Tensor]:
+    """Laplace fits to the modes that hold mass, and whether each data set has too many to list.
+
+    `known` is fitted to the best draws so far. Its components are starts, and are kept if they hold mass.
+    """
+    loc, scale = _climb(target, *_starts(target, known, starts))
+    climbed = loc.shape[1]
+    if known is not None:
+        loc, scale = torch.cat([loc, known.loc], 1), torch.cat([scale, known.scale], 1)
+    fits = StudentMixture(loc, scale, torch.ones_like(loc[..., 0]))
+    log_mass = _log_masses(target, fits)
+    # These estimates are rough, and more so in many dimensions.
+    matters = log_mass >= log_mass.amax(1, keepdim=True) - (10 + target.dim / 4)
+    close = fits.whiten(loc).square().sum(-1) < 4 + target.dim / 4
+
+    waiting, kept = matters.clone(), matters.clone()
+    waiting[:, climbed:] = kept[:, :climbed] = False
+    for _ in range(CRITERIA.max_modes):
+        if not waiting.any():
+            break
+        pick = log_mass.clamp_min(-1e30).masked_fill(~waiting, -math.inf).argmax(1, keepdim=True)
+        kept |= torch.zeros_like(kept).scatter(1, pick, True) & waiting
+        waiting &= ~take(close, pick)[:, 0] & ~kept
+    modes = StudentMixture(loc, scale, kept.to(loc) / kept.sum(1, keepdim=True))
+    return modes.components(modes.weight.topk(int(kept.sum(1).max())).indices), waiting.any(1)
+
+
+def _log_masses(target: LogDensity, fits: StudentMixture) -> Tensor:
+    """Mass, not height: the neck of a funnel is high and empty."""
+    z, log_q = fits.sample_each(64)
+    log_weights = or_impossible(target(z.flatten(1, 2)).view_as(log_q) - log_q)
+    heaviest = z.take_along_dim(log_weights.argmax(2)[..., None, None], 2)[:, :, 0]
+    log_mass = log_weights.logsumexp(2).masked_fill(~is_resolved(fits.loc, fits.scale), -math.inf)
+    return without_artefacts(target, heaviest, log_mass)
+
+
+def _starts(target: LogDensity, known: StudentMixture | None, count: int) -> tuple[Tensor, Tensor]:
+    """Starts at the best of many wide points, at random among them, and near the known draws."""
+    pool = candidates(target, (4 if is_slow(target) else 16) * count)
+    pool = pool if known is None else pool.to(known.loc)
+    width = (pool - pool.median(1, keepdim=True).values).abs().median(1, keepdim=True).values
+    log_p = target(pool)
+    valid_first = log_p.isfinite().byte().argsort(dim=1, descending=True, stable=True)
+    loc = take(pool, torch.cat([log_p.topk(count // 4).indices, valid_first[:, : count - count // 4]], 1))
+    scale = (0.3 * width).clamp(1e-6, 1.0).diag_embed().expand(-1, count, -1, -1)
+    if known is None:
+        return loc, scale
+    near = max(1, count // 8 // known.loc.shape[1])
+    nearby = torch.cat([known.loc[:, :, None], known.sample_each(near)[0][:, :, 1:]], 2).flatten(1, 2)
+    rest = max(count - nearby.shape[1], count // 2)
+    scales = [known.scale.repeat_interleave(near, 1), scale[:, :rest]]
+    return torch.cat([nearby, loc[:, :rest]], 1), torch.cat(scales, 1)
+
+
+def _climb(target: LogDensity, loc: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+    """Take Newton steps from `loc (B, S, d)` until the fits of each data set stop changing."""
+    count, dim = loc.shape[1:]
+    loc, scale = loc.clone(), scale.clone()
+    lengths = loc.new_tensor(_LENGTHS)
+    active = torch.arange(len(loc), device=loc.device)
+    for _ in range(_MAX_STEPS):
+        part, here, frame = target.select(active), loc[active].flatten(0, 1), scale[active].flatten(0, 1)
+        log_p, slopes = _slopes(part, sigma_points(here, frame, _PROBE_RADIUS), frame)
+        gradient, _, _, curvature = differences(log_p, slopes, _PROBE_RADIUS)
+        root, move = newton(curvature, gradient)
+        trials = here[:, None] + lengths[:, None] * (move[:, None] @ frame.mT)
+        heights = part(trials.reshape(len(active), -1, dim)).view(len(here), -1)
+        top, best = heights.max(1, keepdim=True)
+        here, frame = keep_finite(here, frame, take(trials, best)[:, 0], frame @ root)
+        loc[active], scale[active] = here.view(-1, count, dim), frame.view(-1, count, dim, dim)
+        resized = root.diagonal(dim1=1, dim2=2).log().abs().amax(1) > 0.5
+        moving = ((top[:, 0] - heights[:, 0] > 0.02) | resized) & top[:, 0].isfinite()
+        active = active[moving.view(-1, count).any(1)]
+        if not len(active):
+            break
+    return loc, scale
+
+
+def _slopes(target: LogDensity, z: Tensor, frame: Tensor) -> tuple[Tensor, Tensor]:
+    """The log density at `z (B S, m, d)`, and its gradient along the columns of `frame (B S, d, d)`."""
+    dim = z.shape[2]
+    if target.is_differentiable:
+        log_p, gradient = target.value_and_grad(z.reshape(len(target), -1, dim))
+        return log_p.reshape(z.shape[:2]), gradient.reshape(z.shape) @ frame
+    around = z[:, :, None] + sigma_points(torch.zeros_like(z[:, 0]), frame, _PROBE_RADIUS)[:, None]
+    log_p = target(around.reshape(len(target), -1, dim)).reshape(around.shape[:3])
+    return log_p[..., 0], (log_p[..., 1 : dim + 1] - log_p[..., dim + 1 :]) / (2 * _PROBE_RADIUS)

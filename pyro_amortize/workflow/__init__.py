@@ -1,0 +1,1 @@
+"""Policy: how a guide is trained, and how each data set is answered."""

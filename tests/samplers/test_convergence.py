@@ -1,0 +1,21 @@
+import pytest
+import torch
+
+from pyro_amortize.base import CRITERIA
+from pyro_amortize.samplers.convergence import chain_ess, diagnose
+
+
+def test_r_hat_passes_mixed_chains_and_fails_each_planted_fault():
+    draws = torch.randn(5, 8, 16, 32, 3)
+    draws[1, 0, ..., 0] += 1
+    draws[2, 0, ..., 1] *= 3
+    draws[3, ..., 2] += torch.linspace(0, 1, 32)
+    draws[4, ..., 0] = 0
+    assert (diagnose(draws)[0].amax(1) <= CRITERIA.max_r_hat).tolist() == [True, False, False, False, False]
+
+
+def test_ess_matches_that_of_an_autoregression():
+    draws = torch.randn(1, 1024, 200, 1)
+    for step in range(1, 200):
+        draws[:, :, step] = 0.6 * draws[:, :, step - 1] + 0.8 * draws[:, :, step]
+    assert chain_ess(draws).item() == pytest.approx(1024 * 200 * 0.4 / 1.6, rel=0.15)
