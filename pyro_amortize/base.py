@@ -69,6 +69,7 @@ class LogDensity(Protocol):
 
         The density may then prepare a faster path, so call this before `cost`.
         """
+        return
 
     def rounded(self, z: Tensor) -> Tensor:
         """What is left of `z` after it has been stored as the values of the sites, and read back."""

@@ -134,7 +134,7 @@ def test_suspect_data_get_the_mode_that_the_guide_misses(dim, differentiable):
 
 
 def test_dispersed_chains_reveal_a_missed_mode_where_the_search_costs_too_much():
-    target = toys.target(lambda z: torch.logaddexp(*(log_normal(z, c, 0.3).sum(-1) for c in (-1, 1))), 400)
+    target = toys.target(lambda z: torch.logaddexp(*(log_normal(z, c, 0.3).sum(-1) for c in (-1, 0.8))), 400)
     result = climb(target, toys.guide(-1, 0.3, 400), True)
     assert not result.passed.any()
     assert "R-hat" in result.reason[0]
