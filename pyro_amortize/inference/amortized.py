@@ -243,7 +243,11 @@ class Amortized:
             prior: Whether to add the `prior` and `prior_predictive` groups.
         """
         last = last_run(self)
-        if last.store and not (dims or coords or log_likelihood or posterior_predictive or prior):
+        if last.store:
+            if dims or coords or log_likelihood or posterior_predictive or prior:
+                raise ValueError(
+                    "After a run with store=, to_arviz takes no options: the data were not kept."
+                )
             return open_store(last.store)
         has_likelihood = self.check and not last.require_draws()[0].program.structure.no_density
         if log_likelihood is None:

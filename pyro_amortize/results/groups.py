@@ -116,6 +116,7 @@ def _data_groups(part: Draws, is_ragged: bool) -> dict[str, Values]:
 
 
 def _plates(parts: Sequence[Draws]) -> dict[str, list[str | None]]:
+    """The plate, if any, of each dimension of the sites and of the model's arguments."""
     plates = {name: site.plates for part in parts for name, site in part.data.layout.sites.items()}
     arrays = parts[0].data.call.arrays
     for axis in parts[0].program.structure.axes:

@@ -4,6 +4,7 @@ Its groups are `posterior`, `sample_stats`, `checks` and `statistics`. A window 
 the root's attributes list it, so whatever a killed run left beyond that is written again.
 """
 
+import itertools
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,7 +15,7 @@ import torch
 
 from pyro_amortize.program.execution import Values
 from pyro_amortize.results.containers import wrap_groups
-from pyro_amortize.results.naming import name_variables
+from pyro_amortize.results.naming import name_dimensions, name_variables, request_axes
 from pyro_amortize.results.padding import Checks, blank
 from pyro_amortize.results.run import Run
 
@@ -69,16 +70,23 @@ class Store:
             "checks": run.checks,
             "statistics": statistics,
         }
+        plates = {name: site.plates for part in run.parts for name, site in part.data.layout.sites.items()}
         for name, contents in groups.items():
-            group, names = self._root.require_group(name), name_variables(contents)
-            for site, values in contents.items():
+            group, leading = self._root.require_group(name), _LEADING[name]
+            names = name_variables(contents)
+            arrays = {site: np.asarray(values) for site, values in contents.items()}
+            axes = {
+                site: request_axes(names[site], values.shape[len(leading) :], plates.get(site, ()), ())
+                for site, values in arrays.items()
+            }
+            dims = name_dimensions(itertools.chain(*axes.values()), names.values(), {})
+            for site, values in arrays.items():
                 if names[site] not in group:
-                    _create(group, names[site], np.asarray(values), _LEADING[name], site)
+                    _create(group, names[site], values, [*leading, *map(dims.__getitem__, axes[site])], site)
             if "dataset" not in group:
-                _create(group, "dataset", coordinate, ("dataset",), "dataset")
-            given = {names[site]: values for site, values in contents.items()} | {"dataset": coordinate}
-            for variable, array in group.arrays():
-                _write(array, given.get(variable), len(self), len(run))
+                _create(group, "dataset", coordinate, ["dataset"], "dataset")
+            given = {names[site]: values for site, values in arrays.items()} | {"dataset": coordinate}
+            _write(dict(group.arrays()), given, len(self), len(run))
         self.windows.append([len(run), digest])
         self._commit()
 
@@ -110,7 +118,7 @@ class Store:
             zarr.consolidate_metadata(self.path)
 
     def _commit(self) -> None:
-        state = {"options": self._options, "model": self.model, "windows": self.windows}
+        state: Any = {"options": self._options, "model": self.model, "windows": self.windows}
         self._root.attrs["pyro_amortize"] = state
 
 
@@ -120,11 +128,14 @@ def open_store(path: Path) -> Any:
 
     names = ("posterior", "sample_stats", "checks")
     groups = {name: xr.open_dataset(path, engine="zarr", group=name, cache=False) for name in names}
+    for name, group in groups.items():  # as in a result that is held in memory
+        places = {dim: np.arange(length) for dim, length in group.sizes.items()}
+        groups[name] = group.assign_coords(places | {"dataset": group["dataset"].values.tolist()})
     return wrap_groups(groups, {"inference_library": "pyro_amortize"})
 
 
-def _create(group: Any, name: str, like: np.ndarray, leading: tuple[str, ...], site: str) -> None:
-    axis, shape, chunks = leading.index("dataset"), list(like.shape), [max(n, 1) for n in like.shape]
+def _create(group: Any, name: str, like: np.ndarray, dims: list[str], site: str) -> None:
+    axis, shape, chunks = dims.index("dataset"), list(like.shape), [max(n, 1) for n in like.shape]
     shape[axis], chunks[axis] = 0, int(np.clip(2**20 * like.shape[axis] // max(like.size, 1), 1, 2**14))
     group.create_array(
         name,
@@ -133,26 +144,33 @@ def _create(group: Any, name: str, like: np.ndarray, leading: tuple[str, ...], s
         dtype=str if like.dtype.kind in "OU" else like.dtype,
         fill_value=blank(like.dtype).item(),
         compressors=None if like.dtype.kind == "f" else "auto",  # draws do not compress
-        dimension_names=[*leading, *(f"{name}_dim_{index}" for index in range(like.ndim - len(leading)))],
+        dimension_names=dims,
         attributes={"site": site, "rank": len(group)},
         overwrite=True,
     )
 
 
-def _write(array: Any, values: Any, start: int, count: int) -> None:
-    """Put a window's values, or blanks, at the array's end, and widen the array for a larger data set."""
-    axis = array.metadata.dimension_names.index("dataset")
-    values = np.empty((0,) * array.ndim, array.dtype) if values is None else np.asarray(values)
-    if values.dtype.kind == "f" and values.dtype.itemsize > array.dtype.itemsize:
-        raise ValueError(
-            f"A data set needs '{array.basename}' in {values.dtype}, but the store has it in {array.dtype}. "
-            "Call torch.set_default_dtype(torch.float64), and run again with a new store."
+def _write(arrays: dict[str, Any], given: dict[str, np.ndarray], start: int, count: int) -> None:
+    """Put a window's values, or blanks, at the arrays' ends, and widen them all for a larger data set."""
+    lengths: dict[str, int] = {}
+    for name, array in arrays.items():
+        for dim, *own in zip(
+            array.metadata.dimension_names, array.shape, given.get(name, array).shape, strict=True
+        ):
+            lengths[dim] = max(lengths.get(dim, 0), *own)
+    for name, array in arrays.items():
+        dims, values = (
+            array.metadata.dimension_names,
+            given.get(name, np.empty((0,) * array.ndim, array.dtype)),
         )
-    shape = [max(lengths) for lengths in zip(array.shape, values.shape, strict=True)]
-    shape[axis] = count
-    if list(values.shape) != shape:
-        given, values = values, np.full(shape, array.fill_value, array.dtype)
-        values[tuple(map(slice, given.shape))] = given
-    shape[axis] += start
-    array.resize(tuple(shape))
-    array[(*[slice(None)] * axis, slice(start, None))] = values
+        if values.dtype.kind == "f" and values.dtype.itemsize > array.dtype.itemsize:
+            raise ValueError(
+                f"A data set needs '{name}' in {values.dtype}, but the store has it in {array.dtype}. "
+                "Call torch.set_default_dtype(torch.float64), and run again with a new store."
+            )
+        shape = tuple(count if dim == "dataset" else lengths[dim] for dim in dims)
+        if values.shape != shape:
+            narrow, values = values, np.full(shape, array.fill_value, array.dtype)
+            values[tuple(map(slice, narrow.shape))] = narrow
+        array.resize(tuple(start + count if dim == "dataset" else lengths[dim] for dim in dims))
+        array[tuple(slice(start if dim == "dataset" else 0, None) for dim in dims)] = values

@@ -41,6 +41,8 @@ def _describe_many(run: Run) -> str:
             f"Atypical of the model (outlier_p < {limit}; chance alone gives {by_chance:,.1f}): "
             f"{run.listed(outlier_p.argsort(kind='stable')[:count])}."
         )
+    if untested := int(np.isnan(outlier_p[answered]).sum()):
+        lines.append(f"Not tested for atypical data, which takes a trained guide: {untested:,}.")
     return "\n".join([*lines, "table() has a row for each data set and parameter."])
 
 

@@ -9,7 +9,11 @@ import torch
 import xarray as xr
 
 import pyro_amortize as pa
-from pyro_amortize.results.store import Store
+from pyro_amortize.inference import runner_of
+from pyro_amortize.inference.collecting import Collector
+from pyro_amortize.inference.inputs import Inputs
+from pyro_amortize.results.store import Store, open_store
+from tests.helpers import fitted
 
 X = torch.linspace(-1.5, 1.5, 8)
 Y = torch.linspace(-2, 2, 600)[:, None] * X + torch.randn(600, 8, generator=torch.Generator().manual_seed(0))
@@ -112,3 +116,19 @@ def test_a_window_of_bad_data_sets_is_stored_as_nan(guide, tmp_path):
         assert table["verdict"].tolist() == ["error"] * 250 + ["pass"]
     means = xr.open_zarr(tmp_path, group="posterior")["slope"].values.mean((0, 1))
     assert np.isnan(means[:250]).all() and means[250] == pytest.approx(MEANS[0], abs=0.5 * SD)
+
+
+def test_later_and_larger_data_sets_widen_the_store(tmp_path):
+    def model(y):
+        mu = pyro.sample("mu", dist.Normal(0.0, 0.01))
+        with pyro.plate("groups", len(y)):
+            pyro.sample("y", dist.Normal(pyro.sample("effect", dist.Normal(mu, 1.0)), 1.0), obs=y)
+
+    y = torch.tensor([1.0, -1.0, 2.0])
+    mcmc = pa.Amortized(fitted(model, y, sizes=(2, 3)), 200, seed=0)
+    collector = Collector(*runner_of(mcmc), num_chains=1, sites=None, many=True, min_window=1)
+    collector.streamed(Inputs.of([(y[:2],), (y,)]), tmp_path)
+    effect = open_store(tmp_path).posterior["effect"]
+    assert effect.dims == ("chain", "draw", "dataset", "groups")
+    means = effect.mean(("chain", "draw")).values
+    np.testing.assert_allclose(means, [[0.5, -0.5, np.nan], [0.5, -0.5, 1]], atol=0.3)
