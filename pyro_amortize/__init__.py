@@ -9,6 +9,7 @@ from pyro_amortize.errors import DataError, PosteriorWarning, UnsupportedModelEr
 from pyro_amortize.guides.families import ConsistencyGuide, FlowGuide, FlowMatchingGuide, ScoreGuide
 from pyro_amortize.guides.loading import load
 from pyro_amortize.inference import Amortized, split
+from pyro_amortize.program.simulated import Simulated
 from pyro_amortize.results.mcmc import from_mcmc
 from pyro_amortize.simulation.simulator import Simulator
 
@@ -23,6 +24,7 @@ __all__ = [
     "FlowMatchingGuide",
     "PosteriorWarning",
     "ScoreGuide",
+    "Simulated",
     "Simulator",
     "UnsupportedModelError",
     "compare",

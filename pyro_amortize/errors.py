@@ -1,6 +1,8 @@
 """What the package raises and warns, and which of a model's own exceptions are mistakes in its code."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _MISTAKES = (LookupError, NameError, AttributeError, TypeError, ImportError, NotImplementedError, MemoryError)
 # torch and NumPy report mistakes of shape and type with the same classes as numerical failures.
@@ -29,3 +31,13 @@ def is_invalid_draw(error: BaseException) -> bool:
     if isinstance(error, (*_MISTAKES, UnsupportedModelError, DataError, Warning)):
         return False
     return not (isinstance(error, RuntimeError | ValueError) and _MISMATCH.search(str(error)))
+
+
+@contextmanager
+def unless_invalid() -> Iterator[None]:
+    """Leave the block quietly if the model rejects its values. A mistake in its code is raised."""
+    try:
+        yield
+    except Exception as error:
+        if not is_invalid_draw(error):
+            raise

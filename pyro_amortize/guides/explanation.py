@@ -39,7 +39,7 @@ def _model_sections(program: Program) -> dict[str, list[str]]:
         ],
         "Symmetries": [
             f"{axis.name} ({', '.join([*dict.fromkeys([*axis.sites, *axis.arguments])][:8])}): "
-            + ("exchangeable" if axis.exchangeable else "ordered: permuting it changes the density")
+            + axis.finding
             + (", in independent groups" if axis.name == structure.group_axis else "")
             for axis in structure.axes
         ],

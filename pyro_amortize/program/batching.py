@@ -37,11 +37,12 @@ class Batching:
     writable: bool = False
     tensors: frozenset[str] = frozenset()
     stand_ins: frozenset[str] = frozenset()
+    has_python_loop: bool = False  # a site simulates its elements one by one
 
     @property
     def is_vectorised(self) -> bool:
-        """Whether one run of the model serves many draws. Otherwise each draw costs a run in Python."""
-        return self.method != "loop"
+        """Whether many draws cost little more than one. Otherwise each is a call in Python."""
+        return self.method != "loop" and not self.has_python_loop
 
     def batches(self, data: Datasets) -> bool:
         """Whether one run serves all these data sets."""

@@ -21,6 +21,7 @@ from pyro_amortize.errors import UnsupportedModelError
 from pyro_amortize.program import stand_ins, supports
 from pyro_amortize.program.calls import Call, signature_of
 from pyro_amortize.program.devices import placed
+from pyro_amortize.program.simulated import Simulated
 from pyro_amortize.program.structure import Structure
 from pyro_amortize.randomness import generators_in
 
@@ -115,6 +116,7 @@ class Model:
         self.device = device
         self._own_params: dict[str, tuple[Tensor, Constraint]] = {}  # those that the user's store lacked
         self._is_isolated = False
+        self.memos: dict[str, dict[Any, Any]] = {}  # what each `Simulated` site found out about its shapes
 
     def __getstate__(self) -> dict[str, Any]:
         """A worker has an empty param store, so it is sent the caller's parameters as they are now."""
@@ -210,6 +212,11 @@ class Run(Messenger):
         kind = _classify(msg, base, mask, self.instance.structure)
         if name in self.instance.structure.declared and mask is False:
             mask = None
+        if isinstance(base, Simulated):
+            if isinstance(msg["value"], tuple):
+                msg["value"] = torch.stack([torch.as_tensor(part) for part in msg["value"]], -1)
+            shape = None if msg["value"] is None else torch.as_tensor(msg["value"]).shape
+            base.settle(shape, self.instance.model.memos.setdefault(name, {}))
         event_dim = len(getattr(msg["fn"], "event_shape", ()))
         visit = self.visits[name] = Visit(kind, base, mask, msg["scale"], event_dim, msg["cond_indep_stack"])
         if kind is Kind.OBSERVED:

@@ -13,6 +13,7 @@ from pyro_amortize.errors import is_invalid_draw
 from pyro_amortize.program.batching import require_same_sites
 from pyro_amortize.program.execution import UNKNOWN, Instance, Kind, Values, Visit, Visits, values_of
 from pyro_amortize.program.layout import Survey
+from pyro_amortize.program.simulated import Simulated, fold
 from pyro_amortize.randomness import seeded
 
 NUM_SURVEYS = 12
@@ -44,6 +45,7 @@ class Probe:
     def __init__(self, instance: Instance) -> None:
         self.instance = instance
         self.unsampled: set[str] = set()
+        self.generators: list[Any] = []  # the model's own, which every experiment seeds alike
         surveys, failure = [], None
         for attempt in range(NUM_SURVEYS):
             survey = Survey(instance, from_prior=attempt % 3 != 2)
@@ -75,7 +77,7 @@ class Probe:
         """Run with these latents. `observed` replaces the data; without it they come from the arguments."""
         absent = {name: value for name, value in self.observed.items() if self.visits[name].argument is None}
         instance = replace(self.instance, leaves=leaves or {}, observed={**absent, **(observed or {})})
-        with seeded(0):
+        with seeded(0, self.generators):
             visits = instance.run(point)
             scored = (Kind.LATENT, Kind.SUMMED, Kind.OBSERVED, Kind.FACTOR)
             terms = {
@@ -134,8 +136,8 @@ def has_log_prob(visit: Visit) -> bool:
 
 
 def _implausibility(visits: Visits) -> float:
-    counted = [visit for visit in visits.values() if visit.kind is not Kind.DETERMINISTIC]
-    terms = [density_or_stand_in(visit).double().abs().sum().nan_to_num(1e300, 1e300) for visit in counted]
+    counted = [v for v in visits.values() if v.kind is not Kind.DETERMINISTIC and has_log_prob(v)]
+    terms = [visit.log_prob().double().abs().sum().nan_to_num(1e300, 1e300) for visit in counted]
     return float(sum(terms))
 
 
@@ -146,18 +148,14 @@ def density_or_stand_in(visit: Visit) -> Tensor:
     base = visit.base
     while isinstance(base, dist.torch_distribution.ExpandedDistribution):
         base = base.base_dist
+    if isinstance(base, Simulated):
+        return (fold(visit.value, visit.value.dim() - len(base.event_shape)) + base.signature()).cos()
     parameters = [value for value in vars(base).values() if isinstance(value, Tensor)]
     batch_shape, event_dim = getattr(base, "batch_shape", ()), len(getattr(base, "event_shape", ()))
     if not parameters:
         return (visit.value + visit.base.sample()).cos()
-    total = _fold(visit.value, visit.value.dim() - event_dim)
+    total = fold(visit.value, visit.value.dim() - event_dim)
     for parameter in parameters:
         is_batched = parameter.shape[: len(batch_shape)] == batch_shape
-        total = total + _fold(parameter, len(batch_shape) if is_batched else 0)
+        total = total + fold(parameter, len(batch_shape) if is_batched else 0)
     return total.cos()
-
-
-def _fold(tensor: Tensor, kept_dims: int) -> Tensor:
-    """Sum over the later dimensions, in a way that depends on their order."""
-    flat = tensor.double().reshape(*tensor.shape[:kept_dims], -1)
-    return flat @ torch.arange(1, flat.shape[-1] + 1, dtype=torch.float64).sqrt()

@@ -17,6 +17,7 @@ from pyro_amortize.program.calls import Call
 from pyro_amortize.program.execution import UNKNOWN, Instance, Kind, Model, Values, log_probs, values_of
 from pyro_amortize.program.layout import Datasets, Layout, Survey, take
 from pyro_amortize.program.probing import Probe, moved
+from pyro_amortize.program.simulated import Simulated
 from pyro_amortize.program.structure import Structure
 from pyro_amortize.program.symmetry import Symmetries
 from pyro_amortize.randomness import seeded
@@ -63,6 +64,8 @@ class Program:
     def _find_structure(self) -> None:
         probe, structure = self.probe, self.structure
         roles.find_density(probe)
+        if structure.no_density:
+            probe.generators = self.model.generators(probe.instance.call)
         roles.find_latents(probe)
         layout = Layout(probe.visits, probe.instance.call, structure)
         feeds = roles.find_arguments(probe, layout)
@@ -135,7 +138,9 @@ class Program:
         task = partial(forward.simulate, layout=self.example.layout)
         if self.structure.no_simulator:
             task = partial(_draw_latents)
-        return self._fastest(partial(verification.simulation_agrees, task, self.probe))
+        batching = self._fastest(partial(verification.simulation_agrees, task, self.probe))
+        simulators = [v.base for v in self.probe.visits.values() if isinstance(v.base, Simulated)]
+        return replace(batching, has_python_loop=not all(site.batched for site in simulators))
 
     def _fastest(self, agrees: Callable[[Batching, Datasets], bool]) -> Batching:
         structure = self.structure

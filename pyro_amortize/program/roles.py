@@ -13,6 +13,7 @@ from pyro_amortize.program.execution import UNKNOWN, Kind, Values, Visit, is_lib
 from pyro_amortize.program.forward import simulate
 from pyro_amortize.program.layout import Layout
 from pyro_amortize.program.probing import Probe, has_log_prob, is_whole, moved, nudges
+from pyro_amortize.program.simulated import Simulated
 
 SITES_OF_A_SEQUENCE = 4  # from this many observed sites on one argument, the networks read the argument
 SAMPLER_TEST_DRAWS = 400
@@ -108,6 +109,8 @@ def find_arguments(probe: Probe, layout: Layout) -> dict[str, set[str]]:
     pinned = [probe.respond(point, observed=probe.observed) for point in probe.points]
     plain = probe.respond(probe.points[0])
     feeds: dict[str, set[str]] = {}
+    # Noise that no seed controls hides what a site reads, so it may read anything but its own data.
+    noisy = moved(plain.terms, probe.respond(probe.points[0]).terms) if structure.no_density else set()
     moving = _moved_supports(pinned[0].visits, [response.visits for response in pinned[1:]])
     observed = layout.of_kind(Kind.OBSERVED)
     structure.bounded = [
@@ -124,8 +127,9 @@ def find_arguments(probe: Probe, layout: Layout) -> dict[str, set[str]]:
             for point, before in zip(probe.points, pinned, strict=True):
                 after = probe.attempt(point, {name: value}, probe.observed)
                 is_gap |= after is not None and bool(moved(before.masks, after.masks))
-                is_input |= after is None or bool(moved(before.terms, after.terms))
+                is_input |= after is None or bool(moved(before.terms, after.terms) - noisy)
                 moving |= _moved_supports(before.visits, [after.visits] if after else [])
+        is_input |= bool(noisy) and not fed
         if fed and isinstance(leaf, Tensor) and leaf.is_floating_point() and plain.masks:
             holed = probe.attempt(probe.points[0], {name: torch.full_like(leaf, math.nan)}, probe.observed)
             if holed and moved(plain.masks, holed.masks) and not is_input:
@@ -198,6 +202,8 @@ def _why_no_simulator(probe: Probe, feeds: dict[str, set[str]]) -> str | None:
             continue
         if _is_scaled(visit):
             return f"the site '{name}' is scaled"
+        if isinstance(visit.base, Simulated):
+            continue
         try:
             draws = [torch.as_tensor(visit.base.sample()) for _ in range(3)]
         except Exception:

@@ -3,6 +3,17 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+# What is said of an axis that is ordered, and of one that is exchangeable.
+BASES = {
+    "density": ("ordered: permuting it changes the density", "exchangeable: permuting it keeps the density"),
+    "declaration": ("", "exchangeable: its elements are declared independent, and get alike parameters"),
+    "simulations": (
+        "ordered: its simulations depend on the position, or on their neighbours",
+        "exchangeable: a permutation test found no order in its simulations",
+    ),
+    "nothing": ("taken as ordered: there is no density to permute", "taken as exchangeable"),
+}
+
 
 @dataclass
 class Axis:
@@ -16,6 +27,12 @@ class Axis:
     arguments: dict[str, int]
     counts: list[str] = field(default_factory=list)  # integer arguments that give its length
     labels: dict[str, int] = field(default_factory=dict)  # index arguments into it, and their first index
+    basis: str = "density"  # how `exchangeable` was decided: a key of BASES
+
+    @property
+    def finding(self) -> str:
+        """Whether its order matters, and how that is known, in the words of `explain()`."""
+        return BASES[self.basis][self.exchangeable]
 
 
 @dataclass
@@ -63,4 +80,5 @@ class Structure:
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "Structure":
-        return cls(**{**fields, "axes": [Axis(**axis) for axis in fields["axes"]]})
+        basis = "nothing" if fields.get("no_density") else "density"  # version 1 kept none
+        return cls(**{**fields, "axes": [Axis(**{"basis": basis} | axis) for axis in fields["axes"]]})

@@ -1,19 +1,22 @@
 """Which axes are exchangeable, found by permuting them; a plate alone does not say so."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import combinations, islice
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from pyro_amortize.errors import unless_invalid
 from pyro_amortize.program.execution import UNKNOWN, Kind, Values, values_of
 from pyro_amortize.program.forward import Forward
 from pyro_amortize.program.layout import Layout
 from pyro_amortize.program.probing import Probe, Response, is_whole
+from pyro_amortize.program.shuffling import looks_exchangeable
 from pyro_amortize.program.structure import Axis
 
-MOST_SUBSETS = 64
+MAX_SUBSETS = 64
 
 
 class Member(NamedTuple):
@@ -44,7 +47,11 @@ class Symmetries:
             anchors = self._dims(False, self.inputs)
         for anchor in anchors:
             if anchor not in self.taken and (self._length(anchor) > 1 or self._plate(anchor)):
-                self._add_axis(anchor, self._invariant_members(anchor))
+                members = self._invariant_members(anchor)
+                if members is None and self._can_test_on_simulations(anchor):
+                    self._add_axis(anchor, self._members_by_simulation(anchor), "simulations")
+                else:
+                    self._add_axis(anchor, members)
         for anchor in self._dims(True, structure.latent):
             if anchor not in self.taken and self._length(anchor) > 1 and self._labels(self._length(anchor)):
                 members = self._invariant_members(anchor)
@@ -62,9 +69,13 @@ class Symmetries:
         if self.structure.no_simulator or all(v.unique().numel() == v.numel() for v in observed.values()):
             return observed
         instance = self.probe.instance
-        drawn = values_of(instance.run_with(Forward(instance, self.probe.points[0])), Kind.OBSERVED)
+        drawn = observed
+        with unless_invalid():
+            drawn = values_of(instance.run_with(Forward(instance, self.probe.points[0])), Kind.OBSERVED)
         return {
-            name: drawn[name] if drawn[name].unique().numel() > value.unique().numel() else value
+            name: drawn[name]
+            if not drawn[name].isnan().any() and drawn[name].unique().numel() > value.unique().numel()
+            else value
             for name, value in observed.items()
         }
 
@@ -131,7 +142,7 @@ class Symmetries:
             trials[3:] = [((index + 1) % len(self.responses), order) for index, order in trials[3:]]
             return all(self._is_invariant(members, index, order) for index, order in trials)
 
-        subsets = list(islice(self._subsets(anchor), MOST_SUBSETS))
+        subsets = list(islice(self._subsets(anchor), MAX_SUBSETS))
         largest = next(filter(is_invariant, subsets), None)
         plate = self._plate(anchor)
         observed = [
@@ -144,7 +155,14 @@ class Symmetries:
         return largest
 
     def _is_invariant(self, members: tuple[Member, ...], index: int, order: Tensor) -> bool:
-        point, observed, leaves = dict(self.probe.points[index]), dict(self.observed), {}
+        point, observed, leaves = self._permuted(members, self.probe.points[index], order)
+        response = self.probe.attempt(point, leaves, observed)
+        return response is not None and _same_terms(self.responses[index], response)
+
+    def _permuted(
+        self, members: tuple[Member, ...], point: Values, order: Tensor
+    ) -> tuple[Values, Values, Values]:
+        point, observed, leaves = dict(point), dict(self.observed), {}
         for is_site, name, dim in members:
             if dim is None:
                 labels, first = self.arrays[name], self._first_label(name, len(order))
@@ -154,10 +172,44 @@ class Symmetries:
                 values[name] = values[name].index_select(dim, order)
             else:
                 leaves[name] = self.arrays[name].index_select(dim, order)
-        response = self.probe.attempt(point, leaves, observed)
-        return response is not None and _same_terms(self.responses[index], response)
+        return point, observed, leaves
 
-    def _add_axis(self, anchor: Member, invariant: tuple[Member, ...] | None) -> None:
+    def _can_test_on_simulations(self, anchor: Member, min_length: int = 8) -> bool:
+        """A short vector outside a plate is more likely a record, and gives the test little to see."""
+        structure = self.structure
+        if not structure.no_density or structure.carried or not anchor.is_site:
+            return False
+        return self._length(anchor) >= (2 if self._plate(anchor) else min_length)
+
+    def _members_by_simulation(
+        self, anchor: Member, num_points: int = 4, num_simulations: int = 24, max_columns: int = 8
+    ) -> tuple[Member, ...] | None:
+        """The anchor and its peers, if simulations with their rows in random orders look exchangeable."""
+        members = tuple({m[:2]: m for m in (anchor, *self._peers(anchor, self.sites, self.inputs))}.values())
+        instance, length, num_tested = self.probe.instance, self._length(anchor), 0
+
+        def simulate(point: Values) -> Tensor:
+            point, _, leaves = self._permuted(members, point, torch.randperm(length))
+            shuffled = replace(instance, leaves=leaves, observed=self.observed)
+            visits = shuffled.run_with(Forward(shuffled, point))
+            values = [(visits[m.name].value if m.is_site else leaves[m.name], m.dim) for m in members]
+            return torch.cat([v.movedim(dim or 0, 0).reshape(length, -1).double() for v, dim in values], 1)
+
+        for visits in self.probe.surveys:
+            rows = []
+            for _ in range(num_simulations):
+                with unless_invalid():
+                    rows.append(simulate(values_of(visits, *UNKNOWN))[:, :max_columns])
+            if len(rows) >= num_simulations // 2:
+                if not looks_exchangeable(torch.stack(rows).nan_to_num()):
+                    return None
+                if (num_tested := num_tested + 1) == num_points:
+                    return members
+        return None
+
+    def _add_axis(self, anchor: Member, invariant: tuple[Member, ...] | None, basis: str = "") -> None:
+        if not basis and self.structure.no_density:
+            basis = "declaration" if invariant else "nothing"
         length = self._length(anchor)
         members = list(invariant or (anchor, *self._peers(anchor, self.sites, self.inputs)))
         # Data and unused arguments do not enter the test, but must follow when the length changes.
@@ -184,6 +236,7 @@ class Symmetries:
                 arguments={name: dim for (is_site, name), dim in dims.items() if not is_site},
                 counts=[name for name in counts if self._sets_a_shape(name)],
                 labels={m.name: self._first_label(m.name, length) for m in members if m.dim is None},
+                basis=basis or "density",
             )
         )
 

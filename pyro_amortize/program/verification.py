@@ -6,18 +6,19 @@ from dataclasses import replace
 
 import torch
 
-from pyro_amortize.errors import UnsupportedModelError
+from pyro_amortize.errors import DataError, UnsupportedModelError
 from pyro_amortize.program.batching import Batching, Outputs, Task
 from pyro_amortize.program.execution import UNKNOWN, Instance, Kind, Values, log_probs
 from pyro_amortize.program.layout import Datasets, take
 from pyro_amortize.program.probing import Probe, moved
+from pyro_amortize.program.structure import Structure
 
 REPLAYED = (0, 4, -1)
 
 
-def _batch_size(data: Datasets) -> int:
-    """A prime, which no dimension of the model matches by chance. Large models run in small batches."""
-    return 257 if data.layout.elements < 2**14 else 11
+def _batch_size(data: Datasets, structure: Structure) -> int:
+    """A prime, which no dimension matches by chance. Large models and simulators run in small batches."""
+    return 257 if data.elements < 2**14 and not structure.no_density else 11
 
 
 def fastest(
@@ -33,7 +34,7 @@ def fastest(
         try:
             with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
                 return agrees(batching, sample)
-        except (UnsupportedModelError, Warning):
+        except (DataError, UnsupportedModelError, Warning):
             raise
         except Exception:  # whatever the model does, the next way may allow it
             return False
@@ -56,7 +57,7 @@ def fastest(
 
 def evaluation_agrees(task: Task, probe: Probe, batching: Batching, data: Datasets) -> bool:
     """Whether a task with every latent given has the same outputs batched as in plain runs."""
-    size = _batch_size(data)
+    size = _batch_size(data, batching.structure)
     choice = torch.arange(size) % len(probe.points)
     given = {
         name: torch.stack([point[name] for point in probe.points])[choice].expand(
@@ -73,7 +74,7 @@ def evaluation_agrees(task: Task, probe: Probe, batching: Batching, data: Datase
 
 def simulation_agrees(task: Task, probe: Probe, batching: Batching, data: Datasets) -> bool:
     """Whether the plain model gives a batch's rows the densities that the batch drew them with."""
-    structure, size = batching.structure, _batch_size(data)
+    structure, size = batching.structure, _batch_size(data, batching.structure)
     given: Values = {}
     if structure.no_prior_draws:
         given = {name: value.expand(1, size, *value.shape) for name, value in probe.points[0].items()}

@@ -11,6 +11,7 @@ from torch.distributions import Distribution
 from torch.overrides import TorchFunctionMode
 
 from pyro_amortize.internals import is_batched, set_batch_shape
+from pyro_amortize.program.simulated import batch_first
 from pyro_amortize.program.stand_ins import ArrayStandIn
 
 RANDOM_FILLS = {
@@ -134,10 +135,7 @@ class _DrawOutside(torch.autograd.Function):
     def vmap(
         info: Any, in_dims: Any, distribution: Any, zero: Tensor, *tensors: Tensor
     ) -> tuple[Tensor, int]:
-        rows = (
-            tensor.expand(info.batch_size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
-            for tensor, dim in zip(tensors, in_dims[2:], strict=True)
-        )
+        rows = iter(batch_first(tensors, in_dims[2:], info.batch_size))
         value = _with_leading_batch(distribution, rows, info.batch_size).sample()
         if value.shape != (info.batch_size, *distribution.batch_shape, *distribution.event_shape):
             raise RuntimeError(f"{type(distribution).__name__} cannot be batched.")

@@ -1,0 +1,243 @@
+"""A plain function as a Pyro distribution that can be sampled, and has no density."""
+
+import copy
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from pyro.distributions import TorchDistribution, constraints
+from torch import Tensor
+
+from pyro_amortize.errors import DataError, is_invalid_draw, unless_invalid
+
+
+class Simulated(TorchDistribution):
+    """A distribution that is known only through a simulator, for `pyro.sample(name, ..., obs=y)`.
+
+    The elements of the enclosing plates are simulated independently. A parameter's leading dimensions that
+    run along those plates are split among the elements, and its other dimensions are passed whole.
+
+    Args:
+        fn: `fn(rng, *params)` gets a seeded `numpy.random.Generator` and the NumPy values of one element. It
+            returns a number, an array, or a tuple such as `(choice, time)`, which becomes the last dimension.
+            A simulation is dropped if `fn` returns NaN or raises a numerical error.
+        *params: Tensors and arrays. Anything else, such as a Python number, reaches `fn` as it is.
+        batched: If true, `fn` gets many elements at once, along the first dimension of every array.
+
+    >>> def trial(rng, drift):
+    ...     return rng.random() < 0.5, rng.wald(1 / drift, 1.0)
+    >>> Simulated(trial, torch.tensor(2.0)).expand([5]).sample().shape
+    torch.Size([5, 2])
+    """
+
+    arg_constraints = {}  # noqa: RUF012
+    support = constraints.real
+
+    def __init__(self, fn: Callable[..., Any], *params: Any, batched: bool = False) -> None:
+        if not callable(fn):
+            raise TypeError(f"Simulated takes a function fn(rng, *params) first, not {type(fn).__name__}.")
+        self.fn, self.batched = fn, batched
+        self.params = [
+            torch.tensor(np.asarray(p)) if isinstance(p, np.ndarray | pd.Series) else p for p in params
+        ]
+        self._elements = torch.Size()
+        self._kept: list[int] | None = None  # how many of each tensor's dimensions belong to one element
+        self._returned: torch.Size | None = None
+        self._memo: dict[str, Any] = {}
+        super().__init__(validate_args=False)
+
+    def __repr__(self) -> str:
+        return f"Simulated({getattr(self.fn, '__name__', self.fn)})"
+
+    @property
+    def batch_shape(self) -> torch.Size:
+        return self._elements
+
+    @property
+    def event_shape(self) -> torch.Size:
+        if self._returned is None:
+            self.settle(None, {})
+        return torch.Size(self._returned or ())
+
+    def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "Simulated":
+        expanded = copy.copy(self)
+        expanded._elements = torch.Size(batch_shape)
+        return expanded
+
+    def to_event(self, reinterpreted_batch_ndims: int | None = None) -> Any:
+        shape = self._elements or np.broadcast_shapes(*(tensor.shape for tensor in self._tensors))
+        return TorchDistribution.to_event(self.expand(shape), reinterpreted_batch_ndims)
+
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        if self._returned is None and not self._elements:
+            self.settle(None, {})
+        shape = torch.Size((*sample_shape, *self._elements))
+        value = self._draw(shape, self._split(shape))
+        if self._returned not in (None, value.shape[len(shape) :]):
+            raise self._mismatch(value.shape[len(shape) :], (*self._elements, *self.event_shape))
+        self._returned = value.shape[len(shape) :]
+        return value
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        raise NotImplementedError(f"{self} has no density. Fit the model with pa.Amortized.")
+
+    def settle(self, data: torch.Size | None, memos: dict[Any, dict[str, Any]]) -> None:
+        """Fix the shapes, given those of the `data`. `memos` saves a trial simulation at the next visit."""
+        described = (p.shape if isinstance(p, Tensor) else int(type(p) is int and p) for p in self._numeric)
+        self._memo = memo = memos.setdefault((data, self._elements, *described), {})
+        if self._returned is None:
+            if "shapes" not in memo:
+                memo["shapes"] = self._find_shapes(data)
+            self._elements, self._kept, self._returned = memo["shapes"]
+
+    def signature(self) -> Tensor:
+        """A value for each element that follows its parameters, and whatever else the function reads."""
+        shape = self._elements
+        parts = [fold(part, len(shape)) for part in self._split(shape)]
+        numbers = [float(p) for p in self._numeric if not isinstance(p, Tensor)]
+        total = sum((index + 1) ** 0.5 * part for index, part in enumerate([*parts, *numbers]))
+        # What a closure reads shows in one simulation with fixed parameters and noise.
+        fixed = self._memo.setdefault("parameters", self._first(shape))
+        with unless_invalid():
+            total = total + fold(self._simulate(0, [part[None] for part in fixed]).nan_to_num(0, 0, 0), 0)
+        return total + torch.zeros(shape, dtype=torch.float64)
+
+    @property
+    def _numeric(self) -> list[Any]:
+        return [param for param in self.params if isinstance(param, Tensor | int | float | np.number)]
+
+    @property
+    def _tensors(self) -> list[Tensor]:
+        return [param for param in self.params if isinstance(param, Tensor)]
+
+    def _find_shapes(self, data: torch.Size | None) -> tuple[torch.Size, list[int], torch.Size]:
+        plates = self._elements
+        if plates and data is not None and data[: len(plates)] == plates:
+            return plates, self._kept_dims(plates), data[len(plates) :]
+        if not plates and any(tensor.dim() for tensor in self._tensors):
+            with suppress(Exception):  # with no plate, the function may want either numbers or whole arrays
+                return self._try(np.broadcast_shapes(*(tensor.shape for tensor in self._tensors)), data)
+        return self._try(plates, data)
+
+    def _try(self, shape: Sequence[int], data: torch.Size | None) -> tuple[torch.Size, list[int], torch.Size]:
+        shape = torch.Size(shape)
+        returned = self._draw((), self._first(shape)).shape
+        if data is None:
+            return shape, self._kept_dims(shape), returned
+        count = len(data) - len(returned)
+        if count < len(shape) or data[count - len(shape) :] != shape + returned:
+            raise self._mismatch(returned, data)
+        return data[:count], self._kept_dims(shape), returned
+
+    def _mismatch(self, returned: Sequence[int], data: Sequence[int]) -> DataError:
+        return DataError(
+            f"{self} returns shape {tuple(returned)} for one element, in plates of shape "
+            f"{tuple(self._elements)}, but the data have shape {tuple(data)}. Put a plate round the "
+            "independent elements, and stack several values of one element along the last dimension."
+        )
+
+    def _kept_dims(self, shape: torch.Size) -> list[int]:
+        def fits(lead: torch.Size) -> bool:
+            return len(lead) <= len(shape) and all(
+                own in (1, size) for own, size in zip(lead[::-1], shape[::-1], strict=False)
+            )
+
+        return self._kept or [
+            next(kept for kept in range(t.dim() + 1) if fits(t.shape[: t.dim() - kept]))
+            for t in self._tensors
+        ]
+
+    def _split(self, shape: torch.Size) -> list[Tensor]:
+        """Each tensor as (*shape, *what one element gets)."""
+        pairs = zip(self._tensors, self._kept_dims(self._elements), strict=True)
+        return [tensor.detach().expand(shape + tensor.shape[tensor.dim() - kept :]) for tensor, kept in pairs]
+
+    def _first(self, shape: torch.Size) -> list[Tensor]:
+        return [part[(0,) * len(shape)] for part in self.expand(shape)._split(shape)]
+
+    def _draw(self, shape: Sequence[int], parts: list[Tensor]) -> Tensor:
+        return _OutsideVmap.apply(self, torch.randint(2**62, ()).expand(shape), *parts)
+
+    def _simulate(self, seed: int, parts: list[Tensor], count: int = 1) -> Tensor:
+        """One simulation for each of the `count` rows of `parts`."""
+        rng = np.random.default_rng(seed)
+        arrays = iter((part.double() if part.is_floating_point() else part).cpu().numpy() for part in parts)
+        columns = [(True, next(arrays).copy()) if isinstance(p, Tensor) else (False, p) for p in self.params]
+        if self.batched:
+            values = _stacked(self.fn(rng, *(column for _, column in columns)), 1)
+            if values.shape[:1] != (count,):
+                raise DataError(
+                    f"{self} has batched=True and got {count} elements, but returned shape {values.shape}. "
+                    "Return one row for each element."
+                )
+        else:
+            rows = ([column[row] if varies else column for varies, column in columns] for row in range(count))
+            values = self._one_by_one(rng, rows)
+        return torch.as_tensor(values)
+
+    def _one_by_one(self, rng: np.random.Generator, rows: Any) -> np.ndarray:
+        results: list[np.ndarray | None] = []
+        for row in rows:
+            try:
+                results.append(_stacked(self.fn(rng, *row), 0))
+            except Exception as error:
+                if not is_invalid_draw(error):
+                    raise
+                failure = error
+                results.append(None)
+        # A bare NaN marks a failure, whatever the shape of a success.
+        shapes = {value.shape for value in results if value is not None and not np.isnan(value).all()}
+        if len(shapes) > 1:
+            raise DataError(f"{self} returns the shapes {sorted(shapes)}. Return one shape every time.")
+        if all(value is None for value in results):
+            raise failure
+        shape = shapes.pop() if shapes else tuple(self._returned or ())
+        blank = np.full(shape, np.nan)
+        return np.stack([blank if value is None or value.shape != shape else value for value in results])
+
+
+class _OutsideVmap(torch.autograd.Function):
+    """Hands a whole batch to NumPy, so that the rest of the model stays under vmap."""
+
+    @staticmethod
+    def forward(site: Simulated, seeds: Tensor, *parts: Tensor) -> Tensor:
+        rows = [part.reshape(seeds.numel(), *part.shape[seeds.dim() :]) for part in parts]
+        values = site._simulate(int(seeds.flatten()[0]), rows, seeds.numel())
+        is_double = any(part.dtype == torch.float64 for part in parts)
+        values = values.to(seeds.device, torch.float64 if is_double else torch.get_default_dtype())
+        return values.reshape(seeds.shape + values.shape[1:])
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        pass
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Any, site: Simulated, *tensors: Tensor) -> tuple[Tensor, int]:
+        return _OutsideVmap.apply(site, *batch_first(tensors, in_dims[1:], info.batch_size)), 0
+
+
+def batch_first(tensors: Sequence[Tensor], dims: Sequence[int | None], size: int) -> list[Tensor]:
+    """What a vmap rule is handed, with the batch as every tensor's first dimension."""
+    return [
+        tensor.expand(size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
+        for tensor, dim in zip(tensors, dims, strict=True)
+    ]
+
+
+def fold(tensor: Tensor, kept_dims: int) -> Tensor:
+    """Sum over the later dimensions, in a way that depends on their order."""
+    flat = tensor.double().reshape(*tensor.shape[:kept_dims], -1)
+    return flat @ torch.arange(1, flat.shape[-1] + 1, dtype=torch.float64, device=flat.device).sqrt()
+
+
+def _stacked(result: Any, num_dims: int) -> np.ndarray:
+    """A tuple's parts go side by side, after the `num_dims` dimensions that run over elements."""
+    if not isinstance(result, tuple):
+        return np.asarray(result, dtype=float)
+    parts = [np.asarray(part, dtype=float) for part in result]
+    if len({part.shape for part in parts}) == 1:
+        return np.stack(parts, -1)
+    return np.concatenate([part.reshape(*part.shape[:num_dims], -1) for part in parts], -1)
