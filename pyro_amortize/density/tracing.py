@@ -51,6 +51,7 @@ class Trace:
             self.call = data.own_call(0) if data.call.hidden else data.call
             self.call = self.call.replace(take(data.leaves, 0))
         self.levels |= {("observed", name): own for name in data.observed}
+        self.levels |= {("weights", name): own for name in data.weights}
         self.levels |= {("extra", name): Level.DATA for name in extra}
         z = trial_points(program, data, 2)[0, 1]
         examples = [z, *(x[0] for x in self.inputs(data, extra))]
@@ -60,7 +61,12 @@ class Trace:
 
     def inputs(self, data: Datasets, extra: Values) -> list[Tensor]:
         """Each with one row for each data set, or one in all."""
-        sources: dict[str, Any] = {"leaf": data.leaf, "observed": data.observed.get, "extra": extra.get}
+        sources: dict[str, Any] = {
+            "leaf": data.leaf,
+            "observed": data.observed.get,
+            "weights": data.weights.get,
+            "extra": extra.get,
+        }
         return [
             sources[kind](name)[: None if level is Level.DATA else 1]
             for (kind, name), level in self.levels.items()
@@ -81,12 +87,17 @@ class Trace:
         return kernel
 
     def _run(self, z: Tensor, *inputs: Tensor) -> list[Tensor]:
-        parts: dict[str, dict[str, Any]] = {"leaf": {}, "observed": {}, "extra": {}}
+        parts: dict[str, dict[str, Any]] = {"leaf": {}, "observed": {}, "weights": {}, "extra": {}}
         for (kind, name), x in zip(self.levels, inputs, strict=True):
             is_foreign = kind == "leaf" and name in self.call.foreign
             parts[kind][name] = ArrayStandIn(x) if is_foreign else x
         instance = Instance(
-            self.program.model, self.program.structure, self.call, parts["leaf"], parts["observed"]
+            self.program.model,
+            self.program.structure,
+            self.call,
+            parts["leaf"],
+            parts["observed"],
+            parts["weights"],
         )
         with BatchedOperations(z.new_zeros(()), writable=False):
             return [self.function(instance, z, parts["extra"])]

@@ -78,8 +78,9 @@ class Batching:
     def _chunk(self, task: Task, data: Datasets, given: Values, num_draws: int) -> Outputs:
         if len(data) > 1:
             return self._vmap(task, data, given, num_draws)
-        call = data.own_call(0) if data.call.hidden else data.call
-        instance = Instance(self.model, self.structure, call, take(data.leaves, 0), take(data.observed, 0))
+        call = data.own_call(0) if data.call.hidden and not data.padding else data.call
+        own = take(data.leaves, 0), take(data.observed, 0), take(data.weights, 0)
+        instance = Instance(self.model, self.structure, call, *own)
         given = take(given, 0)
         if self.method == "vmap":
             outputs = vmap(self._batched(task, instance), randomness="different")(
@@ -92,14 +93,14 @@ class Batching:
         return take(outputs, None)
 
     def _vmap(self, task: Task, data: Datasets, given: Values, num_draws: int) -> Outputs:
-        def one(zero: Tensor, leaves: Values, observed: Values, given: Values) -> Outputs:
-            instance = Instance(self.model, self.structure, data.call, leaves, observed)
+        def one(zero: Tensor, leaves: Values, observed: Values, weights: Values, given: Values) -> Outputs:
+            instance = Instance(self.model, self.structure, data.call, leaves, observed, weights)
             if num_draws == 1:  # samplers that leave vmap can leave only one level of it
                 return take(self._batched(task, instance)(zero[0], take(given, 0)), None)
             return vmap(self._batched(task, instance), randomness="different")(zero, given)
 
         zeros = torch.zeros(len(data), num_draws, device=self.model.device)
-        return vmap(one, randomness="different")(zeros, data.leaves, data.observed, given)
+        return vmap(one, randomness="different")(zeros, data.leaves, data.observed, data.weights, given)
 
     def _batched(self, task: Task, instance: Instance) -> Callable[[Tensor, Values], Outputs]:
         def run(zero: Tensor, given: Values) -> Outputs:

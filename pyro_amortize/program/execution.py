@@ -52,6 +52,7 @@ class Visit:
     frames: tuple[Any, ...]
     value: Tensor = field(init=False)
     argument: Tensor | None = None  # the observed value as the model passed it
+    weights: Tensor | None = None  # of its terms, where the data are padded: numbers, or a mask
     log_jacobian: Tensor = field(init=False)  # only of a value that was given in free coordinates
 
     @property
@@ -91,6 +92,8 @@ class Visit:
             log_prob = torch.where(self.support.check(value), log_prob, -math.inf)
         if self.mask is not None and self.kind not in UNKNOWN:
             log_prob = torch.where(self.mask, log_prob, 0)
+        if (weights := self.weights) is not None:
+            log_prob = log_prob * weights if weights.is_floating_point() else log_prob.where(weights, 0)
         return log_prob if isinstance(self.scale, float) and self.scale == 1 else log_prob * self.scale
 
 
@@ -176,6 +179,7 @@ class Instance:
     call: Call
     leaves: Mapping[str, Any] = field(default_factory=dict)
     observed: Mapping[str, Tensor] = field(default_factory=dict)
+    weights: Mapping[str, Tensor] = field(default_factory=dict)
     draw: Callable[[Any], Tensor] = draw_plainly
     zero: Tensor | None = None  # under vmap, a batched zero
     plate: tuple[int, int] | None = None  # the size and dimension of an outer plate
@@ -219,6 +223,7 @@ class Run(Messenger):
             base.settle(shape, self.instance.model.memos.setdefault(name, {}))
         event_dim = len(getattr(msg["fn"], "event_shape", ()))
         visit = self.visits[name] = Visit(kind, base, mask, msg["scale"], event_dim, msg["cond_indep_stack"])
+        visit.weights = self.instance.weights.get(name)
         if kind is Kind.OBSERVED:
             if msg["value"] is not None and not _is_computed(msg, base):
                 visit.argument = torch.as_tensor(msg["value"])

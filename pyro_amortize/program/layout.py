@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -96,6 +97,26 @@ class Layout:
 
 
 @dataclass(frozen=True)
+class Padding:
+    """How data sets that differ in length, or in scalar arguments, were made to share a batch.
+
+    Attributes:
+        axis: The axis that was padded, if one was.
+        lengths: Each data set's own.
+        weights: Of each site's terms, with a row for each data set. They are zero, or false, in the padding.
+        layouts: The layout of each length.
+    """
+
+    axis: str | None
+    lengths: Tensor
+    weights: Values
+    layouts: Mapping[int, Layout]
+
+    def __getitem__(self, rows: Tensor | slice) -> "Padding":
+        return replace(self, lengths=self.lengths[rows], weights=take(self.weights, rows))
+
+
+@dataclass(frozen=True)
 class Datasets:
     """Data sets of one shape. Every tensor has one leading row for each of them.
 
@@ -117,6 +138,7 @@ class Datasets:
     origins: Tensor | None = None
     as_given: bool = False
     separate: bool = False
+    padding: Padding | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         """A worker is sent only the calls of its own rows."""
@@ -138,7 +160,35 @@ class Datasets:
             observed=take(self.observed, rows),
             masks=take(self.masks, rows),
             origins=None if self.origins is None else self.origins[rows],
+            padding=self.padding and self.padding[rows],
         )
+
+    @property
+    def weights(self) -> Values:
+        return self.padding.weights if self.padding else {}
+
+    def unpadded(self) -> list[tuple[slice, "Datasets"]]:
+        """The runs of data sets that have one length, in the shapes that they were given in."""
+        if self.padding is None:
+            return [(slice(None), self)]
+        runs, start = [], 0
+        for length, members in groupby(self.padding.lengths.tolist()):
+            rows = slice(start, start := start + len(list(members)))
+            layout, call = self.padding.layouts[length], self.own_call(rows.start).hiding(self.call.hidden)
+            arrays = call.arrays | {name: torch.empty(()) for name in call.numbers}
+            own = replace(
+                self,
+                call=call,
+                layout=layout,
+                size=start - rows.start,
+                leaves=_cropped(self.leaves, rows, arrays),
+                observed=_cropped(self.observed, rows, layout.sites),
+                masks=_cropped(self.masks, rows, layout.sites),
+                origins=None if self.origins is None else self.origins[rows],
+                padding=None,
+            )
+            runs.append((rows, own))
+        return runs
 
     @property
     def elements(self) -> int:
@@ -168,6 +218,10 @@ class Datasets:
             if found and found[0]:
                 lengths[axis.name] = found[0][0]
         return lengths
+
+
+def _cropped(values: Values, rows: slice, like: Mapping[str, Tensor | Site]) -> Values:
+    return {name: x[(rows, *map(slice, like[name].shape))] for name, x in values.items() if name in like}
 
 
 def take(values: Mapping[Any, Tensor], index: Any) -> dict[Any, Tensor]:

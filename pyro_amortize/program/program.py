@@ -130,7 +130,9 @@ class Program:
                 return values_of(instance.run(given), Kind.OBSERVED, Kind.DETERMINISTIC)
             return self._terms(instance, given, (), self.example.layout)
 
-        return self._fastest(partial(verification.evaluation_agrees, task, self.probe))
+        agrees = partial(verification.evaluation_agrees, task, self.probe)
+        with seeded(0), torch.no_grad(), self.model.isolated():
+            return verification.with_scalars(self._fastest(agrees), self.example, agrees)
 
     @cached_property
     def simulation(self) -> Batching:

@@ -17,7 +17,7 @@ from pyro_amortize.program.execution import Instance, Values
 from pyro_amortize.program.layout import Datasets, join, take
 from pyro_amortize.program.program import Program
 
-__all__ = ["Batch", "check_values", "group", "read"]
+__all__ = ["Batch", "bind_all", "check_values", "group", "raise_error", "read", "read_calls"]
 
 Batch = tuple[torch.Tensor, Datasets]  # the positions of the data sets in the user's list, and the data sets
 OnError = Callable[[int, Exception], None]
@@ -31,15 +31,29 @@ def read(
     `on_error(index, error)` is handed each bad data set, which is then left out. Without it the error is
     raised, and with `many` it gives the data set's index.
     """
-    on_error = on_error or partial(_raise, many)
+    on_error = on_error or partial(raise_error, many)
+    return read_calls(program, bind_all(program, datasets, many, on_error), on_error)
+
+
+def bind_all(program: Program, datasets: Iterable[object], many: bool, on_error: OnError) -> dict[int, Call]:
+    """A copy of each data set as a call, by its position."""
     calls, copy = {}, Copier()
     for index, arguments in enumerate(datasets):
         try:
             calls[index] = program.bind(as_arguments(copy(arguments)))
         except (TypeError, DataError) as error:
             on_error(index, DataError(str(error)) if many else error)
+    return calls
+
+
+def read_calls(
+    program: Program, calls: dict[int, Call], on_error: OnError, only_together: bool = False
+) -> list[Batch]:
+    """With `only_together`, calls that need a run of their own are left out."""
     batches = []
     for positions, data in _Grouping(program, calls, True, on_error).batches():
+        if only_together and not program.evaluation.batches(data):
+            continue
         bad = faults(program, data)
         for row, problem in sorted(bad.items()):
             on_error(int(positions[row]), DataError(problem))
@@ -52,10 +66,10 @@ def read(
 
 def group(program: Program, calls: Sequence[Call], many: bool = False, with_data: bool = True) -> list[Batch]:
     """Stack calls of one shape, without checking the values of their data."""
-    return _Grouping(program, dict(enumerate(calls)), with_data, partial(_raise, many)).batches()
+    return _Grouping(program, dict(enumerate(calls)), with_data, partial(raise_error, many)).batches()
 
 
-def _raise(many: bool, index: int, error: Exception) -> None:
+def raise_error(many: bool, index: int, error: Exception) -> None:
     if many and isinstance(error, DataError):
         raise DataError(f"Data set {index}: {error}") from None
     if many:

@@ -3,7 +3,9 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
+import numpy as np
 import torch
 
 from pyro_amortize.errors import DataError, UnsupportedModelError
@@ -25,20 +27,7 @@ def fastest(
     loop: Batching, data: Datasets, agrees: Callable[[Batching, Datasets], bool], plate: bool
 ) -> Batching:
     """Try vmap, then a plate; else keep the loop. Under vmap, batch all the arguments that allow it."""
-
-    def holds(batching: Batching) -> bool:
-        names, sample = batching.tensors | batching.stand_ins, data
-        if names:
-            sample = data[torch.zeros(2, dtype=torch.long)]
-            sample = replace(sample, leaves={name: sample.leaf(name) for name in names})
-        try:
-            with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-                return agrees(batching, sample)
-        except (DataError, UnsupportedModelError, Warning):
-            raise
-        except Exception:  # whatever the model does, the next way may allow it
-            return False
-
+    holds = partial(_holds, data, agrees)
     vmapped = [replace(loop, method="vmap", writable=writable) for writable in (False, True)]
     found = next(filter(holds, vmapped + [replace(loop, method="plate")] * plate), loop)
     if found.method != "vmap":
@@ -53,6 +42,32 @@ def fastest(
     # Arguments that the example left out can only hold the data, and go straight to their sites.
     absent = {name for name, value in data.call.values.items() if value is None}
     return replace(found, tensors=found.tensors | absent)
+
+
+def with_scalars(
+    batching: Batching, data: Datasets, agrees: Callable[[Batching, Datasets], bool]
+) -> Batching:
+    """Let vmap batch each scalar argument that the model takes as a tensor too."""
+    counts = {name for axis in batching.structure.axes for name in axis.counts}
+    for name, number in data.call.numbers.items():
+        if batching.method == "vmap" and name not in counts and not isinstance(number, bool | np.bool_):
+            wider = replace(batching, tensors=batching.tensors | {name})
+            batching = wider if _holds(data, agrees, wider) else batching
+    return batching
+
+
+def _holds(data: Datasets, agrees: Callable[[Batching, Datasets], bool], batching: Batching) -> bool:
+    names, sample = batching.tensors | batching.stand_ins, data
+    if names:
+        sample = data[torch.zeros(2, dtype=torch.long)]
+        sample = replace(sample, leaves={name: sample.leaf(name) for name in names})
+    try:
+        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+            return agrees(batching, sample)
+    except (DataError, UnsupportedModelError, Warning):
+        raise
+    except Exception:  # whatever the model does, the next way may allow it
+        return False
 
 
 def evaluation_agrees(task: Task, probe: Probe, batching: Batching, data: Datasets) -> bool:

@@ -4,6 +4,7 @@ Each tensor gets two last dimensions, for the data sets and the points, which ar
 So broadcasting and the numbering of dimensions stay as they are, and the innermost loop runs over points.
 """
 
+import math
 import operator
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -29,6 +30,7 @@ from pyro_amortize.density.graph.nodes import (
 from pyro_amortize.density.graph.recurrences import SCAN
 from pyro_amortize.internals import schema
 
+LOG2_E = math.log2(math.e)
 BATCH = {Level.CONSTANT: "1, 1", Level.SHARED: "1, 1", Level.DATA: "b, 1", Level.POINT: "b, n"}
 # Operations that work along the dimensions that they name, and treat all others alike.
 ALONG = operations(
@@ -163,6 +165,8 @@ class _Source:
 
     def _pointwise(self, node: Node) -> str:
         name, args, kwargs = node.op.overloadpacket.__name__, list(node.args), node.kwargs
+        if name == "exp" and node.level is Level.POINT and node.size >= 8 and not self.for_compiler:
+            return f"torch.mul({self._name(args[0])}, {self._name(LOG2_E)}).exp2_()"  # faster on a CPU
         if node in self.products:
             name, args, kwargs = (
                 "addcmul",
@@ -284,5 +288,5 @@ def _matrix_times(matrix: Tensor, vector: Tensor) -> Tensor:
 
 def _cross_entropy(logits: Tensor, y: Tensor) -> Tensor:
     """log(1 + exp(logits)) - y logits, three times as fast as torch's own on a CPU."""
-    softplus = logits.clamp(-30, 30).exp_().add_(1).log_().clamp_min_(logits)
+    softplus = logits.clamp(-30, 30).mul_(LOG2_E).exp2_().log1p_().clamp_min_(logits)
     return softplus.addcmul_(logits, y, value=-1)
