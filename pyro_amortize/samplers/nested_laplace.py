@@ -1,0 +1,232 @@
+"""Nested Laplace approximations: a normal for the field x at any hyperparameters t, and one for t itself.
+
+As in INLA (Rue, Martino and Chopin 2009, https://doi.org/10.1111/j.1467-9868.2008.00700.x), the field is
+fitted at a few anchors round the mode of t's Laplace marginal. Here the fits are then interpolated, so that
+they make a conditional density q(x | t) that can be drawn from and weighed.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from pyro_amortize.base import LogDensity
+from pyro_amortize.samplers.arrow import ArrowFactor, BlendedFactor
+from pyro_amortize.samplers.conditional import CHUNK, ConditionalFit, Split, fit_conditionals
+
+MAX_RADIUS = 6.0  # sds of t, beyond which the fits are not extrapolated
+MAX_SHIFT = 20.0  # sds of x, by which a draw's own gradient may move its mean
+# e + a (sqrt(e^2 + 4) - 2.2178) has mean 0, and like the Cornish-Fisher expansion a skewness of 1.2 a.
+KNEE, MEAN_ROOT, SKEW_OF_SLANT, MAX_SLANT = 2.0, 2.2178, 1.2, 0.6
+
+
+def stencil(size: int, like: Tensor) -> Tensor:
+    """Points (K, k) that, with the origin, determine a quadratic: +-e_i, then (e_i + e_j) / sqrt(2)."""
+    axes = torch.eye(size, dtype=like.dtype, device=like.device)
+    rows, columns = torch.tril_indices(size, size, -1, device=like.device)
+    return torch.cat([axes, -axes, (axes[rows] + axes[columns]) / math.sqrt(2)])
+
+
+def anchor_design(size: int, like: Tensor) -> Tensor:
+    """The anchors, in the sds of the hyperparameters' normal. The origin is the first."""
+    inner = stencil(size, like)
+    return torch.cat([0 * inner[:1], 1.4 * inner, -3 * inner[: 2 * size], -2 * inner[2 * size :]])
+
+
+def fit_marginal(
+    target: LogDensity, split: Split, start: Tensor, max_steps: int = 25, max_scale: float = 1.5
+) -> tuple[Tensor, Tensor, ConditionalFit]:
+    """The location (B, k) and triangular scale of a normal fit to t's Laplace marginal, and x's fit there.
+
+    Newton's method from the points `start` (B, d), within a trust region. The quadratic is taken over one sd
+    each way, so it follows the marginal's mass where that is skewed or flat.
+    """
+    loc, field = split.part(start)
+    loc, size = loc.clone(), loc.shape[1]
+    centre = _fit_at(target, split, loc, ConditionalFit.start(field, split), 30)
+    scale = torch.full_like(loc, 0.2).diag_embed()
+    trust, offsets = torch.ones_like(loc[:, 0]), stencil(size, loc)
+    rows = torch.arange(len(loc), device=loc.device)
+    for _ in range(max_steps):
+        own, here, basis = target.select(rows), centre.select(rows), scale[rows]
+        around = fit_conditionals(own, split, loc[rows, None] + offsets @ basis.mT, here, 4).log_marginal
+        rises = (around - here.log_marginal[:, None]).double().nan_to_num(-100, -100, -100)
+        slope, precision = _quadratic(rises, size)
+        values, vectors = torch.linalg.eigh(precision)
+        values = values.abs().clamp(1 / 16, 1e4)
+        root = basis.double() @ vectors * values.rsqrt()[:, None]
+        whitened = (slope[:, None] @ vectors)[:, 0] * values.rsqrt()
+        step = (root @ whitened[..., None])[..., 0].to(loc.dtype)
+        reach = step.abs().amax(1)
+        step = step * (trust[rows] / reach).clamp_max(1)[:, None]
+        root = root * (max_scale / root.norm(dim=2, keepdim=True)).clamp_max(1)
+        scale[rows] = new = _triangular(root).to(loc.dtype)
+        change = (new.diagonal(dim1=1, dim2=2) / basis.diagonal(dim1=1, dim2=2)).log().abs().amax(1)
+
+        there = _fit_at(own, split, loc[rows] + step, here, 10)
+        is_better = there.log_marginal > here.log_marginal - 0.5
+        loc[rows[is_better]] += step[is_better]
+        centre.put(rows[is_better], there.select(is_better))
+        trust[rows] = torch.where(is_better, 1.5, 0.3) * trust[rows].minimum(reach.clamp_min(0.5))
+        is_done = (whitened.abs().amax(1) < 0.7) & (change < 0.5)
+        if not len(rows := rows[~is_done & here.log_marginal.isfinite()]):
+            break
+    return loc, scale, centre
+
+
+def _fit_at(
+    target: LogDensity, split: Split, hyper: Tensor, start: ConditionalFit, steps: int
+) -> ConditionalFit:
+    return ConditionalFit(
+        *(entry[:, 0] for entry in fit_conditionals(target, split, hyper[:, None], start, steps))
+    )
+
+
+def _quadratic(rises: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    """The slope and minus the Hessian of the quadratic that rises so on the `stencil`."""
+    ahead, behind, across = rises.tensor_split([size, 2 * size], 1)
+    slope, bend = (ahead - behind) / 2, ahead + behind
+    rows, columns = torch.tril_indices(size, size, -1, device=rises.device)
+    hessian = bend.diag_embed()
+    along = (slope[:, rows] + slope[:, columns]) / math.sqrt(2) + (bend[:, rows] + bend[:, columns]) / 4
+    limit = (
+        0.9 * (bend[:, rows] * bend[:, columns]).abs().sqrt()
+    )  # far from the mode, cubic terms pose as these
+    hessian[:, rows, columns] = hessian[:, columns, rows] = (2 * (across - along)).clamp(-limit, limit)
+    return slope, -hessian
+
+
+def _triangular(root: Tensor) -> Tensor:
+    """The Cholesky factor of root root'."""
+    lower = torch.linalg.qr(root.mT).R.mT
+    return lower * lower.diagonal(dim1=1, dim2=2).sign()[:, None]
+
+
+@dataclass(frozen=True)
+class NestedLaplace:
+    """For B data sets, a normal for t, and q(x | t) = the law of mean(t) + T(t) s(e) for standard normal e.
+
+    T and a first mean are cubic splines through the anchors' fits. One gradient at each t then corrects the
+    mean, by a Newton step. `s` skews each coordinate as the third derivatives ask. Nothing here is random, so
+    q is a proper density.
+
+    Attributes:
+        loc, scale: (B, k) and lower triangular (B, k, k), of t.
+        log_marginal: (B, anchors), the Laplace approximation of log p(t, data) up to a constant.
+        vectors: (B, anchors, 5, size). The mode, log l, log r, the drift and the slant of `s`.
+        columns: (B, anchors, colours, size) of U, where T = diag(l) U diag(r). A hierarchy's scales mostly
+            stretch T's rows or its columns, which on the log scale is linear.
+    """
+
+    target: LogDensity
+    split: Split
+    loc: Tensor
+    scale: Tensor
+    log_marginal: Tensor
+    vectors: Tensor
+    columns: Tensor
+
+    @classmethod
+    def fit(cls, target: LogDensity, split: Split, start: Tensor) -> Self:
+        """From the points `start` (B, d)."""
+        loc, scale, centre = fit_marginal(target, split, start)
+        anchors = loc[:, None] + anchor_design(loc.shape[1], loc) @ scale.mT
+        fits = fit_conditionals(target, split, anchors, centre, 10, tolerance=0.03)
+        usable = fits.log_marginal.isfinite()
+        for entry, own in zip(fits[:4], centre, strict=False):
+            entry[~usable] = own[(~usable).nonzero()[:, 0]]
+        factor = ArrowFactor(fits.columns.flatten(0, 1), split.border)
+        left = factor.columns.norm(dim=1)
+        right = factor.diagonal / left
+        slant = MAX_SLANT * (fits.skew / (SKEW_OF_SLANT * MAX_SLANT)).tanh()
+        # A skewed density is wider than its curvature says: by this much for a Poisson count.
+        widening = (SKEW_OF_SLANT * slant).square() / 4
+        log_left, log_right = left.log().view_as(slant), right.log().view_as(slant) + widening
+        vectors = torch.stack([fits.loc, log_left, log_right, fits.drift / widening.exp(), slant], 2)
+        columns = factor.stretched(1 / left, 1 / right).columns.view_as(fits.columns)
+        return cls(target, split, loc, scale, fits.log_marginal, vectors, columns)
+
+    def __len__(self) -> int:
+        return len(self.loc)
+
+    def select(self, rows: Tensor) -> Self:
+        tensors: Any = {name: value[rows] for name, value in vars(self).items() if isinstance(value, Tensor)}
+        return replace(self, target=self.target.select(rows), **tensors)
+
+    def whiten(self, hyper: Tensor) -> Tensor:
+        return torch.linalg.solve_triangular(self.scale.mT, hyper - self.loc[:, None], upper=True, left=False)
+
+    def complete(self, hyper: Tensor, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Whole draws z (B, n, d) and log q(x | t), for `hyper` (B, n, k) and standard normal `noise`."""
+        z, log_q = hyper.new_empty(*hyper.shape[:2], self.target.dim), torch.empty_like(hyper[..., 0])
+        for block, at in self._blocks(hyper, 1 + self.split.block):
+            own = torch.randn_like(at.loc) if noise is None else noise[block]
+            root = own.square().add_(KNEE**2).sqrt_()
+            log_q[block] = at.log_density(own, root)
+            skewed = torch.addcmul(at.shift, at.slant, root.sub_(MEAN_ROOT)).add_(own)
+            z[block] = self.split.join(
+                hyper[block], at.loc.addcmul(at.left, at.factor.times(at.right * skewed))
+            )
+        return z, log_q
+
+    def conditional_log_prob(self, z: Tensor) -> Tensor:
+        """log q(x | t) of (B, n, d)."""
+        (hyper, field), log_q = self.split.part(z), torch.empty_like(z[..., 0])
+        for block, at in self._blocks(hyper, self.split.colours):
+            skewed = at.factor.solve((field[block] - at.loc) / at.left) / at.right - at.shift
+            skewed, flatness = skewed + at.slant * MEAN_ROOT, 1 - at.slant.square()
+            noise = (skewed - at.slant * (skewed.square() + flatness * KNEE**2).sqrt()) / flatness
+            log_q[block] = at.log_density(noise, (noise.square() + KNEE**2).sqrt())
+        return log_q
+
+    def _blocks(self, hyper: Tensor, copies: int) -> Iterator[tuple[tuple[slice, slice], "_Conditionals"]]:
+        """Blocks of data sets and draws that fit the cache, when each draw takes `copies` of the field."""
+        points = max(CHUNK // (copies * self.target.dim), 1)
+        draws, count = min(hyper.shape[1], points), max(points // hyper.shape[1], 1)
+        weights = _spline_weights(self.whiten(hyper))
+        for row in range(0, len(self), count):
+            rows = slice(row, row + count)
+            target = self.target.select(torch.arange(len(self), device=hyper.device)[rows])
+            for draw in range(0, hyper.shape[1], draws):
+                block = rows, slice(draw, draw + draws)
+                loc, left, right, drift, slant = (weights[block] @ v for v in self.vectors[rows].unbind(2))
+                log_det, left, right = (left + right).sum(2), left.exp_(), right.exp_()
+                factor = BlendedFactor(self.columns[rows], weights[block], self.split.border)
+                gradient = self.split.part(target.value_and_grad(self.split.join(hyper[block], loc))[1])[1]
+                shift = drift.addcmul_(right, factor.transposed_times(gradient.mul_(left)))
+                shift, slant = shift.nan_to_num_(0).clamp_(-MAX_SHIFT, MAX_SHIFT), slant.clamp_(-0.9, 0.9)
+                yield block, _Conditionals(loc, left, factor, right, shift, slant, log_det)
+
+
+class _Conditionals(NamedTuple):
+    """x = loc + left U right (shift + s(e)), for each of (B, n) draws of t."""
+
+    loc: Tensor
+    left: Tensor
+    factor: BlendedFactor
+    right: Tensor
+    shift: Tensor
+    slant: Tensor
+    log_det: Tensor
+
+    def log_density(self, noise: Tensor, root: Tensor) -> Tensor:
+        terms = (self.slant * noise).div_(root).add_(1).log_().addcmul_(noise, noise, value=0.5)
+        return -terms.sum(2) - self.log_det - noise.shape[2] * math.log(2 * math.pi) / 2
+
+
+def _spline_weights(points: Tensor) -> Tensor:
+    """The anchors' weights (B, n, anchors) in the cubic polyharmonic spline (Duchon 1977) at whitened t."""
+    design = anchor_design(points.shape[2], points).double()
+
+    def basis(at: Tensor) -> Tensor:
+        return torch.cat([torch.cdist(at, design).pow_(3), at, torch.ones_like(at[:, :1])], 1)
+
+    known = basis(design)
+    system = torch.cat([known, functional.pad(known[:, len(design) :].T, (0, points.shape[2] + 1))])
+    near = points * (MAX_RADIUS / points.norm(dim=2, keepdim=True)).clamp_max(1)
+    weights = basis(near.flatten(0, 1).double()) @ system.inverse()[:, : len(design)]
+    return weights.to(points.dtype).unflatten(0, points.shape[:2])
