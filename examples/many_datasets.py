@@ -5,7 +5,6 @@ python examples/many_datasets.py
 
 import argparse
 import time
-from collections import Counter
 
 import matplotlib.pyplot as plt
 import pyro
@@ -61,10 +60,8 @@ def main():
 
     mcmc = pa.Amortized(guide, options.draws)
     fitting = cpu_seconds(lambda: mcmc.run_many(datasets))
-    checks = mcmc.to_arviz().checks
+    mcmc.summary()
     print(f"Training took {training:.0f} CPU seconds, and {len(datasets)} data sets {fitting:.2f} more.")
-    print(f"Verdicts: {dict(Counter(checks['verdict'].values.tolist()))}")
-    print(f"Median effective draws: {float(checks['ess'].median()):.0f} of {options.draws}")
 
     nuts = MCMC(NUTS(model, jit_compile=True, ignore_jit_warnings=True), options.draws, disable_progbar=True)
     one = cpu_seconds(lambda: nuts.run(*datasets[0]))

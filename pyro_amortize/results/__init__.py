@@ -1,4 +1,7 @@
-"""Results as ArviZ holds them. No other package knows which line of ArviZ is installed."""
+"""What a run keeps, as tables, messages, Zarr stores and ArviZ's containers.
+
+No other package knows which line of ArviZ is installed.
+"""
 
 from pyro_amortize.results.building import build_result
 from pyro_amortize.results.containers import read_group

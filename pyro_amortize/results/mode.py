@@ -5,11 +5,15 @@ once, in coordinates that the draws whiten. So one unit is about one posterior s
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from inspect import BoundArguments
 
 import torch
 from torch import Tensor
 
+from pyro_amortize.arguments import Arguments
+from pyro_amortize.density.padding import read_padded
 from pyro_amortize.errors import UnsupportedModelError
 from pyro_amortize.program.execution import Kind, Values
 from pyro_amortize.program.layout import Datasets, take
@@ -24,10 +28,11 @@ def find_modes(run: Run) -> Values:
     parts = run.require_draws()
     if not run.is_whole:
         raise ValueError("The joint mode needs the local sites. Run with local_sites=True.")
-    chunks = []
     for part in parts:
         _require_density(part)
-        step = max(1, 2**20 // (part.data.layout.size**2 + part.data.layout.elements))
+    chunks = []
+    for part in _padded(parts) if len({part.data.layout.key for part in parts}) > 2 else parts:
+        step = max(1, 2**20 // (part.data.layout.size**2 + part.data.elements))
         chunks += [part[start : start + step] for start in range(0, len(part.data), step)]
     modes, rising = zip(*map(_find, chunks), strict=True)
     positions = [chunk.positions for chunk in chunks]
@@ -38,6 +43,19 @@ def find_modes(run: Run) -> Values:
             "support, as in a centred hierarchy. Use the mean or the median of the draws."
         )
     return gather_datasets(modes, positions, len(run))
+
+
+def _padded(parts: list[Draws]) -> Iterator[Draws]:
+    """The same draws, with data sets of many lengths read again into a few batches."""
+    for program in dict.fromkeys(part.program for part in parts):
+        rows = [(part, row) for part in parts if part.program is program for row in range(len(part.data))]
+        calls = [part.data.own_call(row) for part, row in rows]
+        bound = [BoundArguments(call.signature, call.values) for call in calls]  # type: ignore[arg-type]
+        for places, data in read_padded(program, [Arguments(*b.args, **b.kwargs) for b in bound], True):
+            members = [rows[place] for place in places.tolist()]
+            names = members[0][0].values
+            values = {name: torch.stack([part.values[name][row] for part, row in members]) for name in names}
+            yield Draws(program, torch.stack([part.positions[row] for part, row in members]), data, values)
 
 
 def _require_density(part: Draws) -> None:
