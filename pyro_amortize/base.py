@@ -248,6 +248,12 @@ class Criteria:
         suspect_outlier_p: Data this atypical may have a mode that the guide never saw, so modes are searched.
         min_outlier_p: Data more atypical fail, where there is no density to correct them.
         max_missed: The share of held-out simulations whose truth a guide may miss and still be trusted.
+        max_tilt_shift: How many of the guide's sds a tilt may move draws that no density corrects.
+        max_out_of_reach: The share of a compositional guide's draws that may lie beyond its training.
+        max_recentred_shift: How many posterior sds they may lie from where they were recentred.
+        max_recentring_noise: The error, in posterior sds, that the recentring's simulations may leave.
+        max_claimed_sd_ratio: Between the sds that the learned likelihood claims and simulations confirm.
+        rival_valley, max_rival_share: A rival mode is this share of draws beyond a valley of so many nats.
         min_ess: Of weights or chains. At 400 a mean's standard error is 0.05 sd.
         min_ess_share: The weights' effective number must also be this share of the returned draws.
         min_proposals: Fewer cannot show the tail of the weights.
@@ -274,6 +280,14 @@ class Criteria:
     suspect_outlier_p: float = 0.005
     min_outlier_p: float = 0.002
     max_missed: float = 0.02
+    max_tilt_shift: float = 5.0
+
+    max_out_of_reach: float = 0.02
+    max_recentred_shift: float = 10.0
+    max_recentring_noise: float = 0.5
+    max_claimed_sd_ratio: float = 1.5
+    rival_valley: float = 3.0
+    max_rival_share: float = 0.02
 
     min_ess: float = 400
     min_ess_share: float = 0.1

@@ -1,31 +1,26 @@
 """Small models with known posteriors, and quick ways to fit them."""
 
-from contextlib import contextmanager
-from unittest import mock
+import warnings
 
 import pyro
 import pyro.distributions as dist
 import torch
 
 import pyro_amortize as pa
-from pyro_amortize.guides import effort, fitting
-
-
-@contextmanager
-def short_training(steps):
-    """A fixed number of steps, which unlike `max_seconds` gives the same guide on every machine."""
-    with (
-        mock.patch.object(effort, "planned_steps", lambda *_, **__: steps),
-        mock.patch.object(fitting, "CORRECTOR_STEPS", steps),
-    ):
-        yield
+from pyro_amortize.estimators import Regime
 
 
 def fitted(model, *args, steps=30, family=pa.FlowGuide, guide=None, **options):
     small = {"spline_layers": 1, "affine_layers": 1, "width": 16} if family is pa.FlowGuide else {}
     guide = family(model, **{"gradients": False} | small | (guide or {}))
-    with short_training(steps):
-        return guide.fit(args, **{"seed": 0, "disable_progbar": True} | options)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The guide is of little use")
+        return guide.fit(args, **{"max_steps": steps, "seed": 0, "disable_progbar": True} | options)
+
+
+def built(options, features, context, num_simulations=None):
+    """An untrained estimator with the default sizes."""
+    return options.resolved(features, Regime(num_simulations)).build(features, context)
 
 
 def ran(guide, *args, num_samples=2000, **options):

@@ -14,16 +14,14 @@ from scipy import stats
 
 import pyro_amortize as pa
 from examples import many_groups
-from pyro_amortize.guides.composition import fitting
-from pyro_amortize.refinement import recentring
+from pyro_amortize.amortizers.compositional import recentring
 
 pytestmark = pytest.mark.filterwarnings("ignore:Only the global sites")
 
 
 def fitted(model, *args, plate="rows", steps=200, observed=None, **options):
-    with mock.patch.multiple(fitting, STEPS=steps, LOCAL_STEPS=steps // 2, POOL=4096, NORMALISING_RUNS=2048):
-        guide = pa.ScoreGuide(model, compose=plate, observed=observed, width=16, blocks=1)
-        return guide.fit(args, seed=0, disable_progbar=True, **options)
+    guide = pa.ScoreGuide(model, compose=plate, observed=observed, width=16, blocks=1)
+    return guide.fit(args, max_steps=steps, seed=0, disable_progbar=True, **options)
 
 
 def run(guide, *args, **options):
@@ -209,7 +207,7 @@ def test_recentring_that_drifts_or_finds_no_information_does_not_settle(rows):
     drifting = replace(pool, simulate=lambda theta, n: pool.simulate(theta + 3 * torch.randn(()), n))
     deaf = replace(pool, simulate=lambda theta, n: pool.simulate(0 * theta, n))
     assert not recentring.recentre(drifting, start).settled and not recentring.recentre(deaf, start).settled
-    with mock.patch.object(recentring, "_MOST_ROUNDS", 1), pytest.warns(pa.PosteriorWarning):
+    with mock.patch.object(recentring, "_MAX_ROUNDS", 1), pytest.warns(pa.PosteriorWarning):
         run(rows, *line_data(3000), check=False)
 
 

@@ -170,8 +170,7 @@ def unsampled(y):
 
 
 @pytest.mark.parametrize("construct", CASES)
-def test_a_supported_construct_gives_the_exact_posterior(construct, monkeypatch):
-    monkeypatch.setattr("pyro_amortize.guides.curriculum.SLOW_SIMULATIONS", 400)
+def test_a_supported_construct_gives_the_exact_posterior(construct):
     model, log_density, trained_on = CASES[construct]
     guide = fitted(model, Y, steps=10)
     mcmc = ran(guide, Y, num_samples=1000)

@@ -8,7 +8,7 @@ from pyro import poutine
 from torch import nn
 
 import pyro_amortize as pa
-from pyro_amortize.guides import supply
+from pyro_amortize.training.batches import epoch
 from tests.helpers import (
     assert_near,
     exact_slope,
@@ -17,7 +17,6 @@ from tests.helpers import (
     line,
     normal_mean,
     ran,
-    short_training,
 )
 
 
@@ -36,9 +35,8 @@ def test_one_guide_serves_many_sizes_in_any_row_order():
 
 
 def test_run_many_trains_over_the_sizes_that_it_is_given():
-    mcmc = pa.Amortized(pa.FlowGuide(normal_mean, gradients=False), 100, seed=0, disable_progbar=True)
-    with short_training(5):
-        mcmc.run_many([(torch.randn(n),) for n in (6, 4, 9)])
+    mcmc = pa.Amortized(pa.FlowGuide(normal_mean, gradients=False), 100, seed=0, fit_options={"max_steps": 5})
+    mcmc.run_many([(torch.randn(n),) for n in (6, 4, 9)])
     assert mcmc.diagnostics()["in_range"].all() and "rows: 4 to 9" in mcmc.guide.explain()
 
 
@@ -212,5 +210,5 @@ def test_masked_rows_count_for_nothing_even_as_nan(model):
 
 def test_small_sizes_get_as_many_steps_as_large_ones():
     pool = [{"rows": torch.zeros(192, rows)} for rows in (5, 500)]
-    batches = supply.epoch(pool, lambda examples: 24 if examples["rows"].shape[1] > 5 else 96)
+    batches = epoch(pool, lambda examples: 24 if examples["rows"].shape[1] > 5 else 96)
     assert sorted(tuple(batch["rows"].shape) for batch in batches) == [(24, 500)] * 2 + [(96, 5)] * 2

@@ -5,15 +5,22 @@ Blocks marked `py` need a cluster or a launcher, and are only compiled.
 
 import copy
 import re
+from functools import partialmethod
 from pathlib import Path
+from unittest import mock
 
 import matplotlib.pyplot as plt
 import pyro
 import pytest
 
-from tests.helpers import short_training
+from pyro_amortize.guides.guide import Guide
 
 DOCS = Path(__file__).parents[1] / "docs"
+
+
+def short_training(steps):
+    """The pages' own calls, with `max_steps` added."""
+    return mock.patch.object(Guide, "fit", partialmethod(Guide.fit, max_steps=steps))
 
 
 def blocks(page, language="python"):

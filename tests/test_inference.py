@@ -10,7 +10,8 @@ import torch
 from pyro.infer import Importance, Predictive, Trace_ELBO
 
 import pyro_amortize as pa
-from pyro_amortize.guides.network import Network
+from pyro_amortize.amortizers.posterior import PosteriorAmortizer
+from pyro_amortize.guides.guide import learner_of
 from tests.helpers import (
     assert_near,
     exact_slope,
@@ -19,7 +20,6 @@ from tests.helpers import (
     line,
     normal_mean,
     ran,
-    short_training,
 )
 
 X = torch.linspace(-1.3, 1.7, 10)
@@ -33,9 +33,8 @@ def guide():
 
 
 def test_the_swap_trains_first_and_matches_the_exact_posterior(capsys):
-    mcmc = pa.Amortized(pa.FlowGuide(line), num_samples=1000, num_chains=2)
-    with short_training(30):
-        mcmc.run(X, y=Y)
+    mcmc = pa.Amortized(pa.FlowGuide(line), num_samples=1000, num_chains=2, fit_options={"max_steps": 30})
+    mcmc.run(X, y=Y)
     assert_near(mcmc.get_samples()["slope"], *exact_slope(X, Y))
     assert mcmc.get_samples(group_by_chain=True)["slope"].shape == (2, 1000)
     assert mcmc.get_samples(7)["slope"].shape == (7,)
@@ -59,7 +58,7 @@ def test_raw_draws_serve_a_new_x(guide):
 
 def test_a_planted_error_fails_raw_and_is_mended_by_refinement(guide):
     guide = copy.deepcopy(guide)
-    guide._trained.network.main.skip.loc_weights[0] += exact_slope(X, Y)[1]
+    learner_of(guide).trained.amortizer.main.preconditioner.loc_weights[0] += exact_slope(X, Y)[1]
     with pytest.warns(pa.PosteriorWarning, match="failed"):
         assert ran(guide, X, Y, refine=False).diagnostics()["verdict"] == "fail"
     assert_near(ran(guide, X, Y).get_samples()["slope"], *exact_slope(X, Y))
@@ -294,7 +293,7 @@ def test_pyros_seed_decides_an_unseeded_run(guide):
 
 
 def test_ctrl_c_keeps_a_usable_guide_and_a_checkpoint_resumes(monkeypatch, tmp_path):
-    forward, calls = Network.forward, []
+    forward, calls = PosteriorAmortizer.loss, []
 
     def interrupted(self, *args):
         calls.append(self.training)
@@ -302,7 +301,7 @@ def test_ctrl_c_keeps_a_usable_guide_and_a_checkpoint_resumes(monkeypatch, tmp_p
             raise KeyboardInterrupt
         return forward(self, *args)
 
-    monkeypatch.setattr(Network, "forward", interrupted)
+    monkeypatch.setattr(PosteriorAmortizer, "loss", interrupted)
     stopped = fitted(line, X, Y, steps=60, checkpoint=tmp_path)
     assert "Ctrl-C" in stopped.explain() and stopped.history[-1].step < 40
     assert_near(ran(stopped, X, Y).get_samples()["slope"], *exact_slope(X, Y))

@@ -7,31 +7,25 @@ import torch
 import pyro_amortize as pa
 from examples.benchmarks import problems
 from examples.benchmarks.harness import log_sd_ratio, mean_error
-from pyro_amortize.guides import effort, fitting, replay
-from pyro_amortize.guides.targets import posterior_target
-from pyro_amortize.program.program import Program
-from pyro_amortize.program.reading import read
-from pyro_amortize.refinement.problem import density_and_gradient
+from pyro_amortize.guides.guide import learner_of
 
 REGRESSION, SQUARED = problems.PROBLEMS["regression"], problems.PROBLEMS["squared slope"]
 
 
-def briefly_fitted(model, example, work, gradients=False):
-    """Few steps, and no deadline, so that the guide does not depend on the machine's speed."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(effort, "PLAIN_WORK", work)
-        patch.setattr(fitting, "CORRECTOR_STEPS", 50)
-        return pa.FlowGuide(model, gradients=gradients).fit(example, seed=0, disable_progbar=True)
+def briefly_fitted(model, example, steps, gradients=False):
+    guide = pa.FlowGuide(model, gradients=gradients)
+    return guide.fit(example, max_steps=steps, seed=0, disable_progbar=True)
 
 
 @pytest.fixture(scope="module")
 def guide():
-    return briefly_fitted(REGRESSION.model, REGRESSION.simulate(1, seed=0)[0][0], 1500)
+    return briefly_fitted(REGRESSION.model, REGRESSION.simulate(1, seed=0)[0][0], 190)
 
 
 @pytest.fixture(scope="module")
 def two_mode_guide():
-    return briefly_fitted(SQUARED.model, SQUARED.simulate(1, seed=0)[0][0], 4000, gradients=True)
+    with pytest.warns(UserWarning, match="gradients=True was tried and not kept"):
+        return briefly_fitted(SQUARED.model, SQUARED.simulate(1, seed=0)[0][0], 500, gradients=True)
 
 
 @pytest.fixture
@@ -90,7 +84,8 @@ def test_the_log_evidence_is_within_its_reported_errors(guide):
 
 
 def test_gradient_whitening_is_rejected_where_it_loses_a_mode(two_mode_guide):
-    assert "gradients did not pay" in two_mode_guide.explain()
+    report = learner_of(two_mode_guide).trained.report
+    assert report.whitening == "moments" and report.gains["gradients"] < 0
 
 
 def test_two_modes_get_their_weights(two_mode_guide):
@@ -122,7 +117,7 @@ def test_one_warning_covers_all_that_fail(guide):
 )
 def test_one_bad_data_set_is_named_before_any_work(guide, datasets, monkeypatch, is_trained, spoil, message):
     guide = guide if is_trained else pa.FlowGuide(REGRESSION.model)
-    monkeypatch.setattr("pyro_amortize.guides.conditioned.Conditioned.__init__", pytest.fail)
+    monkeypatch.setattr("pyro_amortize.workflow.answering.Answerer.__call__", pytest.fail)
     datasets[4] = spoil(*datasets[4])
     with pytest.raises(pa.DataError, match=message):
         pa.Amortized(guide).run_many(datasets)
@@ -148,25 +143,3 @@ def test_an_oversized_request_is_refused_at_once(guide, datasets, is_trained):
     with pytest.raises(ValueError, match=r"72,000\.0 GB"):
         pa.Amortized(guide, num_samples=10**12).run_many(datasets)
     assert guide.is_trained == is_trained
-
-
-@pytest.mark.parametrize("name", ["logistic", "eight schools"])
-def test_a_replayed_density_equals_the_model_s(monkeypatch, name):
-    monkeypatch.setattr(replay, "REPEATS", 2)
-    model, datasets = problems.PROBLEMS[name].model, problems.PROBLEMS[name].simulate(3, seed=0)[0]
-    program = Program(model, pa.Arguments(*datasets[0]))
-    ((_, data),) = read(program, datasets, many=True)
-    target = posterior_target(program, data)
-    for rows in torch.tensor([[0, 2]] * 3 + [[0, 1]] * 3):
-        z = torch.randn(2, 5, data.layout.size)
-        plain = density_and_gradient(posterior_target(program, data), z, rows)
-        torch.testing.assert_close(density_and_gradient(target, z, rows), plain)
-    assert target.log_density.graph is not None
-
-
-def test_a_density_that_cannot_be_recorded_runs_as_before():
-    scale = torch.tensor([2.0, 3.0])
-    replayed = replay.Replayed(lambda z, rows: z.sum(-1) * scale[rows].item())
-    for _ in range(replay.REPEATS + 2):
-        z = torch.randn(1, 4, 2)
-        torch.testing.assert_close(replayed(z, torch.tensor([1])), 3 * z.sum(-1))

@@ -130,13 +130,15 @@ def rewritten(saved, path, edit):
         (lambda saved, path: rewritten(saved, path, lambda label: label.update(version=99)), "newer"),
         (
             lambda *paths: rewritten(
-                *paths, lambda label: label["metadata"]["options"]["fields"].update(width=10**12)
+                *paths,
+                lambda label: label["metadata"]["amortizer"]["fields"]["main"]["fields"].update(width=10**12),
             ),
             "size",
         ),
         (
             lambda *paths: rewritten(
-                *paths, lambda label: label["metadata"]["options"]["fields"].update(width=99_999)
+                *paths,
+                lambda label: label["metadata"]["amortizer"]["fields"]["main"]["fields"].update(width=99_999),
             ),
             "size",
         ),

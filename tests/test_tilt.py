@@ -1,7 +1,6 @@
 """tilt= and model=, against exact answers for a normal mean in two dimensions."""
 
 import math
-from unittest import mock
 
 import pyro
 import pyro.distributions as dist
@@ -12,9 +11,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import pyro_amortize as pa
-from pyro_amortize.estimators import FlowMatchingOptions, ScoreOptions
-from pyro_amortize.estimators.guidance import twisted_sample
-from pyro_amortize.refinement.tempering import family_ess, temper
+from pyro_amortize.samplers.smc import family_ess, temper
 
 Y = torch.tensor([1.0, -0.5])
 MEAN, SD = Y / 2, math.sqrt(0.5)
@@ -37,8 +34,8 @@ model = with_prior(dist.Normal(0.0, 1.0))
 
 
 def fitted(family, model=model, **options):
-    with mock.patch("pyro_amortize.guides.effort.planned_steps", return_value=100):
-        return family(model, **options).fit((Y,), num_simulations=20_000, seed=0, disable_progbar=True)
+    guide = family(model, **options)
+    return guide.fit((Y,), num_simulations=20_000, max_steps=100, seed=0, disable_progbar=True)
 
 
 @pytest.fixture(scope="module")
@@ -93,17 +90,6 @@ def test_correction_removes_the_bias_of_guidance(score):
     plain, checks = run(score, tilt=tilt, guidance="uncorrected")
     assert checks["verdict"] == "unchecked" and abs(plain[:, 0].mean() - mean) > 0.6 * sd
     assert_close(run(score, tilt=tilt, guidance="uncorrected", guidance_strength=0)[0][:, 0], 0.5, SD)
-
-
-@pytest.mark.parametrize("options", [ScoreOptions(width=8, blocks=1), FlowMatchingOptions(width=8, blocks=1)])
-@torch.no_grad()
-def test_the_twisted_sampler_is_exact_for_a_standard_normal(options):
-    particles = twisted_sample(
-        options.build(1, 1, None), torch.zeros(1, 1), lambda z: -12 * (z[:, 0] - 4) ** 2, 2000, 128
-    )
-    kept = torch.multinomial(particles.log_weights.softmax(0), 2000, replacement=True)
-    assert_close(particles.z[kept], 3.84, 0.2, gap=0.12)
-    assert family_ess(particles.z[kept], particles.family[kept]) > 400
 
 
 @given(st.floats(0, 4.5), st.integers(1, 4))

@@ -13,8 +13,10 @@ from torch import Tensor
 import pyro_amortize as pa
 from examples.benchmarks.harness import cached, print_table, trained
 from examples.benchmarks.problems import PROBLEMS, positive_slope_share
-from pyro_amortize.guides.conditioned import Conditioned
+from pyro_amortize.density.joint import JointDensity
+from pyro_amortize.guides.guide import learner_of
 from pyro_amortize.program.reading import read
+from pyro_amortize.samplers.laplace import fit_gaussian
 
 DATASETS, DRAWS = 200, 1000
 MAX_SECONDS = {"logistic": None, "poisson": 100, "student": 100, "growth": 100, "squared slope": 100}
@@ -25,23 +27,24 @@ def efficiencies(name: str) -> dict[str, Any]:
     """Medians over data sets of (sum w)^2 / (n sum w^2), with no smoothing and no added tails."""
     datasets = PROBLEMS[name].simulate(DATASETS, seed=2)[0]
     guide, seconds = trained(name, max_seconds=MAX_SECONDS[name])
-    program, fitted = guide._ready(pa.Arguments(*datasets[0]))
+    program, fitted = learner_of(guide).ready(pa.Arguments(*datasets[0]))
     ((_, data),) = read(program, datasets, many=True)
 
     def median(z: Tensor, log_q: Tensor) -> float:
         weights = (program.log_joint(data, z) - log_q).softmax(1)
         return (1 / weights.square().sum(1)).nan_to_num(0).median().item() / DRAWS
 
-    q, plain = (Conditioned(fitted.network, program, data, correct=correct) for correct in (True, False))
-    loc, scale, _ = plain.fit_globally()
+    joint, amortizer = JointDensity(program, data), fitted.amortizer
+    q, plain = amortizer(joint).q, getattr(amortizer, "base", amortizer)(joint).q
+    loc, scale, _ = fit_gaussian(joint.value_and_grad, plain.loc, plain.matrix, 3)
     gaussian = torch.distributions.MultivariateNormal(loc, scale_tril=scale)
     z = gaussian.sample((DRAWS,))
     return {
         "model": name,
-        "whitening": "gradients" if q.corrector else "moments",
-        "guide": median(*q.draw_weighted(q.all_rows, DRAWS)),
+        "whitening": fitted.report.whitening,
+        "guide": median(*q.sample_and_log_prob(DRAWS)),
         "Gaussian fit alone": median(z.transpose(0, 1), gaussian.log_prob(z).T),
-        "without gradients": median(*plain.draw_weighted(q.all_rows, DRAWS)),
+        "without gradients": median(*plain.sample_and_log_prob(DRAWS)),
         "training seconds": seconds,
     }
 

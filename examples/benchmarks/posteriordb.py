@@ -19,6 +19,7 @@ from pyro.distributions import constraints
 import pyro_amortize as pa
 from examples.benchmarks import problems
 from examples.benchmarks.harness import cached, log_sd_ratio, mean_error, print_table
+from pyro_amortize.guides.guide import learner_of
 
 
 def flat(name, size, support=constraints.real_vector):
@@ -138,7 +139,7 @@ def measure(model, folder, seconds):
     mcmc, start = pa.Amortized(guide, 4000, seed=0), time.process_time()
     mcmc.run(*arguments)
     result = {
-        "trained on": guide._trained.findings.training.split(",")[0],
+        "trained on": learner_of(guide).trained.report.source,
         "run CPU s": time.process_time() - start,
     }
     draws = {site: value.values[0] for site, value in mcmc.to_arviz(log_likelihood=False).posterior.items()}

@@ -8,6 +8,8 @@ from typing import Any
 import pyro
 import pyro.distributions as dist
 import torch
+from pyro_amortize.guides.targets import posterior_target
+from pyro_amortize.refinement import Proposal, refine
 from torch import Tensor
 
 import pyro_amortize as pa
@@ -21,9 +23,7 @@ from examples.benchmarks.problems import (
 )
 from examples.benchmarks.problems import exact_regression as exact
 from pyro_amortize.guides.guide import Guide
-from pyro_amortize.guides.targets import posterior_target
 from pyro_amortize.program.program import Program
-from pyro_amortize.refinement import Proposal, refine
 
 REPEATS = 4
 

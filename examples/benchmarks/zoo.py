@@ -19,6 +19,7 @@ from pyro.infer import MCMC, NUTS
 
 import pyro_amortize as pa
 from examples.benchmarks.harness import cached, print_table
+from pyro_amortize.guides.guide import learner_of
 
 # NUTS is wrong on these, or cannot run, so prior draws are weighed by the likelihood instead.
 WEIGHED = {
@@ -94,8 +95,7 @@ def ours(zoo, name, seconds):
     mcmc, start = pa.Amortized(guide, 2000, seed=0), time.process_time()
     mcmc.run(*args)
     result = {"seconds": time.process_time() - start, "quartiles": quartiles(name, mcmc.get_samples())}
-    findings = guide._trained.findings
-    result |= {"trained on": findings.training.split(",")[0].split(":")[0]}
+    result |= {"trained on": learner_of(guide).trained.report.source}
     return result | {key: mcmc.diagnostics()[key] for key in ("verdict", "method", "efficiency")}
 
 

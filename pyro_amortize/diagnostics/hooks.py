@@ -9,14 +9,15 @@ from torch import Tensor
 
 from pyro_amortize.arguments import as_arguments
 from pyro_amortize.errors import UnsupportedModelError
-from pyro_amortize.guides.supply import Supply, split
-from pyro_amortize.inference import Amortized, collect, last_run
+from pyro_amortize.guides.guide import learner_of
+from pyro_amortize.inference import Amortized, collect, last_run, runner_of
 from pyro_amortize.program.execution import Values
 from pyro_amortize.program.layout import take
 from pyro_amortize.program.program import Program, sum_by_draw
 from pyro_amortize.results.padding import gather_datasets
 from pyro_amortize.simulation.designs import Design
 from pyro_amortize.simulation.joint import Simulated
+from pyro_amortize.simulation.sources import Simulations, split
 
 
 @dataclass
@@ -32,38 +33,45 @@ def simulate_and_fit(
     amortized: Amortized, model_args: Any, model_kwargs: Mapping[str, Any] | None, count: int
 ) -> Fitted:
     """With arguments, covariates stay as given; without, they are drawn as in training."""
-    guide = amortized.guide
+    runner, settings = runner_of(amortized)
+    if settings.tilt is not None:
+        raise UnsupportedModelError(
+            "Calibration simulates from the prior, and the draws under tilt= follow another one. Leave tilt= "
+            "out, or write the tilted prior into the model."
+        )
+    learner = learner_of(runner.guide) if runner.guide else None
     is_given = model_args is not None or model_kwargs is not None
-    arguments = as_arguments(model_args or (), model_kwargs) if is_given else guide._example
+    arguments = as_arguments(model_args or (), model_kwargs) if is_given else runner.policy.example
     if arguments is None:
-        raise ValueError("calibrate needs model_args, since the guide has not been fitted in this process.")
-    if not guide.is_trained:
-        amortized._runner._train([arguments], False, amortized._settings())
-    answerer = amortized._runner._answerer(arguments, amortized._settings())
+        raise ValueError("calibrate needs model_args, since nothing has been fitted or run in this process.")
+    answerer = runner.answerer(arguments, settings)
     target = answerer.target
     if obstacle := target.structure.no_simulator or target.structure.no_prior_draws:
         raise UnsupportedModelError(
             f"Calibration simulates from the model, which is impossible because {obstacle}."
         )
     source = Program(target.model.function, arguments, structure=target.structure, device=target.model.device)
-    request = None if is_given else guide._request
-    design = Design(source, request.sizes, request.design) if request else Design(source, None, None)
+    options = learner.options if learner and not is_given else None
+    design = Design(source, options.sizes, options.design) if options else Design(source, None, None)
     if is_given:
         design.varied = []
-    parts = _simulate(Supply(source, design), count)
+    parts = _simulate(Simulations(source, design), count)
 
     positions = list(torch.arange(count).split([len(part) for part in parts]))
     run = collect(amortized, answerer, [(at, part.data) for at, part in zip(positions, parts, strict=True)])
-    truths = [
-        {name: part.values[name] for name in drawn.values}
-        for part, drawn in zip(parts, run.parts, strict=True)
-    ]
+    owners = [(part, int(at[0])) for at, part in zip(positions, parts, strict=True) for _ in at]
+    truths = []
+    for drawn in run.parts:
+        part, start = owners[int(drawn.positions[0])]
+        truths.append({name: part.values[name][drawn.positions - start] for name in drawn.values})
     fixed = [
         name for name in truths[0] if len({t[name].shape[1:] if name in t else None for t in truths}) == 1
     ]
 
     def gathered(values: list[Values]) -> Values:
-        whole = gather_datasets([{name: part[name] for name in fixed} for part in values], positions)
+        whole = gather_datasets(
+            [{name: part[name] for name in fixed} for part in values], [p.positions for p in run.parts]
+        )
         sites = parts[0].data.layout.sites
         return {
             name: value.long() if sites[name].support.is_discrete else value for name, value in whole.items()
@@ -75,8 +83,8 @@ def simulate_and_fit(
             both = {
                 n: torch.cat([v, drawn.values[n]], 1) for n, v in take(truth, (slice(None), None)).items()
             }
-            totals.append(sum(map(sum_by_draw, target.log_likelihood(drawn.data, both).values())))
-        total = torch.cat(totals)  # type: ignore[arg-type]
+            totals.append(sum(map(sum_by_draw, drawn.program.log_likelihood(drawn.data, both).values())))
+        total = torch.cat(totals)[torch.cat([p.positions for p in run.parts]).argsort()]  # type: ignore[arg-type]
         return total[:, 0], total[:, 1:]
 
     observed = gather_datasets([part.data.observed for part in parts], positions)
@@ -87,17 +95,19 @@ def simulate_and_fit(
     )
 
 
-def _simulate(supply: Supply, count: int) -> list[Simulated]:
+def _simulate(simulations: Simulations, count: int) -> list[Simulated]:
     parts: list[Simulated] = []
     while (missing := count - sum(map(len, parts))) > 0:
-        parts += supply.draw(missing if not parts else max(missing, 32))
+        parts += simulations.draw(missing if not parts else max(missing, 32))
     return split(parts, count)[0]
 
 
 def summaries(amortized: Amortized) -> tuple[Tensor, Tensor]:
     """Those of the last run's data sets, and those of held-out simulations."""
-    run, trained = last_run(amortized), amortized.guide._trained
-    if trained is None or not trained.coverage.outliers.count:
+    run, trained = last_run(amortized), amortized.guide and learner_of(amortized.guide).trained
+    if not trained or not run.summaries.shape[1]:
+        raise ValueError("This needs a guide's summaries of the data. Run pa.Amortized(pa.FlowGuide(model)).")
+    if not trained.coverage.outliers.count:
         raise ValueError(
             "The guide holds no simulations to compare with: it had too few, or was fitted to a density."
         )

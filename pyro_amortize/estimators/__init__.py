@@ -1,6 +1,6 @@
 """Conditional distributions q(z | context) over roughly whitened vectors."""
 
-from .base import Estimator, EstimatorOptions, Recipe
+from .base import Estimator, EstimatorOptions, OptimiserSettings, Regime
 from .consistency import ConsistencyOptions
 from .flow import FlowOptions
 from .flow_matching import FlowMatchingOptions
@@ -12,6 +12,7 @@ __all__ = [
     "EstimatorOptions",
     "FlowMatchingOptions",
     "FlowOptions",
-    "Recipe",
+    "OptimiserSettings",
+    "Regime",
     "ScoreOptions",
 ]

@@ -3,45 +3,58 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
-from typing import Protocol
+from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 
+from pyro_amortize.configs import Config
+from pyro_amortize.errors import UnsupportedModelError
+
 # Enough draws to fill a GPU, and few enough that their activations fit its memory.
 ACCELERATOR_CHUNK = 2**19
-DECAY_AT_ONE_SIMULATION, MOST_DECAY, AVERAGE = 10.0, 0.3, 0.99
-ROTATED_RATE = 4e-3
+
+LogWeight = Callable[[Tensor], Tensor]  # (n, d) -> (n,)
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """How an estimator likes to be trained."""
+class Regime:
+    """The circumstances of training, from which default sizes follow.
 
-    learning_rate: float
-    weight_decay: float
+    Attributes:
+        num_simulations: How many there are, or None if there is no limit.
+        is_refined: Whether the model's density will correct the draws.
+    """
+
+    num_simulations: int | None = None
+    is_refined: bool = True
+
+    @property
+    def needs_accuracy(self) -> bool:
+        """Whether raw accuracy counts for more than the speed of drawing."""
+        return self.num_simulations is not None or not self.is_refined
+
+
+@dataclass(frozen=True)
+class OptimiserSettings:
+    """How an estimator is best trained.
+
+    Attributes:
+        learning_rate: The peak of AdamW's schedule.
+        weight_decay: The least decay. Few simulations get more.
+        average: The decay of the moving average of the weights, or None for no averaging.
+        effort: A multiplier of the default number of steps.
+        draws: How many noise draws for each simulation pay off; the caller repeats z that often.
+        phases: Each phase's share of the steps.
+    """
+
+    learning_rate: float = 8e-3
+    weight_decay: float = 0.01
     average: float | None = None
-    """Decay of the moving average of the weights, or None for no averaging."""
     effort: float = 1.0
-    """Multiplier of the default number of steps."""
     draws: int = 1
-    """How many noise draws for each simulation pay off; the caller repeats z that often."""
     phases: tuple[float, ...] = (1.0,)
-    """Each phase's share of the steps."""
-    rotate: bool = False
-    """Whether to pay for rotated steps, which reach a precision that plain ones do not."""
-
-    def within(self, num_simulations: int | None) -> "Recipe":
-        """The recipe for a limited number of simulations: the fewer, the stronger the weight decay."""
-        if num_simulations is None:
-            return self
-        decay = min(max(DECAY_AT_ONE_SIMULATION / math.sqrt(num_simulations), self.weight_decay), MOST_DECAY)
-        return replace(self.precise(), weight_decay=decay)
-
-    def precise(self) -> "Recipe":
-        """The recipe with rotated steps and averaged weights."""
-        return replace(self, learning_rate=ROTATED_RATE, average=self.average or AVERAGE, rotate=True)
 
 
 class Estimator(nn.Module, ABC):
@@ -51,7 +64,8 @@ class Estimator(nn.Module, ABC):
     """
 
     has_density: bool
-    recipe: Recipe
+    has_cheap_density = False  # whether a density costs about as much as a draw
+    settings = OptimiserSettings()
 
     def __init__(self, features: int) -> None:
         super().__init__()
@@ -83,6 +97,12 @@ class Estimator(nn.Module, ABC):
         """The log density (B, n) of z (B, n, d) under the distribution that `push` draws from."""
         raise self._no_density()
 
+    def guided_sample(
+        self, context: Tensor, tilt: LogWeight, n: int, strength: float, steps: int | None
+    ) -> Tensor:
+        """Biased draws (n, d) for one context, with the gradient of `tilt` added to a diffusion's score."""
+        raise no_diffusion()
+
     def with_density(self) -> "Estimator":
         """This estimator, or if it has no density, the one that it imitates."""
         return self
@@ -97,11 +117,23 @@ class Estimator(nn.Module, ABC):
         )
 
 
-class EstimatorOptions(Protocol):
-    """A frozen dataclass of JSON values that describes an estimator."""
+class EstimatorOptions(Config, ABC):
+    """A frozen dataclass that describes an estimator. The user may leave its sizes None."""
 
-    def build(self, features: int, context: int, num_simulations: int | None) -> Estimator:
-        """An untrained estimator. `num_simulations=None` means unlimited fresh simulations."""
+    @abstractmethod
+    def resolved(self, features: int, regime: Regime) -> Self:
+        """These options with every size filled in, as they are saved."""
+
+    @abstractmethod
+    def build(self, features: int, context: int) -> Estimator:
+        """An untrained estimator, from resolved options."""
+
+
+def no_diffusion() -> UnsupportedModelError:
+    return UnsupportedModelError(
+        "guidance='uncorrected' steers one diffusion, so it needs a ScoreGuide, FlowMatchingGuide or "
+        "ConsistencyGuide, and a model without groups or discrete sites. Leave guidance= out."
+    )
 
 
 def standard_normal_log_prob(noise: Tensor) -> Tensor:

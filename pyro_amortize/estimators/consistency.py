@@ -3,24 +3,25 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 
-from .base import Estimator, check_count, in_chunks
+from .base import Estimator, EstimatorOptions, LogWeight, Regime, check_count, in_chunks
 from .continuous import CPU_CHUNK
 from .network import ResidualNetwork, default_width
 from .score import Score, ScoreOptions
 from .solvers import midpoint
 
-MOST_STEPS = 4
+MAX_STEPS = 4
 # One to four equal segments all end on twelfths of the path.
 INTERVALS = 12
 TEACHER_STEPS = 3
 
 
 @dataclass(frozen=True)
-class ConsistencyOptions:
+class ConsistencyOptions(EstimatorOptions):
     """The sizes of a consistency model.
 
     Args:
@@ -38,10 +39,16 @@ class ConsistencyOptions:
         check_count("width", self.width)
         check_count("blocks", self.blocks)
 
-    def build(self, features: int, context: int, num_simulations: int | None) -> "Consistency":
-        sizes = features, context, self.width or default_width(features, num_simulations), self.blocks or 3
-        teacher = Score(ResidualNetwork(*sizes), ScoreOptions())
-        return Consistency(teacher, ResidualNetwork(*sizes), self.steps or MOST_STEPS)
+    def resolved(self, features: int, regime: Regime) -> Self:
+        width = self.width or default_width(features, regime)
+        return replace(self, steps=self.steps or MAX_STEPS, width=width, blocks=self.blocks or 3)
+
+    def build(self, features: int, context: int) -> "Consistency":
+        assert self.width and self.blocks and self.steps
+        sizes = features, context, self.width, self.blocks
+        return Consistency(
+            Score(ResidualNetwork(*sizes), ScoreOptions()), ResidualNetwork(*sizes), self.steps
+        )
 
 
 class Consistency(Estimator):
@@ -59,9 +66,9 @@ class Consistency(Estimator):
     def __init__(self, teacher: Score, student: ResidualNetwork, steps: int) -> None:
         super().__init__(teacher.features)
         self.teacher, self.student, self.steps = teacher, student, steps
-        self.recipe = replace(teacher.recipe, effort=1.5 * teacher.recipe.effort, phases=(2 / 3, 1 / 3))
+        self.settings = replace(teacher.settings, effort=1.5 * teacher.settings.effort, phases=(2 / 3, 1 / 3))
         # Tells the student how many segments there are.
-        self.segments = nn.Parameter(torch.zeros(MOST_STEPS, student.project.out_features))
+        self.segments = nn.Parameter(torch.zeros(MAX_STEPS, student.project.out_features))
         self.register_buffer("distilled", torch.tensor(False))
         self.float()
 
@@ -78,8 +85,8 @@ class Consistency(Estimator):
             return self._distance_to_teacher(context)
         shape = (*z.shape[:2], 1)
         # Half of the draws train the default number of steps, and the rest are spread over all four.
-        steps = torch.randint(1, 2 * MOST_STEPS + 1, shape, device=z.device)
-        steps = steps.where(steps <= MOST_STEPS, self.steps)
+        steps = torch.randint(1, 2 * MAX_STEPS + 1, shape, device=z.device)
+        steps = steps.where(steps <= MAX_STEPS, self.steps)
         # The teacher crosses one piece: a quarter of the path, or a third where there are three segments.
         length = INTERVALS // steps
         piece = torch.where(steps == 3, INTERVALS // 3, INTERVALS // 4)
@@ -96,6 +103,11 @@ class Consistency(Estimator):
             goal = self._jump(self._teach(x, context, path), path[-1], end, condition)
         error = (self._jump(x, start, end, condition) - goal) / (start - end)
         return _pseudo_huber(error).mean(1)
+
+    def guided_sample(
+        self, context: Tensor, tilt: LogWeight, n: int, strength: float, steps: int | None
+    ) -> Tensor:
+        return self.teacher.guided_sample(context, tilt, n, strength, steps)
 
     def with_density(self) -> Score:
         return self.teacher
@@ -139,5 +151,5 @@ def _pseudo_huber(error: Tensor) -> Tensor:
 
 def _check_steps(steps: int | None) -> None:
     check_count("steps", steps)
-    if steps is not None and steps > MOST_STEPS:
+    if steps is not None and steps > MAX_STEPS:
         raise ValueError(f"A consistency model takes 1, 2, 3 or 4 steps, not {steps}.")

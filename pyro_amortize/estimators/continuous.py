@@ -11,15 +11,16 @@ from torch import Tensor
 
 from pyro_amortize.errors import PosteriorWarning
 
-from .base import Estimator, Recipe, check_count, in_chunks, standard_normal_log_prob
+from .base import Estimator, LogWeight, OptimiserSettings, check_count, in_chunks, standard_normal_log_prob
 from .network import ResidualNetwork
 from .solvers import Field, Step
 
 CPU_CHUNK = 1024
+GUIDED_STEPS = 128
 NEWTON_ITERATIONS = 3
 NEWTON_TOLERANCE = 1e-2
 # The share of doubtful densities above which a call warns.
-MOST_DOUBTFUL = 0.005
+MAX_DOUBTFUL = 0.005
 
 
 class ContinuousEstimator(Estimator):
@@ -32,14 +33,12 @@ class ContinuousEstimator(Estimator):
     """
 
     has_density = True
+    settings = OptimiserSettings(average=0.99, effort=2.0, draws=3)
 
-    def __init__(
-        self, network: ResidualNetwork, *, sampler: Step, ode_solver: Step, steps: int, recipe: Recipe
-    ) -> None:
+    def __init__(self, network: ResidualNetwork, *, sampler: Step, ode_solver: Step, steps: int) -> None:
         super().__init__(network.last.out_features)
         self.network = network.float()
         self.sampler, self.ode_solver, self.steps = sampler, ode_solver, steps
-        self.recipe = recipe
 
     @abstractmethod
     def time(self, t: Tensor) -> Tensor:
@@ -77,6 +76,31 @@ class ContinuousEstimator(Estimator):
     def transport(self, noise: Tensor, context: Tensor, steps: int | None = None) -> Tensor:
         return self._solve(self.ode_solver, noise, context, steps)
 
+    def guided_sample(
+        self, context: Tensor, tilt: LogWeight, n: int, strength: float, steps: int | None
+    ) -> Tensor:
+        """Add `strength` times the gradient of tilt(E[z | x]) to the score (Chung et al. 2023).
+
+        With x = a z + s noise and a² + s² = 1, the ancestral step of Ho et al. (2020) to (a', s') is
+        x' ~ N(r x + a' v / s² (E[z | x] - a x), v), where r = a / a' and v = 1 - r².
+        """
+        x = self.base_noise(context, n)[0]
+        for start, end in pairwise(self.grid(steps or GUIDED_STEPS, x)):
+            sd, next_sd = (torch.hypot(*self.mixture(time)) for time in (start, end))
+            a, s = (weight / sd for weight in self.mixture(start))
+            next_a, next_s = (weight / next_sd for weight in self.mixture(end))
+            with torch.enable_grad():
+                x = x.detach().requires_grad_()
+                denoised = self.denoise(sd * x[None], start, context)[0]
+                (slope,) = torch.autograd.grad(tilt(denoised).sum(), x)
+            variance = ((s.square() - next_s.square()) / next_a.square()).clamp_max(1)
+            mean = (a / next_a * x + next_a * variance / s.square() * (denoised - a * x)).detach()
+            push = variance * strength * slope.nan_to_num(0.0, 0.0, 0.0)
+            # A steep tilt would throw draws out of the network's range.
+            push = push * (3 * variance.sqrt() / push.norm(dim=1, keepdim=True)).clamp_max(1)
+            x = mean + push + variance.sqrt() * torch.randn_like(x)
+        return x
+
     def _solve(self, step: Step, noise: Tensor, context: Tensor, steps: int | None) -> Tensor:
         grid = self.grid(steps, context)
 
@@ -100,7 +124,7 @@ class ContinuousEstimator(Estimator):
     ) -> tuple[Tensor, Tensor]:
         grid = self.grid(steps, context)
         x, log_det, doubtful = in_chunks(partial(solve, grid=grid), x, context, CPU_CHUNK)
-        if (share := doubtful.float().mean()) > MOST_DOUBTFUL:
+        if (share := doubtful.float().mean()) > MAX_DOUBTFUL:
             warnings.warn(
                 f"With {len(grid) - 1} steps the solver is too coarse to be inverted at {share:.1%} of the "
                 "points, so their densities are wrong. Use more solver steps.",

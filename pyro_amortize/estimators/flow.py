@@ -1,22 +1,24 @@
 """A normalizing flow of affine and spline couplings."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from zuko.transforms import MonotonicAffineTransform
 
-from .base import Estimator, Recipe, check_count, in_chunks, standard_normal_log_prob
+from .base import Estimator, EstimatorOptions, Regime, check_count, in_chunks, standard_normal_log_prob
 from .splines import spline
 
 CPU_CHUNK = 4096
 # Networks read their inputs clamped to this, so that far-out noise meets bounded shifts and scales.
 INPUT_LIMIT = 8.0
+MAX_LOG_SCALE = math.log(100)
 
 
 @dataclass(frozen=True)
-class FlowOptions:
+class FlowOptions(EstimatorOptions):
     """Sizes of a coupling flow. Those left None follow from the dimension and the simulation budget.
 
     Args:
@@ -39,19 +41,22 @@ class FlowOptions:
         if self.spline_layers == 0 and self.affine_layers == 0:
             raise ValueError("A flow needs a layer: spline_layers and affine_layers cannot both be 0.")
 
-    def build(self, features: int, context: int, num_simulations: int | None) -> "Flow":
-        # With unlimited simulations importance weights finish the job, so drawing speed counts most.
-        splines, affines, width, bins = (2, 2, 32, 6) if num_simulations is None else (4, 2, 48, 8)
+    def resolved(self, features: int, regime: Regime) -> Self:
+        splines, affines, width, bins = (4, 2, 48, 8) if regime.needs_accuracy else (2, 2, 32, 6)
         # Enough pairs of layers for every two features to meet.
         affines = max(affines, 2 * (features - 1).bit_length() - splines)
-        return Flow(
-            features,
-            context,
+        return replace(
+            self,
             spline_layers=splines if self.spline_layers is None else self.spline_layers,
             affine_layers=affines if self.affine_layers is None else self.affine_layers,
             width=self.width or max(width, min(4 * features, 256)),
             bins=self.bins or bins,
-            recipe=Recipe(learning_rate=8e-3, weight_decay=0.01),
+        )
+
+    def build(self, features: int, context: int) -> "Flow":
+        assert self.width and self.spline_layers is not None and self.affine_layers is not None
+        return Flow(
+            features, context, [self.bins] * self.spline_layers + [None] * self.affine_layers, self.width
         )
 
 
@@ -94,9 +99,10 @@ class Coupling(nn.Module):
         parameters = torch.addmm(self.last.bias[:, None], self.last.weight, F.hardswish(hidden))
         parameters = parameters.unflatten(1, shape).unflatten(0, (-1, len(moved)))
         if self.affine:
-            affine = MonotonicAffineTransform(*parameters.unbind(), slope=1e-2)
-            moved = affine.inv(moved) if inverse else affine(moved)
-            log_slope = -affine.log_scale if inverse else affine.log_scale
+            shift, raw = parameters.unbind()
+            log_scale = raw / (1 + raw.abs() / MAX_LOG_SCALE)
+            moved = (moved - shift) / log_scale.exp() if inverse else moved * log_scale.exp() + shift
+            log_slope = -log_scale if inverse else log_scale
         else:
             moved, log_slope = spline(moved, parameters, inverse)
         return torch.cat([kept, moved]).index_select(0, self.restore), log_slope.sum(0)
@@ -108,23 +114,12 @@ class Flow(Estimator):
     Splines come first, where the noise lies inside their range; the affine couplings then reach any scale.
     """
 
-    has_density = True
+    has_density = has_cheap_density = True
 
-    def __init__(
-        self,
-        features: int,
-        context: int,
-        *,
-        spline_layers: int,
-        affine_layers: int,
-        width: int,
-        bins: int,
-        recipe: Recipe,
-    ) -> None:
+    def __init__(self, features: int, context: int, kinds: list[int | None], width: int) -> None:
+        """`kinds` has each coupling's number of bins, or None where it is affine."""
         super().__init__(features)
-        self.recipe = recipe
         self.width = width
-        kinds = [bins] * spline_layers + [None] * affine_layers
         self.couplings = nn.ModuleList(
             Coupling(_moved_features(features, index), width, kind) for index, kind in enumerate(kinds)
         )

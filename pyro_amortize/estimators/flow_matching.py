@@ -1,20 +1,19 @@
 """Flow matching along straight paths."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 from torch import Tensor
 
-from .base import Recipe, check_choice, check_count
+from .base import EstimatorOptions, Regime, check_choice, check_count
 from .continuous import ContinuousEstimator
 from .network import ResidualNetwork, default_width
 from .solvers import ODE_SOLVERS
 
-RECIPE = Recipe(learning_rate=8e-3, weight_decay=0.01, average=0.99, effort=2.0, draws=3)
-
 
 @dataclass(frozen=True)
-class FlowMatchingOptions:
+class FlowMatchingOptions(EstimatorOptions):
     """The solver and sizes of a flow-matching model.
 
     Args:
@@ -35,16 +34,22 @@ class FlowMatchingOptions:
         check_count("width", self.width)
         check_count("blocks", self.blocks)
 
-    def build(self, features: int, context: int, num_simulations: int | None) -> "FlowMatching":
-        width = self.width or default_width(features, num_simulations)
-        solver = ODE_SOLVERS[self.solver]
-        return FlowMatching(
-            ResidualNetwork(features, context, width, self.blocks or 3),
-            sampler=solver,
-            ode_solver=solver,
+    def resolved(self, features: int, regime: Regime) -> Self:
+        width = self.width or default_width(features, regime)
+        return replace(
+            self,
             steps=self.steps or (64 if self.solver == "euler" else 16),
-            recipe=RECIPE,
+            width=width,
+            blocks=self.blocks or 3,
         )
+
+    def build(self, features: int, context: int) -> "FlowMatching":
+        assert self.width and self.blocks and self.steps
+        network, solver = (
+            ResidualNetwork(features, context, self.width, self.blocks),
+            ODE_SOLVERS[self.solver],
+        )
+        return FlowMatching(network, sampler=solver, ode_solver=solver, steps=self.steps)
 
 
 class FlowMatching(ContinuousEstimator):

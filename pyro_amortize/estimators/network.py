@@ -6,13 +6,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .base import Regime
+
 # The network reads its input clamped to this, so far-out points move by bounded amounts.
 INPUT_LIMIT = 50.0
 TIME_FREQUENCIES = 8
 
 
-def default_width(features: int, num_simulations: int | None) -> int:
-    least = 96 if num_simulations is not None and num_simulations >= 50_000 else 64
+def default_width(features: int, regime: Regime) -> int:
+    least = 96 if regime.needs_accuracy and (regime.num_simulations or math.inf) >= 50_000 else 64
     return max(least, min(4 * features, 512))
 
 

@@ -14,8 +14,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-LEAST_NOISE = 1e-3
-MOST_NOISE = 80.0
+MIN_NOISE = 1e-3
+MAX_NOISE = 80.0
 
 Schedule = Callable[[Tensor], Tensor]
 Target = Callable[[Tensor], Tensor]
@@ -23,24 +23,24 @@ Target = Callable[[Tensor], Tensor]
 
 def cosine(t: Tensor) -> Tensor:
     """Variance preserving: alpha = cos(pi s / 2) (Nichol and Dhariwal 2021), at s = t²."""
-    least, most = math.atan(LEAST_NOISE), math.atan(MOST_NOISE)
+    least, most = math.atan(MIN_NOISE), math.atan(MAX_NOISE)
     return least + (most - least) * t.square()
 
 
 def linear(t: Tensor) -> Tensor:
     """Variance preserving, with a rate rising linearly from 0.1 to 20 (Ho et al. 2020), at s = t²."""
     s = t.square()
-    return (torch.expm1(0.1 * s + 9.95 * s.square()) + LEAST_NOISE**2).sqrt().atan()
+    return (torch.expm1(0.1 * s + 9.95 * s.square()) + MIN_NOISE**2).sqrt().atan()
 
 
 def exploding(t: Tensor) -> Tensor:
     """Variance exploding: sigma grows geometrically (Song et al. 2021)."""
-    return (LEAST_NOISE * (MOST_NOISE / LEAST_NOISE) ** t).atan()
+    return (MIN_NOISE * (MAX_NOISE / MIN_NOISE) ** t).atan()
 
 
 def edm(t: Tensor) -> Tensor:
     """The seventh root of sigma grows linearly (Karras et al. 2022)."""
-    least, most = LEAST_NOISE ** (1 / 7), MOST_NOISE ** (1 / 7)
+    least, most = MIN_NOISE ** (1 / 7), MAX_NOISE ** (1 / 7)
     return ((least + (most - least) * t) ** 7).atan()
 
 

@@ -1,21 +1,20 @@
 """A diffusion model, trained by denoising score matching."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 from torch import Tensor
 
-from .base import Recipe, check_choice, check_count
+from .base import EstimatorOptions, Regime, check_choice, check_count
 from .continuous import ContinuousEstimator
 from .network import ResidualNetwork, default_width
 from .schedules import SCHEDULES, TARGETS
 from .solvers import ODE_SOLVERS, midpoint, reverse_sde
 
-RECIPE = Recipe(learning_rate=8e-3, weight_decay=0.01, average=0.99, effort=2.0, draws=3)
-
 
 @dataclass(frozen=True)
-class ScoreOptions:
+class ScoreOptions(EstimatorOptions):
     """The parts and sizes of a score model.
 
     Args:
@@ -43,9 +42,13 @@ class ScoreOptions:
         check_count("width", self.width)
         check_count("blocks", self.blocks)
 
-    def build(self, features: int, context: int, num_simulations: int | None) -> "Score":
-        width = self.width or default_width(features, num_simulations)
-        return Score(ResidualNetwork(features, context, width, self.blocks or 3), self)
+    def resolved(self, features: int, regime: Regime) -> Self:
+        width = self.width or default_width(features, regime)
+        return replace(self, steps=self.steps or 32, width=width, blocks=self.blocks or 3)
+
+    def build(self, features: int, context: int) -> "Score":
+        assert self.width and self.blocks
+        return Score(ResidualNetwork(features, context, self.width, self.blocks), self)
 
 
 class Score(ContinuousEstimator):
@@ -63,7 +66,6 @@ class Score(ContinuousEstimator):
             sampler=reverse_sde if stochastic else ode_solver,
             ode_solver=ode_solver,
             steps=options.steps or 32,
-            recipe=RECIPE,
         )
         self.schedule, self.target = SCHEDULES[options.schedule], TARGETS[options.target]
 

@@ -1,7 +1,6 @@
 """Rational-quadratic splines with their parameters on the first axis.
 
-They equal zuko's `MonotonicRQSTransform`, which keeps the bins on the last axis. There a CPU's
-vector units run over a handful of bins; here they run over the draws.
+So a CPU's vector units run over the draws, and not over a handful of bins.
 """
 
 import math

@@ -6,10 +6,18 @@ from typing import Any
 import torch
 from torch import nn
 
-from pyro_amortize.estimators import ConsistencyOptions, FlowMatchingOptions, FlowOptions, ScoreOptions
-from pyro_amortize.guides.composition.guide import ComposedGuide
+from pyro_amortize.estimators import (
+    ConsistencyOptions,
+    EstimatorOptions,
+    FlowMatchingOptions,
+    FlowOptions,
+    ScoreOptions,
+)
 from pyro_amortize.guides.guide import Guide
 from pyro_amortize.summaries import Summary
+from pyro_amortize.workflow.compositional.method import CompositionalMethod
+from pyro_amortize.workflow.learner import Learner
+from pyro_amortize.workflow.methods import PosteriorMethod
 
 
 class FlowGuide(Guide):
@@ -47,7 +55,7 @@ class FlowGuide(Guide):
         options = FlowOptions(
             spline_layers=spline_layers, affine_layers=affine_layers, width=width, bins=bins
         )
-        super().__init__(model, options, summary, observed, gradients, device)
+        super().__init__(_learner(model, options, summary, observed, gradients, device))
 
 
 class ScoreGuide(Guide):
@@ -63,11 +71,6 @@ class ScoreGuide(Guide):
         compose: The name of a plate whose rows or groups are independent given the sites outside it. The
             guide then learns one group's score, with no noise added, and sums it over any number of groups.
     """
-
-    _plate: str
-
-    def __new__(cls, *args: Any, compose: str | None = None, **kwargs: Any) -> "ScoreGuide":
-        return super().__new__(_ComposedScoreGuide if cls is ScoreGuide and compose is not None else cls)
 
     def __init__(
         self,
@@ -85,26 +88,17 @@ class ScoreGuide(Guide):
         compose: str | None = None,
     ) -> None:
         options = ScoreOptions(schedule=schedule, target=target, solver=solver, width=width, blocks=blocks)
-        super().__init__(model, options, summary, observed, gradients, device)
-        if compose is not None:
-            if not isinstance(compose, str) or not isinstance(self, ComposedGuide):
-                raise TypeError(
-                    f"compose takes a plate's name, on ScoreGuide itself; it was given {compose!r}."
-                )
-            if (
-                summary is not None
-                or gradients is True
-                or options != ScoreOptions(width=width, blocks=blocks)
-            ):
-                raise ValueError(
-                    "compose= reads one group at a time and runs no diffusion, so it takes no summary, "
-                    "gradients, schedule, target or solver."
-                )
-            self._plate = compose
-
-
-class _ComposedScoreGuide(ComposedGuide, ScoreGuide):
-    pass
+        if compose is None:
+            super().__init__(_learner(model, options, summary, observed, gradients, device))
+            return
+        if not isinstance(compose, str):
+            raise TypeError(f"compose takes a plate's name; it was given {compose!r}.")
+        if summary is not None or gradients is True or options != ScoreOptions(width=width, blocks=blocks):
+            raise ValueError(
+                "compose= reads one group at a time and runs no diffusion, so it takes no summary, "
+                "gradients, schedule, target or solver."
+            )
+        super().__init__(Learner(model, CompositionalMethod(compose, width, blocks), observed, device))
 
 
 class FlowMatchingGuide(Guide):
@@ -129,7 +123,7 @@ class FlowMatchingGuide(Guide):
         blocks: int | None = None,
     ) -> None:
         options = FlowMatchingOptions(solver=solver, width=width, blocks=blocks)
-        super().__init__(model, options, summary, observed, gradients, device)
+        super().__init__(_learner(model, options, summary, observed, gradients, device))
 
 
 class ConsistencyGuide(Guide):
@@ -154,4 +148,16 @@ class ConsistencyGuide(Guide):
         blocks: int | None = None,
     ) -> None:
         options = ConsistencyOptions(steps=steps, width=width, blocks=blocks)
-        super().__init__(model, options, summary, observed, gradients, device)
+        super().__init__(_learner(model, options, summary, observed, gradients, device))
+
+
+def _learner(
+    model: Callable[..., Any],
+    options: EstimatorOptions,
+    summary: Summary | nn.Module | None,
+    observed: Sequence[str] | None,
+    gradients: bool | str,
+    device: torch.device | str | None,
+) -> Learner:
+    own, built_in = (summary, None) if isinstance(summary, nn.Module) else (None, summary)
+    return Learner(model, PosteriorMethod(options, built_in, gradients), observed, device, own)

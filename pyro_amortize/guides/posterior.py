@@ -10,11 +10,12 @@ import torch
 from pyro.distributions import constraints
 from torch import Tensor
 
+from pyro_amortize.base import Approximation
 from pyro_amortize.errors import DataError
-from pyro_amortize.guides.conditioned import Conditioned
+from pyro_amortize.internals import exclusive
 from pyro_amortize.program.execution import UNKNOWN, Instance, Kind, Values, log_probs
-from pyro_amortize.program.layout import take
-from pyro_amortize.program.program import sum_by_draw
+from pyro_amortize.program.layout import Datasets, take
+from pyro_amortize.program.program import Program, sum_by_draw
 from pyro_amortize.randomness import seeded
 
 AUXILIARY_SITE = "_amortized_latent"
@@ -27,15 +28,16 @@ class Posterior:
     new inputs.
     """
 
-    def __init__(self, conditioned: Conditioned) -> None:
-        self._q = conditioned
-        self._program, self._data, self._rows = conditioned.program, conditioned.data, conditioned.all_rows
+    def __init__(self, program: Program, data: Datasets, q: Approximation) -> None:
+        self._program, self._data, self._q = program, data, q
 
+    @exclusive()
     def sample(self, n: int, seed: int | None = None) -> dict[str, Tensor]:
         """`n` draws, as {site: (n, *site shape)}."""
         with seeded(seed), torch.no_grad():
-            return take(self._program.complete(self._data, self._q.draw(self._rows, n)), 0)
+            return take(self._program.complete(self._data, self._q.sample(n)), 0)
 
+    @exclusive()
     def log_prob(self, values: Mapping[str, Any]) -> Tensor:
         """The log density of values of every latent site, which may have leading batch dimensions."""
         self._require_density()
@@ -48,13 +50,13 @@ class Posterior:
             if name not in program.structure.moving:
                 inside &= sum_by_draw(~site.support.check(given[name])) == 0
         z = torch.where(inside[..., None], z, 0)
-        log_q = self._q.log_prob(self._rows, z) - sum(program.constrain(data, z)[1].values())
+        log_q = self._q.log_prob(z) - sum(program.constrain(data, z)[1].values())
         return torch.where(inside, log_q + self._log_prob_of_rest(given, z), -torch.inf).reshape(lead)
 
     def __call__(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         """Sample one auxiliary site, then each latent as a `Delta` that carries its log-Jacobian."""
         program, data, layout = self._program, self._data, self._data.layout
-        z = pyro.sample(AUXILIARY_SITE, _FreeCoordinates(self), infer={"is_auxiliary": True})
+        z = pyro.sample(AUXILIARY_SITE, _Unconstrained(self), infer={"is_auxiliary": True})
         lead, z = z.shape[:-1], z.reshape(1, -1, layout.size)
         values = program.complete(data, z)
         correction = self._log_prob_of_rest(values, z) - sum(program.constrain(data, z)[1].values())
@@ -88,7 +90,7 @@ class Posterior:
         for name, site in self._data.layout.of_kind(*UNKNOWN).items():
             if name not in values:
                 raise DataError(f"log_prob needs a value for every latent site, and '{name}' has none.")
-            value = torch.as_tensor(values[name], device=self._rows.device).to(site.dtype)
+            value = torch.as_tensor(values[name], device=self._program.model.device).to(site.dtype)
             lead = value.shape[: value.dim() - len(site.shape)]
             leads.add(lead)
             if value.shape != lead + site.shape or len(leads) > 1:
@@ -114,8 +116,8 @@ class Posterior:
         return joint + sum(program.constrain(data, z)[1].values()) - program.log_joint(data, z)
 
 
-class _FreeCoordinates(dist.TorchDistribution):
-    """The guide's distribution over the vector of free coordinates."""
+class _Unconstrained(dist.TorchDistribution):
+    """The guide's distribution over the vector of unconstrained coordinates."""
 
     arg_constraints: dict[str, Any] = {}  # noqa: RUF012
     support = constraints.real_vector
@@ -128,10 +130,10 @@ class _FreeCoordinates(dist.TorchDistribution):
     def sample(self, sample_shape: Any = ()) -> Tensor:
         q, count = self.posterior._q, torch.Size(sample_shape).numel()
         # A density belongs to the draws of the deterministic solver.
-        z = q.draw_weighted(q.all_rows, count)[0] if q.has_density else q.draw(q.all_rows, count)
+        z = q.sample_and_log_prob(count)[0] if q.has_density else q.sample(count)
         return z.reshape(*sample_shape, -1)
 
     def log_prob(self, value: Tensor) -> Tensor:
         self.posterior._require_density()
         q = self.posterior._q
-        return q.log_prob(q.all_rows, value.reshape(1, -1, value.shape[-1])).reshape(value.shape[:-1])
+        return q.log_prob(value.reshape(1, -1, value.shape[-1])).reshape(value.shape[:-1])

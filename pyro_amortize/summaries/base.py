@@ -8,16 +8,20 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from pyro_amortize.configs import Config
+
 
 @dataclass(frozen=True)
-class Summary(ABC):
+class Summary(Config, ABC):
     """The sizes of a summary network. The network is built once the shape of the data is known.
 
     Attributes:
         ordered: Whether the order of the rows matters. If so, the network reads column 0 as the time.
+        row_work: About the CPU seconds that one row costs in a training step.
     """
 
     ordered: ClassVar[bool]
+    row_work: ClassVar[float] = 6e-6
 
     def __post_init__(self) -> None:
         for size in fields(self):

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-MOST_COLUMNS = 16  # beyond this, a table's correlations are too many to pass on
+MAX_COLUMNS = 16  # beyond this, a table's correlations are too many to pass on
 FLOOR = 1e-24
 
 
@@ -19,7 +19,7 @@ def table_moments(rows: Tensor, present: Tensor, covariates: int) -> tuple[Tenso
     count = weights.sum(1).clamp_min(1)
     mean = (rows * weights).sum(1) / count
     centred = (rows - mean[:, None]) * weights
-    if columns == 1 or columns > MOST_COLUMNS:
+    if columns == 1 or columns > MAX_COLUMNS:
         scale = (centred.square().sum(1) / count + FLOOR).sqrt()
         return torch.cat([mean, scale.log()], 1), centred / scale[:, None]
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-MOST_ROWS = 50_000
+MAX_ROWS = 50_000
 
 
 class Scaler(nn.Module):
@@ -25,8 +25,8 @@ class Scaler(nn.Module):
         if not values.numel():
             return
         values = values.double()
-        if len(values) > MOST_ROWS:
-            values = values[torch.randint(len(values), (MOST_ROWS,), device=values.device)]
+        if len(values) > MAX_ROWS:
+            values = values[torch.randint(len(values), (MAX_ROWS,), device=values.device)]
         ordered = values.sort(0).values
         lower, centre, upper = (ordered[round(share * (len(values) - 1))] for share in (0.25, 0.5, 0.75))
         rounding = 1e-13 * centre.abs()

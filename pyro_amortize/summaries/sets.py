@@ -28,6 +28,7 @@ class DeepSet(Summary):
     """
 
     ordered: ClassVar[bool] = False
+    row_work: ClassVar[float] = 1e-6
     width: int = 48
     depth: int = 2
     out_features: int = 32

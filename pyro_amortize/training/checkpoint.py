@@ -43,5 +43,5 @@ def read_checkpoint(path: Path, weights: Weights) -> Position:
 
 def _settings(plan: Plan) -> dict[str, Any]:
     """What must stay the same on resuming. The deadline may change."""
-    names = ("stage", "steps", "learning_rate", "weight_decay", "average", "rotate", "patience")
+    names = ("stage", "steps", "learning_rate", "weight_decay", "average", "soap", "patience")
     return {name: getattr(plan, name) for name in names}

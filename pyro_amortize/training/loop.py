@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from tqdm.auto import tqdm
 
+from pyro_amortize.progress import progress_bar, silenced
 from pyro_amortize.randomness import draw_seed, seeded
 from pyro_amortize.training.checkpoint import read_checkpoint, write_checkpoint
 from pyro_amortize.training.plan import Outcome, Plan, Record
@@ -17,14 +17,13 @@ from pyro_amortize.training.ranks import Ranks
 from pyro_amortize.training.schedule import Position, Schedule
 from pyro_amortize.training.weights import Weights
 
-_MOST_SKIPS_IN_A_ROW = 25
+_MAX_SKIPS_IN_A_ROW = 25
 _WINSORISED_SHARE = 0.01
 _VALIDATION_SEED = 7_340_033
-_BAR = "{l_bar}{bar}| {elapsed}<{remaining}{postfix}"
 
 
 def train(objective: nn.Module, batches: Iterator[Any], validation: Sequence[Any], plan: Plan) -> Outcome:
-    """Minimise `objective(batch, progress)`, which gives a loss for each example, and keep the best weights.
+    """Minimise `objective.loss(batch, progress)`, a loss for each example, and keep the best weights.
 
     `progress` runs from 0 to 1. Validation always passes 1, so that its losses can be compared. The weights
     that the run starts from are validated too, and stay if training only makes them worse.
@@ -58,13 +57,25 @@ def train(objective: nn.Module, batches: Iterator[Any], validation: Sequence[Any
     return Outcome(run.position.history, interrupted, run.position.skipped)
 
 
+class _Loss(nn.Module):
+    """An objective's loss as a `forward`, the only call whose gradients several processes synchronise."""
+
+    def __init__(self, objective: Any) -> None:
+        super().__init__()
+        self.objective = objective
+
+    def forward(self, batch: Any, progress: float) -> Tensor:
+        return self.objective.loss(batch, progress)
+
+
 class _Run:
     def __init__(
         self, objective: nn.Module, batches: Iterator[Any], validation: Sequence[Any], plan: Plan
     ) -> None:
         self.objective, self.batches, self.validation, self.plan = objective, batches, validation, plan
         self.ranks = Ranks(next(objective.parameters()).device)
-        self.synchronised = self.ranks.wrap(objective)
+        self.loss = _Loss(objective)
+        self.synchronised = self.ranks.wrap(self.loss)
         self.weights = Weights(objective, plan)
         self.position = Position()
         if plan.checkpoint is not None:
@@ -85,8 +96,7 @@ class _Run:
         self.best_losses = self._validate_best()
         self.latest = (position.step, self.best_losses) if position.step == 0 else None
         self.schedule.note_check(began)
-        hidden = not self.plan.progress_bar or self.ranks.rank > 0
-        with tqdm(total=100, desc=self.plan.stage or "Training", bar_format=_BAR, disable=hidden) as bar:
+        with silenced(self.ranks.rank > 0), progress_bar(self.plan.title, 100, delay=0.5) as bar:
             while not position.finished:
                 position.progress, stop = self.ranks.largest(
                     self.schedule.progress(), self.ranks.asked_to_stop
@@ -101,7 +111,7 @@ class _Run:
                 else:
                     self._step()
                     self.schedule.note_step(began)
-                if not hidden and int(100 * position.progress) > bar.n:
+                if int(100 * position.progress) > bar.n:
                     bar.update(int(100 * position.progress) - bar.n)
 
     def _step(self) -> None:
@@ -124,7 +134,7 @@ class _Run:
             position.skipped += 1
             self.skips_in_a_row += 1
         position.step += 1
-        if self.skips_in_a_row >= min(_MOST_SKIPS_IN_A_ROW, self.plan.steps):
+        if self.skips_in_a_row >= min(_MAX_SKIPS_IN_A_ROW, self.plan.steps):
             raise FloatingPointError(
                 f"The training loss or its gradient was not finite for {self.skips_in_a_row} steps in a row, "
                 f"up to step {position.step}. The best weights so far are restored. Look for extreme values "
@@ -177,7 +187,7 @@ class _Run:
         """Each example's winsorised loss, under the same noise every time."""
         self.objective.eval()
         with seeded(_VALIDATION_SEED + self.ranks.rank), torch.no_grad():
-            parts = [self.objective(batch, 1.0).detach().flatten() for batch in self.validation]
+            parts = [self.loss(batch, 1.0).detach().flatten() for batch in self.validation]
         self.objective.train()
         return _winsorise(self.ranks.concatenate(torch.cat(parts).cpu().double()))
 

@@ -14,11 +14,11 @@ class Plan:
         learning_rate: The peak of the schedule.
         weight_decay: AdamW's decoupled decay.
         average: The decay of an exponential moving average of the weights, which is then what is kept.
-        rotate: Whether Adam steps each matrix along its gradients' own axes: dearer steps, but far fewer.
+        soap: Whether Adam steps each matrix along its gradients' eigenvectors: dearer steps, but far fewer.
         deadline: The value of `time.monotonic()` by which the run ends, with its schedule complete.
         patience: After this many validations with no improvement, anneal from the best weights and stop.
-        stage: A label for the progress bar and the history.
-        progress_bar: Whether to show one.
+        stage: A label for the history.
+        title: The progress bar's words.
         checkpoint: A file that is written at each validation, and resumed from if it is there.
     """
 
@@ -26,11 +26,11 @@ class Plan:
     learning_rate: float
     weight_decay: float = 0.0
     average: float | None = None
-    rotate: bool = False
+    soap: bool = False
     deadline: float | None = None
     patience: int | None = None
     stage: str = ""
-    progress_bar: bool = True
+    title: str = "Training"
     checkpoint: Path | None = None
 
     def __post_init__(self) -> None:

@@ -8,13 +8,20 @@ import torch
 from torch import Tensor, distributed, nn
 
 
+def is_distributed() -> bool:
+    return distributed.is_available() and distributed.is_initialized()
+
+
+def rank() -> int:
+    return distributed.get_rank() if is_distributed() else 0
+
+
 class Ranks:
     """The processes that train together. Each must make the same calls, in the same order."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.joined = distributed.is_available() and distributed.is_initialized()
-        self.rank = distributed.get_rank() if self.joined else 0
+        self.joined, self.rank = is_distributed(), rank()
         self.count = distributed.get_world_size() if self.joined else 1
         self.asked_to_stop = False
 

@@ -9,7 +9,7 @@ from pyro_amortize.training.plan import Plan, Record
 _CHECKS = 25
 _WARM_UP_STEPS = 100
 _WARM_UP_SHARE = 0.03
-_LEAST_ANNEALING_STEPS = 10
+_MIN_ANNEALING_STEPS = 10
 
 
 @dataclass
@@ -52,7 +52,7 @@ class Schedule:
             shares.append(_between(self.progress_at_start, used))
         if position.gave_up_at is not None:
             step, progress = position.gave_up_at
-            length = max(_LEAST_ANNEALING_STEPS, step / len(position.history) / 2)
+            length = max(_MIN_ANNEALING_STEPS, step / len(position.history) / 2)
             shares.append(_between(progress, (position.step - step) / length))
         return min(1.0, max(shares))
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from pyro_amortize.training.plan import Plan
-from pyro_amortize.training.rotation import Rotation
+from pyro_amortize.training.soap import Rotation
 
 _LARGEST_GRADIENT_NORM = 1.0
 
@@ -33,7 +33,7 @@ class Weights:
         self.rotations = {
             index: Rotation(value)
             for index, value in enumerate(self.trained)
-            if plan.rotate and Rotation.suits(value)
+            if plan.soap and Rotation.suits(value)
         }
         self.average = [] if plan.average is None else [value.detach().clone() for value in self.trained]
         self.best = self.snapshot()

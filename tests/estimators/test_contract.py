@@ -11,6 +11,7 @@ import torch
 from pyro_amortize.errors import PosteriorWarning
 from pyro_amortize.estimators import ConsistencyOptions, FlowMatchingOptions, FlowOptions, ScoreOptions
 from pyro_amortize.estimators.base import standard_normal_log_prob
+from tests.helpers import built
 
 WITH_DENSITY = [FlowOptions, ScoreOptions, FlowMatchingOptions]
 FAMILIES = [*WITH_DENSITY, ConsistencyOptions]
@@ -33,12 +34,12 @@ def on_board(z):
 @functools.cache
 def trained(family):
     torch.manual_seed(0)
-    estimator = family().build(2, 2, 10_000)
-    recipe = estimator.recipe
-    for phase, share in enumerate(recipe.phases):
+    estimator = built(family(), 2, 2, 10_000)
+    settings = estimator.settings
+    for phase, share in enumerate(settings.phases):
         estimator.begin_phase(phase)
-        steps = round(250 * (1 if family is FlowOptions else 2) * recipe.effort * share)
-        optimiser = torch.optim.AdamW(estimator.parameters(), recipe.learning_rate, fused=True)
+        steps = round(250 * (1 if family is FlowOptions else 2) * settings.effort * share)
+        optimiser = torch.optim.AdamW(estimator.parameters(), settings.learning_rate, fused=True)
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, steps)
         for step in range(steps):
             colour = torch.randint(2, (256,))
@@ -50,7 +51,7 @@ def trained(family):
 
 
 def perturbed(options, features):
-    estimator = options.build(features, 2, None).requires_grad_(False)
+    estimator = built(options, features, 2).requires_grad_(False)
     for parameter in estimator.parameters():
         parameter += 0.05 * torch.randn_like(parameter)
     return estimator
@@ -70,7 +71,7 @@ class TestEveryEstimator:
 
     @pytest.mark.parametrize("features", [1, 3])
     def test_starts_as_a_standard_normal(self, family, features):
-        estimator = family().build(features, 2, None).requires_grad_(False)
+        estimator = built(family(), features, 2).requires_grad_(False)
         z = estimator.sample(COLOURS, 1500)
         assert z.shape == (2, 1500, features)
         assert z.mean(1).abs().max() < 0.1
@@ -90,7 +91,7 @@ class TestEveryEstimator:
 
     def test_options_and_state_restore_it(self, family):
         options = family(**json.loads(json.dumps(dataclasses.asdict(family()))))
-        restored = options.build(2, 2, 10_000)
+        restored = built(options, 2, 2, 10_000)
         restored.load_state_dict(trained(family).state_dict())
         draws = []
         for estimator in restored, trained(family):
@@ -103,7 +104,7 @@ class TestEveryEstimator:
         torch.set_default_dtype(torch.float64)
         try:
             estimator = perturbed(family(), 3).requires_grad_(True)
-            for phase in range(len(estimator.recipe.phases)):
+            for phase in range(len(estimator.settings.phases)):
                 estimator.begin_phase(phase)
                 loss = estimator.loss(z, COLOURS, 0.5)
                 loss.sum().backward()

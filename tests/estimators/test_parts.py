@@ -13,6 +13,7 @@ from pyro_amortize.estimators.base import in_chunks
 from pyro_amortize.estimators.schedules import SCHEDULES, TARGETS
 from pyro_amortize.estimators.solvers import ODE_SOLVERS
 from pyro_amortize.estimators.splines import spline
+from tests.helpers import built
 
 MEAN, SD = 0.7, 0.3
 CONTEXT = torch.zeros(1, 1)
@@ -52,7 +53,7 @@ def test_solvers_have_their_order(name, order):
 
 def exact_for_a_normal(options):
     """The estimator with the exact velocity of Normal(MEAN, SD), and the exact E[z | x]."""
-    estimator = options.build(1, 1, None)
+    estimator = built(options, 1, 1)
 
     def expectations(x, time):
         alpha, sigma = estimator.mixture(time)

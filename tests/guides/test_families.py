@@ -9,9 +9,6 @@ import torch
 from pyro.infer import Importance
 
 import pyro_amortize as pa
-from pyro_amortize.estimators.base import Recipe
-from pyro_amortize.guides import effort
-from pyro_amortize.guides.screening import ScreenedSkip, needs_screening
 
 WITH_DENSITY = [pa.FlowGuide, pa.ScoreGuide, pa.FlowMatchingGuide]
 FAMILIES = [*WITH_DENSITY, pa.ConsistencyGuide]
@@ -30,9 +27,10 @@ def model(y=None):
 
 @cache
 def trained(family):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(effort, "STAGED_STEPS", (26, 350))
-        return family(model, width=32).fit((Y,), num_simulations=8000, seed=0, disable_progbar=True)
+    steps = 525 if family is pa.ConsistencyGuide else 350
+    return family(model, width=32).fit(
+        (Y,), num_simulations=8000, max_steps=steps, seed=0, disable_progbar=True
+    )
 
 
 def distance(draws):
@@ -83,9 +81,13 @@ def test_a_consistency_guide_has_no_density():
         Importance(model, guide, num_samples=2).run(Y)
 
 
-def test_the_frame_is_trained_first_and_survives_saving(tmp_path):
+def test_the_whitening_is_trained_first_and_survives_saving(tmp_path):
     guide = trained(pa.FlowGuide)
-    assert list(dict.fromkeys(record.stage for record in guide.history)) == ["frame", "moments", "unframed"]
+    assert list(dict.fromkeys(record.stage for record in guide.history)) == [
+        "pretraining",
+        "moments",
+        "unwhitened",
+    ]
     guide.save(tmp_path / "guide.safetensors")
     loaded = pa.load(tmp_path / "guide.safetensors", model)
     assert torch.equal(*(each.posterior(Y).sample(20, seed=0)["root"] for each in (guide, loaded)))
@@ -108,26 +110,3 @@ def test_the_frame_is_trained_first_and_survives_saving(tmp_path):
 def test_an_unknown_option_fails_in_the_constructor(family, options, error):
     with pytest.raises(error, match=next(iter(options))):
         family(lambda: pytest.fail("The model was run."), **options)
-
-
-def test_screening_keeps_only_the_features_that_add_to_the_linear_guess():
-    features = dist.StudentT(2.0).sample((3000, 40)).double()
-    features[:, :3] = torch.randn(3000, 3)
-    features[:, 3] = 0
-    noise = torch.randn(3000, 2)
-    z = torch.stack(
-        [features[:, 0] + features[:, 1].square() + noise[:, 0], features[:, 2].exp() * noise[:, 1]], 1
-    )
-    skip = ScreenedSkip(40, 2)
-    skip.fit(features, z)
-    assert skip.gains[1] == skip.gains[2] == 1
-    assert (skip.gains[3:] < 0.1).all() and (skip.gains > 0).all()
-    assert skip.loc_weights[1, 0] == pytest.approx(1, abs=0.15)
-    assert needs_screening(40, 3000) and not needs_screening(40, None) and not needs_screening(8, 3000)
-
-
-def test_fewer_simulations_get_more_weight_decay():
-    recipe = Recipe(learning_rate=0.01, weight_decay=0.01)
-    decays = [recipe.within(count).weight_decay for count in (10, 10_000, 100_000, 10**9)]
-    assert 1 > decays[0] > decays[1] > decays[2] > decays[3] == recipe.weight_decay
-    assert recipe.within(None) == recipe

@@ -11,8 +11,9 @@ import torch
 
 import pyro_amortize as pa
 from examples import robot_arm
-from pyro_amortize.guides import effort, fitting
-from tests.helpers import ran, short_training
+from pyro_amortize.guides.guide import learner_of
+from pyro_amortize.workflow import trainer
+from tests.helpers import ran
 
 Y = torch.tensor(1.5)
 
@@ -45,13 +46,8 @@ def with_numpy(y=None):
     pyro.sample("y", dist.Delta(torch.tensor(simulated, dtype=mean.dtype)), obs=y)
 
 
-@pytest.fixture(autouse=True)
-def short_stages(monkeypatch):
-    monkeypatch.setattr(effort, "STAGED_STEPS", (26, 60))
-
-
-def fit(family, model, count):
-    return family(model).fit((Y,), num_simulations=count, seed=0, disable_progbar=True)
+def fit(family, model, count, steps=60):
+    return family(model).fit((Y,), num_simulations=count, max_steps=steps, seed=0, disable_progbar=True)
 
 
 @pytest.mark.parametrize(
@@ -104,23 +100,22 @@ def on_a_ring(y=None):
 
 def test_only_a_posterior_that_stays_wide_is_also_tried_without_whitening():
     def stages(model):
-        return {record.stage for record in fit(pa.FlowGuide, model, 300)._trained.history}
+        return {record.stage for record in fit(pa.FlowGuide, model, 300, 3).history}
 
-    with short_training(3):
-        assert "unframed" in stages(on_a_ring) and "unframed" not in stages(with_sample_only)
+    assert "unwhitened" in stages(on_a_ring) and "unwhitened" not in stages(with_sample_only)
 
 
-@pytest.mark.parametrize("untrained", ["moments", "unframed"])
+@pytest.mark.parametrize("untrained", ["moments", "unwhitened"])
 def test_the_better_rival_is_kept_and_can_be_saved(untrained, monkeypatch, tmp_path):
-    train = fitting.train
+    train = trainer.train
     monkeypatch.setattr(
-        fitting,
+        trainer,
         "train",
         lambda *given: train(*given[:3], replace(given[3], steps=1 if given[3].stage == untrained else 250)),
     )
     fit(pa.FlowMatchingGuide, on_a_ring, 2000).save(tmp_path / "ring")
     guide = pa.load(tmp_path / "ring", on_a_ring)
-    assert ("whitening: none" in guide.explain()) == (untrained == "moments")
+    assert (learner_of(guide).trained.report.whitening == "none") == (untrained == "moments")
     points = guide.posterior(Y).sample(2000, seed=0)["point"]
     assert (points.norm(dim=1) - Y).abs().median() < 0.15 and points.mean(0).abs().max() < 0.3
     assert ran(guide, Y).diagnostics()["verdict"] == "unchecked"

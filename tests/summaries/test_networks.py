@@ -75,10 +75,10 @@ class TestContract:
                 super().__init__()
                 self.net = kind(width=16, out_features=1).build(2)
 
-            def forward(self, batch, progress):
+            def loss(self, batch, progress):
                 return (self.net(batch[0], everywhere(batch[0])) - batch[1]).square()
 
-        plan = Plan(100, 0.01, progress_bar=False)
+        plan = Plan(100, 0.01)
         outcome = train(Objective(), iter(lambda: simulate(32), None), [simulate(100)], plan)
         assert outcome.history[-1].validation_loss < 0.09  # The prior's variance is 0.27.
 

@@ -24,7 +24,7 @@ class Mean(nn.Module):
         self.loc = nn.Parameter(torch.randn(()))
         self.seldom_used = nn.Parameter(torch.zeros(()))
 
-    def forward(self, batch, progress):
+    def loss(self, batch, progress):
         y, offset, both = batch
         return (y - self.loc).square() + offset + ((self.seldom_used - 1).square() if both else 0)
 

@@ -14,7 +14,7 @@ from pyro_amortize.training import Plan, train
 from pyro_amortize.training.loop import _as_good, _winsorise
 from pyro_amortize.training.weights import Weights, overwrite
 
-PLAN = Plan(steps=200, learning_rate=0.1, progress_bar=False)
+PLAN = Plan(steps=200, learning_rate=0.1)
 
 
 class Mean(nn.Module):
@@ -28,7 +28,7 @@ class Mean(nn.Module):
         self.register_buffer("view", torch.zeros(1).expand(3))
         self.seen = []
 
-    def forward(self, batch, progress):
+    def loss(self, batch, progress):
         if self.training:
             self.seen.append(progress)
         return (batch["y"] + 0.01 * torch.randn_like(batch["y"]) - self.loc * self.frozen).square()
@@ -46,9 +46,9 @@ def held_out(mean=2.0):
 
 
 @pytest.mark.parametrize("average", [None, 0.999])
-def test_finds_the_optimum_under_no_grad(average, capsys):
+def test_finds_the_optimum_under_no_grad(average):
     objective = Mean().eval()
-    plan = replace(PLAN, average=average, weight_decay=1e-3, stage="flow", progress_bar=True)
+    plan = replace(PLAN, average=average, weight_decay=1e-3, stage="flow")
     with torch.no_grad():
         outcome = train(objective, stream(), held_out(), plan)
     assert objective.loc.item() == pytest.approx(2, abs=0.03)
@@ -57,7 +57,6 @@ def test_finds_the_optimum_under_no_grad(average, capsys):
     assert not objective.training and objective.loc.grad is None
     assert (len(outcome.history), outcome.history[-1].step, outcome.history[-1].stage) == (25, 200, "flow")
     assert (outcome.interrupted, outcome.skipped) == (False, 0)
-    assert "flow: 100%" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -88,10 +87,10 @@ def test_the_schedule_ends_inside_the_deadline(monkeypatch, validation_seconds):
     monkeypatch.setattr(time, "monotonic", lambda: clock[0])
 
     class Slow(Mean):
-        def forward(self, batch, progress):
+        def loss(self, batch, progress):
             simulating = 2.0 * (len(self.seen) % 100 == 0)
             clock[0] += 0.1 + simulating if self.training else validation_seconds
-            return super().forward(batch, progress)
+            return super().loss(batch, progress)
 
     objective = Slow()
     train(objective, stream(), held_out(), replace(PLAN, steps=10**6, deadline=60.0))
@@ -134,8 +133,8 @@ def test_one_wild_example_cannot_dominate(wild, size):
 @pytest.mark.parametrize("fault", ["loss", "gradient"])
 def test_bad_steps_are_skipped_and_many_raise(fault):
     class Faulty(Mean):
-        def forward(self, batch, progress):
-            losses = super().forward(batch, progress)
+        def loss(self, batch, progress):
+            losses = super().loss(batch, progress)
             if self.training and self.broken(len(self.seen)):
                 return losses + (math.inf if fault == "loss" else (0 * self.loc).sqrt())
             return losses
@@ -162,7 +161,7 @@ def test_ctrl_c_restores_the_best_weights():
 
 def test_resuming_gives_the_weights_of_an_unbroken_run(tmp_path):
     class Exact(Mean):
-        def forward(self, batch, progress):
+        def loss(self, batch, progress):
             return (batch["y"] - self.loc).square()
 
     plan = replace(PLAN, steps=50, learning_rate=0.02, average=0.9)
@@ -198,23 +197,23 @@ class Regression(nn.Module):
         super().__init__()
         self.line = nn.Linear(8, 2, bias=False)
 
-    def forward(self, batch, progress):
+    def loss(self, batch, progress):
         return (self.line(batch) - batch[:, :2] + batch[:, 2:4]).square().sum(1)
 
 
 def test_rotated_steps_solve_a_collinear_fit_that_plain_ones_do_not():
-    def final_loss(rotate):
+    def final_loss(soap):
         with seeded(0):
             mixing = torch.tensor([10.0] + [0.3] * 7)[:, None] * torch.linalg.qr(torch.randn(8, 8)).Q
             batches = (torch.randn(256, 8) @ mixing for _ in itertools.count())
-            plan = replace(PLAN, steps=500, rotate=rotate)
+            plan = replace(PLAN, steps=500, soap=soap)
             return train(Regression(), batches, [next(batches)], plan).history[-1].validation_loss
 
-    assert final_loss(rotate=True) < final_loss(rotate=False) / 100
+    assert final_loss(soap=True) < final_loss(soap=False) / 100
 
 
 def test_a_checkpoints_tensors_hold_all_of_a_rotated_run():
-    first, resumed = (Weights(Regression(), replace(PLAN, rotate=True)) for _ in range(2))
+    first, resumed = (Weights(Regression(), replace(PLAN, soap=True)) for _ in range(2))
     for step, gradient in enumerate(torch.randn(60, 2, 8)):
         if step == 30:
             overwrite(resumed.tensors(), first.tensors())

@@ -1,0 +1,1 @@
+"""The parts that amortizers are built from: tables, the encoder, whitening and conditional densities."""

@@ -1,0 +1,188 @@
+"""Running with a plain model: it is answered at once, and a flow guide is trained once that pays.
+
+This is the ski-rental rule (Karlin et al. 1988): buy a stage of training when the work that it could have
+saved so far, and could save on the data sets that are waiting, comes to its price.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyro_amortize.arguments import Arguments, Copier
+from pyro_amortize.base import Budget
+from pyro_amortize.density.joint import JointDensity
+from pyro_amortize.errors import DataError, UnsupportedModelError
+from pyro_amortize.guides.families import FlowGuide
+from pyro_amortize.guides.guide import Guide, learner_of
+from pyro_amortize.program.layout import Datasets
+from pyro_amortize.program.program import Program
+from pyro_amortize.program.reading import Batch
+from pyro_amortize.running.named import NamedGuide, Policy
+from pyro_amortize.simulation.designs import sizes_spanning
+from pyro_amortize.workflow.answering import Answerer, Answers, GuidedAnswerer
+from pyro_amortize.workflow.learner import is_useful
+from pyro_amortize.workflow.options import FitOptions, Settings
+from pyro_amortize.workflow.tracking import Subject, Tracked
+from pyro_amortize.workflow.trainer import Trainer
+
+
+@dataclass
+class Account:
+    """The work that a better guide could have saved, in the unit of `LogDensity.cost`.
+
+    Attributes:
+        price: Of the next stage of training. The first includes simulating and building.
+        lost: Since the last stage.
+        each: For one data set in the last round, or None before there was one.
+        count: The data sets since the last stage.
+    """
+
+    price: float = 8.0
+    lost: float = 0.0
+    each: float | None = None
+    count: int = 0
+    recent: list[Tensor] = field(default_factory=list)
+
+    def pays(self, waiting: int) -> bool:
+        if self.recent:
+            spent = torch.cat(self.recent)
+            self.lost, self.count = self.lost + float(spent.sum()), self.count + len(spent)
+            self.each, self.recent = float(spent.mean()), []
+        return self.each is not None and self.lost + waiting * self.each >= self.price
+
+
+class AutomaticGuide(Policy):
+    """It starts afresh whenever the model changes, so an edit costs only speed.
+
+    Args:
+        pilot: The data sets that are answered first, to learn what one costs.
+        proposals: About the densities that a data set needs even with a perfect guide.
+    """
+
+    def __init__(self, model: Callable[..., Any], pilot: int = 32, proposals: int = 1500) -> None:
+        self.model, self.pilot, self.proposals = model, pilot, proposals
+        self._tracked = Tracked()
+        self._program: Program | None = None
+        self._example: Any = None
+        self._forget()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Training that is under way cannot be copied. The copy resumes from the guide."""
+        return vars(self) | {"_trainer": None}
+
+    def _forget(self) -> None:
+        self._named: NamedGuide | None = None
+        self._trainer: Trainer | None = None
+        self._account, self._upcoming, self._floor = Account(), 0, 0.0
+
+    @property
+    def guide(self) -> Guide | None:
+        return self._named.guide if self._named and self._named.guide.is_trained else None
+
+    @property
+    def example(self) -> Arguments | None:
+        return self._example
+
+    def require_usable(self, settings: Settings) -> None:
+        if settings.local_sites is False:
+            raise ValueError("local_sites=False is for a guide with compose=.")
+        if settings.model is not None and settings.model is not self.model:
+            raise ValueError("model= reuses a guide for another model. With no guide, pass that model first.")
+
+    def program(self, example: Arguments, settings: Settings) -> Program:
+        given = (*example.args, *example.kwargs.values())
+        device = next((value.device for value in given if isinstance(value, Tensor)), torch.device("cpu"))
+        program = self._tracked.current(example, Subject(self.model, [], device).read)
+        if program is not self._program:
+            self._program = program
+            self._forget()
+        return program
+
+    def prepare(self, example: Arguments, batches: list[Batch], settings: Settings, upcoming: int) -> bool:
+        assert self._program is not None
+        self._example, self._upcoming = Copier()(example), upcoming
+        if settings.needs_guide or self._program.structure.no_density:
+            if self._trainer:
+                self._train(Budget(), batches, settings)
+            self._named = self._named or self._new_guide()
+            self._named.prepare(example, batches, settings, upcoming)
+            self._account.price = math.inf
+        return False
+
+    def answerer(self, target: Program, settings: Settings) -> Answerer:
+        trained = self._named and self._named.learner.trained
+        is_needed = settings.needs_guide or target.structure.no_density
+        if self._named is None or not trained or not (is_needed or is_useful(trained.report)):
+            return Answerer(target, settings)
+        self._named.program(self._example, settings)
+        return GuidedAnswerer(target, settings, trained=trained, program=target)
+
+    def next_round(self, answerer: Answerer, pending: list[Batch]) -> tuple[Answerer, float]:
+        account, waiting = self._account, sum(len(data) for _, data in pending) + self._upcoming
+        if account.pays(waiting):
+            self._train(Budget(work=0.0), pending, answerer.settings)
+            answerer, account = self.answerer(answerer.target, answerer.settings), self._account
+        if math.isinf(account.price):
+            return answerer, math.inf
+        count = max(self.pilot, 4 * account.count)
+        data = pending[0][1][:count]
+        # A value costs under half of a gradient, and the network's draws about a millisecond.
+        self._floor = (
+            0.4 * JointDensity(answerer.target, data).cost(self.proposals * len(data)) / len(data) + 1e-3
+        )
+        return answerer, count
+
+    def adapted(self, answerer: Answerer, data: Datasets) -> Answerer:
+        if self._named is None or not isinstance(answerer, GuidedAnswerer):
+            return answerer
+        try:
+            if data.layout.key != answerer.target.example.layout.key:
+                answerer.trained.amortizer(JointDensity(answerer.target, data[:1], compile=False))
+            return self._named.adapted(answerer, data)
+        except DataError:
+            if answerer.settings.needs_guide or not answerer.has_density:
+                raise
+            return Answerer(answerer.target, answerer.settings)
+
+    def note(self, answers: Answers) -> None:
+        if math.isfinite(self._account.price):
+            self._account.recent.append((answers.work - self._floor).clamp_min(0).cpu())
+
+    def _new_guide(self) -> NamedGuide:
+        assert self._program is not None
+        return NamedGuide(FlowGuide(self.model, device=self._program.model.device))
+
+    def _train(self, budget: Budget, batches: list[Batch], settings: Settings) -> None:
+        """One stage, or as many as `budget` covers. A model that cannot be trained on goes on as it was."""
+        program = self._program
+        assert program is not None
+        named, self._account = self._named or self._new_guide(), Account(price=math.inf)
+        learner = learner_of(named.guide)
+        if program.structure.no_simulator:  # a guide would know the example alone
+            return
+        try:
+            if settings.fit_options:  # the user has said how to train, so that is done in one go
+                named.prepare(self._example, batches, settings, upcoming=1)
+                self._named = named
+                return
+            if self._trainer is None:
+                options = FitOptions(
+                    sizes=sizes_spanning(program, [program.example, *(d for _, d in batches)])
+                )
+                self._trainer = learner.trainer(program, self._example, options, learner.trained)
+            self._trainer.advance(budget)
+        except (UnsupportedModelError, FloatingPointError):
+            self._trainer = None
+            return
+        if self._trainer.report.interrupted:
+            raise KeyboardInterrupt
+        learner.adopt(program, self._trainer.snapshot(), self._example, self._trainer.options)
+        self._named = named
+        if self._trainer.next_work is None:
+            self._trainer = None
+        else:
+            self._account.price = self._trainer.next_work

@@ -1,0 +1,150 @@
+"""Running with a guide that the user named: it is trained if need be, and always used."""
+
+import inspect
+import math
+import warnings
+from dataclasses import replace
+from functools import partial
+from typing import Any, Protocol
+
+from pyro_amortize.arguments import Arguments
+from pyro_amortize.density.priors import prior_sites
+from pyro_amortize.guides.guide import Guide, learner_of
+from pyro_amortize.program.calls import Call
+from pyro_amortize.program.execution import UNKNOWN
+from pyro_amortize.program.layout import Datasets
+from pyro_amortize.program.program import Program
+from pyro_amortize.program.reading import Batch
+from pyro_amortize.results.memory import require_memory
+from pyro_amortize.simulation.designs import sizes_spanning
+from pyro_amortize.workflow.answering import Answerer, Answers
+from pyro_amortize.workflow.learner import warn_of_change
+from pyro_amortize.workflow.options import Settings
+from pyro_amortize.workflow.retargeting import NewMass, new_mass, require_same_beyond
+from pyro_amortize.workflow.tracking import Tracked
+
+
+class Policy(Protocol):
+    """Decides when to train, and what answers each batch. A run calls its methods in this order."""
+
+    @property
+    def guide(self) -> Guide | None: ...
+
+    @property
+    def example(self) -> Arguments | None:
+        """A call of the model, if one has been seen."""
+
+    def require_usable(self, settings: Settings) -> None:
+        """Refuse options that do not go with it."""
+
+    def program(self, example: Arguments, settings: Settings) -> Program:
+        """The model that the draws are meant for, as it is now."""
+
+    def prepare(self, example: Arguments, batches: list[Batch], settings: Settings, upcoming: int) -> bool:
+        """Do any training that must come first. Returns whether `program` may have changed."""
+
+    def answerer(self, target: Program, settings: Settings) -> Answerer: ...
+
+    def next_round(self, answerer: Answerer, pending: list[Batch]) -> tuple[Answerer, float]:
+        """What answers the next data sets, and how many of them before it is asked again."""
+        return answerer, math.inf
+
+    def adapted(self, answerer: Answerer, data: Datasets) -> Answerer:
+        """For one batch, whose shapes, strings and other objects may not be the example's."""
+
+    def note(self, answers: Answers) -> None:
+        """Learn what the answers cost."""
+        return
+
+
+class NamedGuide(Policy):
+    """Follows any change of the model, with the search for modes, and with no guide if its sites differ."""
+
+    def __init__(self, guide: Guide) -> None:
+        self._guide, self.learner = guide, learner_of(guide)
+        self._now, self._other = Tracked(), Tracked()
+        self._own: Program
+        self._changed: list[str] = []
+        self._objects: Any = None
+        self._new_mass: tuple[Program, NewMass | None] | None = None
+
+    @property
+    def guide(self) -> Guide:
+        return self._guide
+
+    @property
+    def example(self) -> Arguments | None:
+        return self.learner.example
+
+    def require_usable(self, settings: Settings) -> None:
+        if settings.local_sites is False and not self.learner.method.serves_any_size:
+            raise ValueError("local_sites=False is for a guide with compose=.")
+
+    def program(self, example: Arguments, settings: Settings) -> Program:
+        learner = self.learner
+        if learner.trained is None:
+            return learner.read(example)
+        own, _ = learner.ready(example)
+        readable = learner.method.readable(learner.subject, example)
+        call = own.bind(readable)
+        self._changed, self._objects = learner.changed_sites(call), _objects(own, call)
+        if self._changed:
+            warn_of_change(self._changed)
+            own = self._now.current(readable, learner.reread)
+        self._own = own
+        if settings.model is None or settings.model is learner.subject.model:
+            return own
+        return self._other.current(
+            readable, partial(own.retarget, settings.model), (id(own), id(settings.model))
+        )
+
+    def prepare(self, example: Arguments, batches: list[Batch], settings: Settings, upcoming: int) -> bool:
+        if self.learner.trained is not None:
+            return False
+        options: dict[str, Any] = {"model_args": example, "seed": settings.seed}
+        if batches and not self.learner.method.serves_any_size:
+            if not upcoming:
+                require_memory([(len(d), d.layout.of_kind(*UNKNOWN)) for _, d in batches], settings.num_draws)
+            if len(batches) > 1 and not settings.fit_options.keys() & {"design", "simulations"}:
+                options["sizes"] = sizes_spanning(self.learner.read(example), [data for _, data in batches])
+        options["disable_progbar"] = settings.disable_progbar
+        self.guide.fit(**options | dict(settings.fit_options))
+        return True
+
+    def answerer(self, target: Program, settings: Settings) -> Answerer:
+        own, trained, mass = self._own, self.learner.trained, None
+        assert trained is not None
+        if self._changed and not self.learner.can_serve(own):
+            return Answerer(target, settings, self._changed)
+        if target is not own:
+            if not settings.check or target.structure.no_density:
+                require_same_beyond(own, target, [*prior_sites(own), *prior_sites(target)])
+            if self._new_mass is None or self._new_mass[0] is not target:
+                self._new_mass = target, new_mass(own, target)
+            if mass := self._new_mass[1]:
+                warnings.warn(str(mass), stacklevel=5)
+        leaves_support = mass is not None and mass.is_impossible
+        kind = self.learner.method.answerer
+        return kind(
+            target, settings, self._changed, trained=trained, program=own, leaves_support=leaves_support
+        )
+
+    def adapted(self, answerer: Answerer, data: Datasets) -> Answerer:
+        answerer.require_layout(data)
+        if _objects(self._own, data.call) == self._objects:
+            return answerer
+        call = self._own.bind(self.learner.method.readable(self.learner.subject, _arguments(data.call)))
+        return replace(answerer, changed=self.learner.changed_sites(call))
+
+
+def _objects(program: Program, call: Call) -> tuple[Any, ...]:
+    """The parts of a call that the networks do not read: strings, `None`s, switches and other objects."""
+    structure = program.structure
+    read = {*call.arrays, *call.labels, *structure.covariates, *structure.data}
+    read.update(name for axis in structure.axes for name in axis.counts)
+    return tuple(entry for entry in call.key if entry[0] not in read)
+
+
+def _arguments(call: Call) -> Arguments:
+    bound = inspect.BoundArguments(call.signature, call.values)  # type: ignore[arg-type]
+    return Arguments(*bound.args, **bound.kwargs)

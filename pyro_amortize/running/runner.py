@@ -1,0 +1,147 @@
+"""Cutting data sets into chunks, and spreading them over workers."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from pyro_amortize.arguments import Arguments, as_arguments
+from pyro_amortize.errors import DataError, UnsupportedModelError
+from pyro_amortize.guides.guide import Guide
+from pyro_amortize.program.execution import Values
+from pyro_amortize.program.layout import Datasets
+from pyro_amortize.program.program import Program
+from pyro_amortize.program.reading import Batch, OnError, read
+from pyro_amortize.randomness import chunk_seed, draw_seed
+from pyro_amortize.running.automatic import AutomaticGuide
+from pyro_amortize.running.named import NamedGuide, Policy
+from pyro_amortize.simulation.workers import spread
+from pyro_amortize.workflow.answering import Answerer, Answers
+from pyro_amortize.workflow.options import Settings
+
+CHUNK_VALUES, GPU_CHUNK_VALUES = 2**22, 2**26  # drawn values, over all data sets, that are refined together
+
+
+@dataclass
+class Piece:
+    """The answers for some data sets of one shape. Every array has one leading row for each of them.
+
+    Attributes:
+        program: The model that the draws are meant for.
+        positions: Of these data sets, among those that were given.
+        data: The data sets.
+        values: Draws by site, (data sets, draws, *site).
+        checks: The verdicts and their diagnostics.
+        summaries: What the guide made of the data. It has no columns where no guide was used.
+        diverging: Whether each draw, (data sets, draws), ended a divergent transition.
+    """
+
+    program: Program
+    positions: Tensor
+    data: Datasets
+    values: Values
+    checks: dict[str, np.ndarray]
+    summaries: Tensor
+    diverging: Tensor | None = None
+
+
+class Runner:
+    """Answers data sets with the guide that the user named, or for a plain model with one of its own."""
+
+    def __init__(self, guide: Guide | Callable[..., Any]) -> None:
+        if not callable(guide):
+            raise TypeError(
+                "Amortized takes a Pyro model, or a guide such as pa.FlowGuide(model), not "
+                f"{type(guide).__name__}."
+            )
+        self.policy: Policy = NamedGuide(guide) if isinstance(guide, Guide) else AutomaticGuide(guide)
+
+    @property
+    def guide(self) -> Guide | None:
+        return self.policy.guide
+
+    def require_usable(self, settings: Settings) -> None:
+        self.policy.require_usable(settings)
+
+    def read(
+        self,
+        datasets: Sequence[Any],
+        many: bool,
+        settings: Settings,
+        on_error: OnError | None = None,
+        upcoming: int = 0,
+    ) -> tuple[Answerer, list[Batch]]:
+        """What will answer these data sets, trained if need be; and the data sets, checked and grouped.
+
+        Args:
+            on_error: It is handed each bad data set, which is then left out.
+            upcoming: How many more data sets the same call will bring.
+        """
+        example, program = self._first_readable(datasets, settings, on_error)
+        batches = read(program, datasets, many, on_error)
+        if not batches:
+            raise DataError("None of the data sets can be used.")
+        # A bad data set must not cost a training run first.
+        if self.policy.prepare(
+            as_arguments(datasets[min(int(p.min()) for p, _ in batches)]), batches, settings, upcoming
+        ):
+            program = self.policy.program(example, settings)
+            batches = read(program, datasets, many, on_error)
+        return self.policy.answerer(program, settings), batches
+
+    def answerer(self, example: Arguments, settings: Settings) -> Answerer:
+        """What would answer data sets like `example`, which need not hold data itself."""
+        program = self.policy.program(example, settings)
+        if self.policy.prepare(example, [], settings, 0):
+            program = self.policy.program(example, settings)
+        return self.policy.answerer(program, settings)
+
+    def answer(self, answerer: Answerer, batches: list[Batch], n_jobs: int | None) -> Iterator[Piece]:
+        """The answers, a chunk at a time. The policy may train between rounds of chunks."""
+        pending = deque(batches)
+        while pending:
+            answerer, count = self.policy.next_round(answerer, list(pending))
+            chunks: list[tuple[Tensor, Answerer, Datasets]] = []
+            while pending and count > 0:
+                positions, data = pending.popleft()
+                own, taken = self.policy.adapted(answerer, data), int(min(count, len(data)))
+                step, count = _chunk_size(data, own), count - taken
+                rows = [slice(start, min(start + step, taken)) for start in range(0, taken, step)]
+                chunks += [(positions[some], own, data[some]) for some in rows]
+                pending.extendleft([(positions[taken:], data[taken:])] if taken < len(data) else [])
+            seed = draw_seed()
+            tasks = [(chunk_seed(seed, index), chunk[1:]) for index, chunk in enumerate(chunks)]
+            for (positions, own, data), parts in zip(chunks, spread(_answer, tasks, n_jobs), strict=True):
+                for part in parts:
+                    self.policy.note(part)
+                    program, rows_data = part.reread or (own.target, data[part.rows])
+                    found = part.values, part.checks, part.summaries, part.diverging
+                    yield Piece(program, positions[part.rows.cpu()], rows_data, *found)
+
+    def _first_readable(
+        self, datasets: Sequence[Any], settings: Settings, on_error: OnError | None
+    ) -> tuple[Arguments, Program]:
+        for index, dataset in enumerate(datasets):
+            try:
+                example = as_arguments(dataset)
+                return example, self.policy.program(example, settings)
+            except Exception as error:
+                if on_error is None or isinstance(error, UnsupportedModelError | Warning):
+                    raise
+                on_error(index, error)
+        raise DataError("None of the data sets can be used.")
+
+
+def _answer(task: tuple[Answerer, Datasets]) -> list[Answers]:
+    return task[0](task[1])
+
+
+def _chunk_size(data: Datasets, answerer: Answerer) -> int:
+    budget = CHUNK_VALUES if answerer.target.model.device.type == "cpu" else GPU_CHUNK_VALUES
+    if not answerer.target.evaluation.is_vectorised and answerer.has_density:
+        return 1  # a batch would save nothing, and workers need pieces to share
+    by_draws = budget // (max(answerer.num_draws, 1000) * (data.layout.size + 1))
+    return max(1, min(by_draws, budget // 4 // data.elements))

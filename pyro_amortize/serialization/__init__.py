@@ -1,0 +1,1 @@
+"""Guides and simulations on disk: one writer and one reader, and the frozen upgrade of version 1."""

@@ -1,0 +1,119 @@
+"""A guide's file: safetensors weights, and JSON that says how to build the networks round them."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pyro_amortize.amortizers.trained import FitReport, Trained
+from pyro_amortize.configs import decode, encode
+from pyro_amortize.files import read_tensors, write_tensors
+from pyro_amortize.networks.coverage import Coverage
+from pyro_amortize.program.fingerprint import Fingerprint
+from pyro_amortize.program.structure import Structure
+from pyro_amortize.serialization import v1
+from pyro_amortize.serialization.allocation import filled
+from pyro_amortize.training import Record
+
+KIND, VERSION = "guide", 2
+MAX_SIZE = 2**24
+
+
+@dataclass
+class Contents:
+    """What a file holds.
+
+    Attributes:
+        family: The name of the guide's public class.
+        method: The config of how it trains, so that training can go on.
+        observed: The sites that the user declared as data.
+    """
+
+    family: str
+    method: Any
+    observed: list[str]
+    trained: Trained[Any]
+
+
+def write_guide(path: str | Path, contents: Contents) -> None:
+    trained = contents.trained
+    metadata = {
+        "family": contents.family,
+        "method": encode(contents.method),
+        "observed": contents.observed,
+        "has_own_module": trained.amortizer.own_module is not None,
+        "amortizer": encode(trained.amortizer.config),
+        "coverage": encode(trained.coverage.config),
+        "structure": asdict(trained.structure),
+        "fingerprint": asdict(trained.fingerprint),
+        "report": asdict(trained.report),
+        "history": [asdict(record) for record in trained.history],
+    }
+    modules = nn.ModuleDict({"amortizer": trained.amortizer, "coverage": trained.coverage})
+    write_tensors(path, modules.state_dict(), metadata, KIND, VERSION)
+
+
+def read_guide(path: str | Path, own: nn.Module | None, device: torch.device) -> Contents:
+    """Open a file of any version. `own` is the user's summary module, which gets its saved weights."""
+    tensors, metadata, version = read_tensors(path, KIND, VERSION)
+    has_own = v1.has_own_module(metadata) if version == 1 else metadata.get("has_own_module")
+    if has_own != isinstance(own, nn.Module):
+        raise ValueError(
+            f"{path} was trained with a summary module of your own. Pass one like it as summary=."
+            if has_own
+            else f"{path} was trained with a built-in summary network, so leave summary= out."
+        )
+    try:
+        return _contents(
+            *v1.upgraded(tensors, metadata) if version == 1 else (tensors, metadata), own, device
+        )
+    except (
+        KeyError,
+        TypeError,
+        AttributeError,
+        IndexError,
+        RuntimeError,
+        ValueError,
+        AssertionError,
+    ) as error:
+        hint = ", or summary= differs from the module that was saved" if has_own else ""
+        raise ValueError(
+            f"{path} is damaged{hint}: its metadata do not fit its tensors ({error})."
+        ) from error
+
+
+def _contents(
+    tensors: dict[str, Tensor], metadata: dict[str, Any], own: nn.Module | None, device: torch.device
+) -> Contents:
+    for name, size in _sizes("", metadata["amortizer"]):
+        if name != "first_label" and not 0 <= size <= MAX_SIZE:
+            raise ValueError(f"the size {name} is {size:,}")
+    if any(torch.Size(shape).numel() > 2**31 for shape in metadata["fingerprint"]["arrays"].values()):
+        raise ValueError("the size of an argument")
+
+    def modules() -> nn.ModuleDict:
+        amortizer = decode(metadata["amortizer"]).build(own)
+        return nn.ModuleDict({"amortizer": amortizer, "coverage": Coverage(decode(metadata["coverage"]))})
+
+    built: Any = filled(modules, tensors).to(device)
+    built.amortizer.set_trainable(False)
+    trained = Trained(
+        built.amortizer,
+        built.coverage,
+        FitReport(**metadata["report"]),
+        [Record(**record) for record in metadata["history"]],
+        Structure.from_dict(metadata["structure"]),
+        Fingerprint(**metadata["fingerprint"]),
+    )
+    return Contents(metadata["family"], decode(metadata["method"]), metadata["observed"], trained)
+
+
+def _sizes(name: str, value: Any) -> Iterator[tuple[str, int]]:
+    if isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else ((name, item) for item in value):
+            yield from _sizes(key, item)
+    elif isinstance(value, int):
+        yield name, value

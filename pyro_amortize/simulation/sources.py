@@ -1,0 +1,141 @@
+"""Sources of training examples: fresh simulations, or a fixed set of them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal
+
+from pyro_amortize.base import Budget
+from pyro_amortize.program.execution import Values
+from pyro_amortize.program.program import Program
+from pyro_amortize.randomness import draw_seed
+from pyro_amortize.simulation.designs import Design, length_ranges
+from pyro_amortize.simulation.joint import CHUNK_ELEMENTS, LOOP_CHUNK, PATIENCE, Simulated, Tally, simulate
+from pyro_amortize.simulation.workers import chunk_seed, spread
+
+Proposal = Callable[[int], Values]  # draws some of the latent sites, in place of their prior
+
+CHUNK_OF_ONE_SIZE = 192  # with sizes=, each chunk has one size
+MAX_HELD_OUT, MIN_SIMULATIONS = 2000, 10
+POOL, POOL_ELEMENTS, MIN_POOL = 8192, 2**22, 32
+
+
+@dataclass
+class Simulations:
+    """Fresh simulations of the model on a design, with some latents perhaps drawn from a proposal."""
+
+    program: Program
+    design: Design
+    proposal: Proposal | None = None
+    n_jobs: int | None = None
+    tally: Tally = field(default_factory=Tally)
+
+    @property
+    def is_slow(self) -> bool:
+        return not self.program.simulation.is_vectorised
+
+    def draw(self, attempts: int, budget: Budget | None = None) -> list[Simulated]:
+        """The valid ones among `attempts` simulations, or among as many as the deadline allows."""
+        budget = budget or Budget()
+        chunk = max(CHUNK_ELEMENTS // self.program.example.elements, 4)
+        if self.design.sizes:
+            chunk = min(chunk, CHUNK_OF_ONE_SIZE, max(attempts // 24, 8))
+        elif self.is_slow:
+            chunk = LOOP_CHUNK if budget.deadline is None else LOOP_CHUNK // 8
+        elif budget.deadline is not None:
+            chunk = min(chunk, 4096)
+        seed, parts = draw_seed(), []
+        starts = enumerate(range(0, attempts, chunk))
+        tasks = [(chunk_seed(seed, index), min(chunk, attempts - start)) for index, start in starts]
+        for simulated, tally in spread(self._chunk, tasks, self.n_jobs if self.is_slow else 1):
+            parts += simulated
+            self.tally.add(tally)
+            self.tally.require_some(after=PATIENCE)
+            if budget.seconds_left < 0 and sum(map(len, parts)) >= MIN_SIMULATIONS:
+                break
+        self.tally.require_some()
+        return parts
+
+    def _chunk(self, attempts: int) -> tuple[list[Simulated], Tally]:
+        tally, parts = Tally(), []
+        while tally.attempted < attempts:
+            for design, repeats in self.design.draw(attempts - tally.attempted):
+                given = self.proposal(len(design) * repeats) if self.proposal else {}
+                parts += simulate(self.program, design, repeats, given, tally)
+        return parts, tally
+
+
+@dataclass
+class Source:
+    """A fixed set of training examples. Subclasses give others in `next_pool`.
+
+    Attributes:
+        pilot: The examples that set the scalings, and that training starts on.
+        held_out: Those that it is judged on.
+        count: The number of examples in all, or None if there is no end to them.
+        kind, detail: Where they come from, as in `FitReport`.
+        design: The arguments that they were simulated on, if those varied.
+        epochs: How often each pool is used.
+    """
+
+    pilot: list[Simulated]
+    held_out: list[Simulated]
+    tally: Tally
+    count: int | None
+    kind: Literal["prior", "focused", "stored", "density"] = "prior"
+    detail: str = "simulations from the prior"
+    design: Design | None = None
+    epochs: int = 1
+
+    @staticmethod
+    def of(parts: list[Simulated], tally: Tally) -> "Source":
+        """These simulations, of which a tenth are held out."""
+        count = sum(map(len, parts))
+        if count < MIN_SIMULATIONS:
+            raise ValueError(
+                f"Training needs at least {MIN_SIMULATIONS} valid simulations, and there are {count}."
+            )
+        held_out, pilot = split(parts, max(min(count // 10, MAX_HELD_OUT), 2))
+        return Source(pilot, held_out, tally, count)
+
+    def next_pool(self, budget: Budget, limit: int | None = None) -> list[Simulated]:
+        """The examples to train on next. A fixed set gives the same list each time."""
+        return self.pilot
+
+    def lengths(self, program: Program) -> dict[str, list[int]]:
+        """The least and the greatest length of each axis."""
+        ends = length_ranges(program, [part.data for part in self.pilot + self.held_out])
+        return {
+            name: list(pair) for name, pair in (ends | (self.design.sizes if self.design else {})).items()
+        }
+
+    def resized(self, program: Program) -> set[str]:
+        """The axes whose length is not always the example's."""
+        example = program.example.lengths(program.structure)
+        return {name for name, ends in self.lengths(program).items() if ends != [example.get(name)] * 2}
+
+
+class FreshSource(Source):
+    """New simulations without end, a pool at a time."""
+
+    def __init__(self, simulations: Simulations, budget: Budget) -> None:
+        self.simulations = simulations
+        self.pool_size = max(min(POOL, POOL_ELEMENTS // simulations.program.example.elements), MIN_POOL)
+        held_out = simulations.draw(min(MAX_HELD_OUT, self.pool_size // 2), budget.share(0.03))
+        super().__init__(
+            simulations.draw(self.pool_size, budget.share(0.05)), held_out, simulations.tally, None
+        )
+        self.epochs = 1 if simulations.design.shares_runs else 4
+
+    def next_pool(self, budget: Budget, limit: int | None = None) -> list[Simulated]:
+        return self.simulations.draw(limit or self.pool_size, budget.share(0.05))
+
+
+def split(parts: list[Simulated], count: int) -> tuple[list[Simulated], list[Simulated]]:
+    """The first `count` simulations, and the rest."""
+    first, rest = [], []
+    for part in parts:
+        taken = max(min(count, len(part)), 0)
+        first += [part[:taken]] if taken else []
+        rest += [part[taken:]] if taken < len(part) else []
+        count -= taken
+    return first, rest

@@ -1,0 +1,288 @@
+"""From data sets to checked draws: run the ladder, and check its density against the plain model."""
+
+import math
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pyro_amortize.amortizers.trained import Trained
+from pyro_amortize.base import CRITERIA, Approximation, Budget, LogDensity, Result
+from pyro_amortize.density.joint import JointDensity, prior_draws
+from pyro_amortize.density.priors import log_prior_ratio
+from pyro_amortize.density.tilted import Tilt, TiltedDensity
+from pyro_amortize.networks.whitening import Pushforward
+from pyro_amortize.program import supports
+from pyro_amortize.program.devices import placed
+from pyro_amortize.program.execution import UNKNOWN, Values
+from pyro_amortize.program.layout import Datasets, Site
+from pyro_amortize.program.plain import agrees_with_plain, reread
+from pyro_amortize.program.program import Program
+from pyro_amortize.progress import silenced
+from pyro_amortize.samplers.functions import FunctionApproximation
+from pyro_amortize.samplers.raw import judge_raw
+from pyro_amortize.samplers.tensors import indices, spaced
+from pyro_amortize.workflow.guidance import MIN_PARTICLES, Guidance
+from pyro_amortize.workflow.ladder import check_raw, run_ladder
+from pyro_amortize.workflow.options import Settings
+from pyro_amortize.workflow.reasons import explain_failures
+
+COMPARED_WITH_PLAIN = 2
+
+
+class Typicality(NamedTuple):
+    """How each data set compares with what the guide was trained on."""
+
+    summaries: Tensor
+    outlier_p: Tensor
+    in_range: Tensor
+
+    def select(self, rows: Tensor) -> "Typicality":
+        return Typicality(*(part[rows] for part in self))
+
+
+@dataclass
+class Answers:
+    """The outcome for some `rows` of a batch. Every array has one leading row for each of them.
+
+    Attributes:
+        values: Draws by site, (data sets, draws, *site).
+        work: What each cost, in the unit of `LogDensity.cost`.
+        reread: The model and the data, if they had to be read afresh for this one data set.
+    """
+
+    rows: Tensor
+    values: Values
+    checks: dict[str, np.ndarray]
+    summaries: Tensor
+    diverging: Tensor
+    work: Tensor
+    reread: tuple[Program, Datasets] | None = None
+
+
+@dataclass(frozen=True)
+class Answerer:
+    """Answers with no guide.
+
+    Attributes:
+        target: The model that the draws are meant for.
+        changed: The sites at which it is no longer the model that the user's guide was trained on.
+    """
+
+    target: Program
+    settings: Settings
+    changed: list[str] = field(default_factory=list)
+
+    @property
+    def num_draws(self) -> int:
+        return self.settings.num_draws
+
+    @property
+    def has_density(self) -> bool:
+        return self.settings.check and not self.target.structure.no_density
+
+    @cached_property
+    def tilt(self) -> Tilt | None:
+        return None if self.settings.tilt is None else Tilt(self.settings.tilt)
+
+    def returned(self, data: Datasets) -> dict[str, Site]:
+        """The sites that are drawn."""
+        return data.layout.of_kind(*UNKNOWN)
+
+    def require_layout(self, data: Datasets) -> None:
+        """Refuse data sets whose latents have a shape that cannot be served."""
+
+    @torch.no_grad()
+    def __call__(self, data: Datasets) -> list[Answers]:
+        with placed(self.target.model.device), silenced(self.settings.disable_progbar):
+            return self._answer(data)
+
+    def _answer(self, data: Datasets) -> list[Answers]:
+        if not self.has_density:
+            result = Result.of(prior_draws(self.target, data, self.num_draws), "none", "none")
+            self._require_unchanged(result)
+            return [self._answers(data, result, self._unknown(data), "unchecked")]
+        if self.tilt:
+            self._require_usable_tilt(self.target, data, prior_draws(self.target, data[:8], 256))
+        return self._verified(data, self._ladder(self._density(data), None, None), self._unknown(data))
+
+    def _density(self, data: Datasets) -> LogDensity:
+        joint = JointDensity(self.target, data, self.settings.compile)
+        return TiltedDensity(joint, self.tilt) if self.tilt else joint
+
+    def _ladder(self, target: LogDensity, start: Approximation | None, suspect: Tensor | None) -> Result:
+        settings = self.settings
+        options: Any = {"warmup_steps": settings.warmup_steps, "budget": Budget(settings.budget or math.inf)}
+        if settings.refine or start is None:
+            return run_ladder(target, start, suspect, self.num_draws, **options)
+        return check_raw(target, start, suspect, self.num_draws, **options)
+
+    def _verified(
+        self, data: Datasets, result: Result, seen: Typicality, may_reread: bool = True
+    ) -> list[Answers]:
+        """The safety net. Where the batched density is not the plain model's, the data set is done again."""
+        z = spaced(result.draws, COMPARED_WITH_PLAIN)
+        agrees = agrees_with_plain(
+            self.target, data, z, JointDensity(self.target, data, self.settings.compile)(z)
+        )
+        if agrees.all() or not (may_reread and self.settings.refine):
+            result.require(agrees, "the batched density differs from that of a plain run of the model")
+            return [self._answers(data, result, seen, "pass")]
+        parts = []
+        if len(kept := indices(agrees)):
+            parts.append(
+                replace(self._answers(data[kept], result.select(kept), seen.select(kept), "pass"), rows=kept)
+            )
+        for row in indices(~agrees)[:, None]:
+            program, own = reread(self.target, data, int(row))
+            plain = Answerer(program, replace(self.settings, compile=False))
+            (again,) = plain._verified(
+                own, plain._ladder(plain._density(own), None, None), seen.select(row), False
+            )
+            parts.append(replace(again, rows=row, reread=(program, own)))
+        return parts
+
+    def _answers(
+        self, data: Datasets, result: Result, seen: Typicality, best: str, values: Values | None = None
+    ) -> Answers:
+        """`best` is the verdict of those that passed: "pass" needs the model's density."""
+        if values is None:
+            values = self.target.complete(data, result.draws)
+        numbers = result.diagnostics | {"outlier_p": seen.outlier_p}
+        checks = {
+            "method": np.array(result.method),
+            "verdict": np.where(result.passed.cpu().numpy(), best, "fail"),
+            "proposal": np.array(result.proposal),
+            **{name: value.cpu().double().numpy() for name, value in numbers.items()},
+            "in_range": seen.in_range.cpu().numpy(),
+            "reason": np.array(explain_failures(result, data.layout), dtype=object),
+        }
+        values = {name: values[name] for name in self.returned(data)}
+        return Answers(torch.arange(len(data)), values, checks, seen.summaries, result.diverging, result.work)
+
+    def _unknown(self, data: Datasets) -> Typicality:
+        nan = torch.full((len(data),), math.nan)
+        return Typicality(nan.new_empty(len(data), 0), nan, torch.ones_like(nan, dtype=torch.bool))
+
+    def _require_unchanged(self, result: Result) -> None:
+        holds = torch.full_like(result.passed, not self.changed)
+        sites = ", ".join(f"'{name}'" for name in self.changed).replace("{", "{{").replace("}", "}}")
+        result.require(holds, f"the model has changed since the guide was trained, at {sites}")
+
+    def _require_usable_tilt(self, program: Program, data: Datasets, z: Tensor) -> None:
+        """`z` are typical draws for the first few data sets."""
+        assert self.tilt is not None
+        data = data[: len(z)]
+
+        def wide() -> Values:
+            noise = z.new_empty(len(z), max(2**16 // z[:, 0].numel(), 256), z.shape[2]).normal_()
+            near = z.nanmean(1, keepdim=True) + 3 * z.std(1, keepdim=True) * noise
+            return program.constrain(data, torch.cat([near, prior_draws(program, data, 256)], 1))[0]
+
+        self.tilt.require_usable(program, data, program.constrain(data, z)[0], wide)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GuidedAnswerer(Answerer):
+    """Answers with a trained guide.
+
+    Attributes:
+        program: The guide's own model, which is `target` unless `model=` was given.
+        leaves_support: Whether the target's prior has mass where the guide can have none.
+    """
+
+    trained: Trained[Any]
+    program: Program
+    leaves_support: bool = False
+
+    def require_layout(self, data: Datasets) -> None:
+        self.trained.amortizer.require_layout(data.layout)
+
+    def _answer(self, data: Datasets) -> list[Answers]:
+        settings, coverage, own = self.settings, self.trained.coverage, self.program.adopt(data, self.target)
+        q, summaries = self.trained.amortizer(
+            JointDensity(self.program, own, settings.compile), settings.solver_steps
+        )
+        seen = Typicality(
+            summaries, coverage.outlier_p(summaries), coverage.in_range(self.trained.structure, own)
+        )
+        if self.tilt:
+            self._require_usable_tilt(self.program, own, q.select(torch.arange(min(len(q), 8))).sample(256))
+        if self.has_density and settings.guidance == "corrected":
+            return self._checked(q, own, data, seen)
+        result = self._unchecked(q, own, data)
+        self._require_trustworthy(result, seen)
+        result.require(result.draws.isfinite().all(1), "some draws are not finite")
+        return [self._answers(data, result, seen, "unchecked", self.program.complete(own, result.draws))]
+
+    def _require_trustworthy(self, result: Result, seen: Typicality) -> None:
+        """What must hold where no density corrects the guide."""
+        self._require_unchanged(result)
+        holds = torch.full_like(result.passed, not self.leaves_support)
+        result.require(holds, "the new prior has mass outside the support of the training prior")
+        result.require(seen.in_range, "the sizes or covariates lie outside the range of training")
+        is_typical = ~(seen.outlier_p < CRITERIA.min_outlier_p)
+        result.require(is_typical, "the data are unlike the model's simulations (p = {:.1g})", seen.outlier_p)
+
+    def _unchecked(self, q: Pushforward, own: Datasets, data: Datasets) -> Result:
+        """Draws that owe nothing to the likelihood."""
+        settings, count = self.settings, self.num_draws
+        ess = torch.full((len(data),), count)
+        if self.tilt is None and self.target is self.program:
+            return Result.of(q.sample(count), "guide", "guide", ess=ess)
+        guidance = self._guidance(q, own, data, self.target is not self.program)
+        if settings.guidance == "uncorrected":
+            return Result.of(
+                guidance.uncorrected(count, settings.guidance_strength), "guide", "guide", ess=ess
+            )
+        if settings.refine:
+            return guidance.corrected(count)
+        return judge_raw(q.sample(max(count, MIN_PARTICLES)), guidance.corrected(MIN_PARTICLES), count)
+
+    def _guidance(self, q: Pushforward, own: Datasets, data: Datasets, with_priors: bool) -> Guidance:
+        def log_weight(z: Tensor, rows: Tensor) -> Tensor:
+            values = self.program.constrain(own[rows], z)[0]
+            total = self.tilt(self.target, data[rows], values) if self.tilt else z.new_zeros(z.shape[:2])
+            if with_priors:
+                total = total + log_prior_ratio(self.program, self.target, own[rows], data[rows], values)
+            return total
+
+        return Guidance(q, log_weight, torch.arange(len(data)), own.layout.size)
+
+    def _checked(self, q: Pushforward, own: Datasets, data: Datasets, seen: Typicality) -> list[Answers]:
+        report, refine = self.trained.report, self.settings.refine
+        # Weights cannot show a mode that the guide lacks, so any doubt calls for the search.
+        is_doubtful = self.target is not self.program or self.tilt is not None or bool(self.changed)
+        is_doubtful |= not report.is_from_prior or (report.missed or 0) > CRITERIA.max_missed
+        suspect = (seen.outlier_p < CRITERIA.suspect_outlier_p) | ~seen.in_range | is_doubtful
+        start = self._guidance(q, own, data, False).as_start() if self.tilt and refine else q
+        if self._shares_coordinates(own, data):
+            return self._verified(data, self._ladder(self._density(data), start, suspect), seen)
+
+        def translated(rows: Tensor, n: int) -> Tensor:
+            """Starts alone, since weights could not see beyond the guide's support."""
+            z = self.target.unconstrain(
+                data[rows], self.program.constrain(own[rows], start.select(rows).sample(n))[0]
+            )
+            return torch.where(z.isfinite(), z, torch.randn_like(z))
+
+        result = self._ladder(self._density(data), FunctionApproximation(len(data), translated), suspect)
+        parts = self._verified(data, result, seen)
+        return (
+            parts
+            if refine
+            else [replace(parts[0], values=self.program.complete(own, q.sample(self.num_draws)))]
+        )
+
+    def _shares_coordinates(self, own: Datasets, data: Datasets) -> bool:
+        if self.target is self.program:
+            return True
+        if self.program.structure.moving or self.target.structure.moving:
+            return False
+        latent = data.layout.latent
+        return all(
+            supports.is_same(site.support, latent[name].support) for name, site in own.layout.latent.items()
+        )

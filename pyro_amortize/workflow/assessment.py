@@ -1,0 +1,93 @@
+"""Measuring an amortizer on held-out simulations."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from pyro_amortize.amortizers.base import Amortizer, Conditioned
+from pyro_amortize.base import Budget
+from pyro_amortize.density.joint import JointDensity
+from pyro_amortize.networks.coverage import REFERENCE, Coverage, CoverageConfig
+from pyro_amortize.networks.tables import Table
+from pyro_amortize.program.program import Program
+from pyro_amortize.simulation.joint import Simulated
+from pyro_amortize.simulation.sources import Source, split
+
+DRAWS = 64
+MISSED_BY = 6.0  # nats by which the true latents outweigh all the guide's draws together
+MAX_LOSS = 30.0  # nats that one simulation can cost a guide: a missed mode counts, but not without limit
+
+
+@dataclass(frozen=True)
+class Assessment:
+    """`efficiency` and `missed` are as in `FitReport`."""
+
+    efficiency: float
+    missed: float
+
+
+def held_out(program: Program, source: Source, count: int) -> list[Simulated]:
+    """About `count` held-out simulations, from several of their shapes; fewer where each is large."""
+    count, parts = max(min(count, 200 * count // program.example.elements), 8), source.held_out[:16]
+    return [part[: max(count // len(parts), 1)] for part in parts]
+
+
+def in_time(parts: list[Simulated], budget: Budget) -> Iterator[Simulated]:
+    """The simulations in growing pieces until the deadline, and at least one piece."""
+    size = 2**31 if budget.deadline is None else 2
+    for part in parts:
+        while len(part):
+            yield part[:size]
+            if budget.seconds_left < 0:
+                return
+            part, size = part[size:], min(4 * size, 2**31)
+
+
+def assess(
+    amortizer: Amortizer[Conditioned], program: Program, parts: list[Simulated], budget: Budget
+) -> Assessment:
+    """Weigh the amortizer's draws, and the true latents, by the model's density."""
+    efficiencies, misses = [], []
+    for simulated in in_time(parts, budget):
+        joint = JointDensity(program, simulated.data, compile=False)
+        q, truth = amortizer(joint).q, simulated.z[:, :1]
+        z, log_q = q.sample_and_log_prob(DRAWS)
+        log_joint = joint(torch.cat([truth, z], 1))
+        weights = (log_joint[:, 1:] - log_q).nan_to_num(-math.inf, -math.inf, -math.inf)
+        total = weights.logsumexp(1)
+        efficiencies.append((2 * total - (2 * weights).logsumexp(1)).exp().nan_to_num(0) / DRAWS)
+        misses.append(log_joint[:, 0] - q.log_prob(truth)[:, 0] > total + MISSED_BY)
+    return Assessment(float(torch.cat(efficiencies).median()), float(torch.cat(misses).double().mean()))
+
+
+def log_densities(
+    amortizer: Amortizer[Conditioned], program: Program, parts: list[Simulated], budget: Budget
+) -> Tensor:
+    """log q(true latents | data) of each simulation. Unlike efficiency, it can see a missing mode."""
+    joints = ((JointDensity(program, part.data, compile=False), part.z) for part in in_time(parts, budget))
+    return torch.cat([amortizer(joint).q.log_prob(z).flatten() for joint, z in joints])
+
+
+def mean_gain(after: Tensor, before: Tensor | float = 0.0) -> float:
+    """The mean rise of log densities, over the simulations that both cover."""
+    if isinstance(before, Tensor):
+        after, before = after[: len(before)], before[: len(after)]
+    return float((after - before).nan_to_num(-MAX_LOSS).clamp(-MAX_LOSS, MAX_LOSS).mean())
+
+
+def fit_coverage(
+    amortizer: Amortizer[Conditioned], tables: list[Table], program: Program, source: Source, budget: Budget
+) -> Coverage:
+    """The ranges of the source's covariates, and the outlier score of its summaries."""
+    seen, is_simulated = source.held_out + source.pilot, source.kind != "density"
+    reference = in_time(split(seen, 2 * REFERENCE)[0], budget)
+    summaries = torch.cat([amortizer(JointDensity(program, part.data)).summaries for part in reference])
+    config = CoverageConfig(tables, source.lengths(program), summaries.shape[1], not is_simulated)
+    coverage = Coverage(config).to(summaries.device)
+    coverage.fit_ranges([part.data for part in seen])
+    if is_simulated and int(summaries.isfinite().all(1).sum()) >= 40:
+        coverage.outliers.fit(summaries)
+    return coverage

@@ -1,0 +1,1 @@
+"""Training and answering for `ScoreGuide(model, compose=plate)`."""

@@ -1,0 +1,90 @@
+"""The kinds of amortized inference. Each says how a model is read, trained on and answered."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from torch import nn
+
+from pyro_amortize.amortizers.trained import Trained
+from pyro_amortize.arguments import Arguments
+from pyro_amortize.base import Approximation
+from pyro_amortize.configs import Config
+from pyro_amortize.density.joint import JointDensity
+from pyro_amortize.estimators import EstimatorOptions
+from pyro_amortize.program.checks import check_values
+from pyro_amortize.program.program import Program
+from pyro_amortize.summaries import Summary
+from pyro_amortize.workflow.answering import GuidedAnswerer
+from pyro_amortize.workflow.options import FitOptions
+from pyro_amortize.workflow.posterior_trainer import PosteriorTrainer
+from pyro_amortize.workflow.tracking import Subject
+from pyro_amortize.workflow.trainer import Trainer
+
+
+class Method(Config, ABC):
+    """A frozen dataclass of the user's choices. It is saved with the guide.
+
+    Attributes:
+        answerer: What turns the amortizer's output into checked draws.
+        serves_any_size: Whether it needs no `sizes=`, and may leave the groups' own sites out.
+    """
+
+    answerer: ClassVar[type[GuidedAnswerer]] = GuidedAnswerer
+    serves_any_size: ClassVar[bool] = False
+
+    def readable(self, subject: Subject, arguments: Arguments) -> Arguments:
+        """The call that experiments on the model are made with."""
+        return arguments
+
+    def read(self, subject: Subject, example: Arguments) -> Program:
+        return subject.read(example)
+
+    @abstractmethod
+    def trainer(
+        self,
+        program: Program,
+        example: Arguments,
+        options: FitOptions,
+        own: nn.Module | None,
+        earlier: Trained[Any] | None,
+    ) -> Trainer:
+        """`own` is the user's summary module, and `earlier` is where training goes on from."""
+
+    def approximation(self, trained: Trained[Any], joint: JointDensity) -> Approximation:
+        """The raw posteriors."""
+        return trained.amortizer(joint).q
+
+    def title(self, family: str) -> str:
+        """The first line of `explain()`."""
+        return family
+
+
+@dataclass(frozen=True)
+class PosteriorMethod(Method):
+    """Neural posterior estimation, with the arguments of `FlowGuide`."""
+
+    estimator: EstimatorOptions
+    summary: Summary | None = None
+    gradients: bool | str = "auto"
+
+    def __post_init__(self) -> None:
+        if not (self.summary is None or isinstance(self.summary, Summary)):
+            raise TypeError(
+                f"summary must be a network from pa.summaries or an nn.Module, not {self.summary!r}."
+            )
+        if not isinstance(self.gradients, bool) and self.gradients != "auto":
+            raise ValueError(f"gradients must be True, False or 'auto', not {self.gradients!r}.")
+
+    def trainer(
+        self,
+        program: Program,
+        example: Arguments,
+        options: FitOptions,
+        own: nn.Module | None,
+        earlier: Trained[Any] | None,
+    ) -> Trainer:
+        if program.has_data:
+            check_values(program, program.example)
+        summary = self.summary if own is None else own
+        return PosteriorTrainer(program, options, self.estimator, summary, self.gradients, earlier)

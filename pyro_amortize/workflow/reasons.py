@@ -1,0 +1,40 @@
+"""A failure in words: the test that failed, the sites at fault, and the remedy that fits."""
+
+from pyro_amortize.base import Result
+from pyro_amortize.program.layout import Layout
+
+MAX_SITES = 6
+# By a phrase of the test's own wording. The first that fits is given.
+REMEDIES = {
+    "has changed": "Train the guide again",
+    "new prior": "Train on a prior that covers the new one",
+    "range of training": "Train with sizes= or design= that cover these data",
+    "unlike the model's": "Check the data and their units, and whether the model's priors allow them",
+    "guide's own": "Leave refine=False out, or train longer with resume=True",
+    "plain run": "Remove any state or randomness that the model keeps outside pyro.sample",
+    "tilt": "Soften the tilt, or write it into the model with pyro.factor and train on that",
+    "not finite": "Check that the data are possible under the model",
+    "float32": "Centre and scale the data, or call torch.set_default_dtype(torch.float64)",
+    "diverged": "Give these sites tighter priors, or reparameterise them",
+    "modes": "If the modes differ only by labels, order the sites; otherwise tighten the priors",
+    "": "Raise budget= to let the chains run longer, or tighten the priors of these sites",
+}
+
+
+def explain_failures(result: Result, layout: Layout) -> list[str]:
+    """A sentence for each data set that failed, and "" for the others."""
+    texts = [""] * len(result.reason)
+    for row in (~result.passed).nonzero()[:, 0].tolist():
+        reason, sites = result.reason[row] or "no method passed its checks", []
+        if result.at_fault.shape[1] == layout.size:
+            by_site = layout.unpack(result.at_fault[row, None, None].to(layout.dtype))
+            sites = [f"'{name}'" for name, flags in by_site.items() if flags.any()]
+        where = (
+            f", at {', '.join(sites[:MAX_SITES])}" + " and others" * (len(sites) > MAX_SITES) if sites else ""
+        )
+        remedy = next(text for phrase, text in REMEDIES.items() if phrase in reason)
+        remedy = (
+            remedy if sites else remedy.replace(" of these sites", "").replace("these sites", "the scales")
+        )
+        texts[row] = f"{reason[0].upper()}{reason[1:]}{where}. {remedy}.".replace("K-hat", "k-hat")
+    return texts

@@ -1,0 +1,80 @@
+"""How the model of `model=` differs from the one that a guide was trained on."""
+
+import copy
+import math
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+
+import torch
+
+from pyro_amortize.density.joint import prior_draws
+from pyro_amortize.errors import UnsupportedModelError
+from pyro_amortize.program.layout import take
+from pyro_amortize.program.program import Program
+from pyro_amortize.randomness import seeded
+
+COMPARED_DRAWS, COMPARED_IF_SLOW = 2000, 400
+MAX_BEYOND = 0.05  # of the new prior may lie beyond all the draws of the old one
+
+
+def require_same_beyond(old: Program, new: Program, changeable: Collection[str]) -> None:
+    """Refuse a model that differs from the guide's at any site but the `changeable` ones."""
+    probe = copy.copy(new.probe)  # the old model on the new one's arguments
+    probe.instance = replace(probe.instance, model=old.model)
+    for point in new.probe.points:
+        with new.model.isolated():
+            second = new.probe.respond(point).terms
+        with old.model.isolated():
+            first = probe.respond(point).terms
+        for name in sorted({*first, *second} - set(changeable)):
+            if not (
+                name in first
+                and name in second
+                and first[name].shape == second[name].shape
+                and torch.allclose(first[name], second[name], rtol=1e-4, atol=1e-5, equal_nan=True)
+            ):
+                raise UnsupportedModelError(
+                    f"model= differs from the guide's model at the site '{name}'. Without the likelihood, "
+                    f"only the priors of {sorted(set(changeable))} may change. Train a new guide."
+                )
+
+
+@dataclass(frozen=True)
+class NewMass:
+    """The share of a new prior that lies where the training prior had none."""
+
+    site: str
+    share: float
+    is_impossible: bool  # outside the training prior's support, and not just far in its tails
+
+    def __str__(self) -> str:
+        where = "outside the support" if self.is_impossible else "far in the tails"
+        return (
+            f"The prior of model= has mass where the training prior had none: {self.share:.1%} of it lies "
+            f"{where} of the training prior of '{self.site}'. The guide knows nothing there, and only the "
+            "model's density can make up for that. Train on a prior that covers the new one."
+        )
+
+
+@torch.no_grad()
+def new_mass(old: Program, new: Program) -> NewMass | None:
+    if old.structure.no_prior_draws or new.structure.no_prior_draws:
+        return None
+    data = new.example
+    own = old.adopt(data, new)
+    count = (
+        COMPARED_DRAWS if old.simulation.is_vectorised and new.simulation.is_vectorised else COMPARED_IF_SLOW
+    )
+    with seeded(0):
+        before = take(old.constrain(own, prior_draws(old, own, count))[0], 0)
+        after = take(new.constrain(data, prior_draws(new, data, count))[0], 0)
+    found = []
+    for name, site in own.layout.latent.items():
+        known, drawn = (values[name].reshape(count, -1).double() for values in (before, after))
+        if name not in old.structure.moving:
+            outside = ~site.support.check(after[name]).reshape(count, -1).all(1) & drawn.isfinite().all(1)
+            found += [NewMass(name, float(outside.float().mean()), True)] if outside.any() else []
+        lowest, highest = known.nan_to_num(math.inf).amin(0), known.nan_to_num(-math.inf).amax(0)
+        share = float(((drawn < lowest) | (drawn > highest)).float().mean(0).max())
+        found += [NewMass(name, share, False)] if share > MAX_BEYOND else []
+    return max(found, key=lambda mass: (mass.is_impossible, mass.share), default=None)
