@@ -17,6 +17,7 @@ class Plan:
         soap: Whether Adam steps each matrix along its gradients' eigenvectors: dearer steps, but far fewer.
         deadline: The value of `time.monotonic()` by which the run ends, with its schedule complete.
         patience: After this many validations with no improvement, anneal from the best weights and stop.
+        checks: The number of validations, evenly spaced.
         stage: A label for the history.
         title: The progress bar's words.
         checkpoint: A file that is written at each validation, and resumed from if it is there.
@@ -29,6 +30,7 @@ class Plan:
     soap: bool = False
     deadline: float | None = None
     patience: int | None = None
+    checks: int = 25
     stage: str = ""
     title: str = "Training"
     checkpoint: Path | None = None

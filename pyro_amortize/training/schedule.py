@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 
 from pyro_amortize.training.plan import Plan, Record
 
-_CHECKS = 25
 _WARM_UP_STEPS = 100
 _WARM_UP_SHARE = 0.03
 _MIN_ANNEALING_STEPS = 10
@@ -70,7 +69,7 @@ class Schedule:
         # Against a deadline, slow validation must not crowd out the training.
         if self.plan.deadline is not None and time.monotonic() - self.checked < 4 * self.slowest_check:
             return False
-        return int(self.position.progress * _CHECKS) > int(self.progress_at_check * _CHECKS)
+        return int(self.position.progress * self.plan.checks) > int(self.progress_at_check * self.plan.checks)
 
     def note_step(self, began: float) -> None:
         self.slowest_step = max(self.slowest_step, time.monotonic() - began)

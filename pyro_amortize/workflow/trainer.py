@@ -120,6 +120,8 @@ class Trainer(ABC):
                 average=settings.average,
                 soap=self.uses_soap,
                 deadline=budget.share(share / sum(settings.phases[phase:])).deadline,
+                # A validation costs several steps, and fresh simulations cannot be overfitted.
+                checks=25 if folder else min(max(int(steps * share) // 40, 2), 25 if num_examples else 10),
                 patience=PATIENCE if num_examples else None,
                 title=TITLES.get(stage, "Training"),
                 stage=f"{stage}, phase {phase + 1}" if phase else stage,
