@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_MISTAKES = (LookupError, NameError, AttributeError, TypeError, ImportError, NotImplementedError, MemoryError)
+MISTAKES = (LookupError, NameError, AttributeError, TypeError, ImportError, NotImplementedError, MemoryError)
 # torch and NumPy report mistakes of shape and type with the same classes as numerical failures.
 _MISMATCH = re.compile(
     "must match|mismatch|broadcast|invalid for input|cannot be multiplied|cannot reshape|inconsistent tensor|"
@@ -28,7 +28,7 @@ class PosteriorWarning(UserWarning):
 
 def is_invalid_draw(error: BaseException) -> bool:
     """Whether the model rejected these values, as a failed solver or assertion does, and has no bug."""
-    if isinstance(error, (*_MISTAKES, UnsupportedModelError, DataError, Warning)):
+    if isinstance(error, (*MISTAKES, UnsupportedModelError, DataError, Warning)):
         return False
     return not (isinstance(error, RuntimeError | ValueError) and _MISMATCH.search(str(error)))
 

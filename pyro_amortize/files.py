@@ -1,5 +1,6 @@
-"""Files of tensors with JSON metadata, in the safetensors format: no pickle, and never half written."""
+"""Files of tensors and JSON metadata, as safetensors: no pickle, checksummed, never half written."""
 
+import hashlib
 import json
 import os
 import uuid
@@ -26,7 +27,8 @@ def write_tensors(
         name: tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
         for name, tensor in tensors.items()
     }
-    content = save(copies, {_KEY: json.dumps({"kind": kind, "version": version, "metadata": metadata})})
+    label = {"kind": kind, "version": version, "metadata": json.loads(json.dumps(metadata))}
+    content = save(copies, {_KEY: json.dumps(label | {"checksum": _checksum(copies, label["metadata"])})})
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
     try:
         with partial.open("xb") as file:
@@ -43,7 +45,7 @@ def read_tensors(
 ) -> tuple[dict[str, Tensor], dict[str, Any], int]:
     """Return a file's tensors (on the CPU), its metadata and its format version.
 
-    Raises a `ValueError` that says whether the file is truncated, foreign or of a newer format.
+    Raises a `ValueError` that says whether the file is damaged, foreign or of a newer format.
     """
     foreign = f"{path} is a foreign file, not a pyro_amortize {kind}"
     with Path(path).open("rb") as stream:
@@ -66,6 +68,20 @@ def read_tensors(
                     f"(up to {newest_version}). Upgrade pyro_amortize."
                 )
             # Copies, because the tensors would otherwise be mapped to a file that may change.
-            return {name: file.get_tensor(name).clone() for name in list(file.keys())}, metadata, version
+            tensors = {name: file.get_tensor(name).clone() for name in list(file.keys())}
     except SafetensorError as error:
         raise ValueError(f"{path} is truncated or damaged: {error}") from None
+    # Files of the first release have none, and no other key.
+    if label.keys() - {"kind", "version", "metadata"} and label.get("checksum") != _checksum(
+        tensors, metadata
+    ):
+        raise ValueError(f"{path} is damaged: its checksum shows that a value or a size has changed.")
+    return tensors, metadata, version
+
+
+def _checksum(tensors: Mapping[str, Tensor], metadata: Any) -> str:
+    digest = hashlib.sha256(json.dumps(metadata, sort_keys=True).encode())
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
+        digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data if tensor.numel() else b"")
+    return digest.hexdigest()

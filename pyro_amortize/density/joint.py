@@ -189,7 +189,7 @@ def prior_draws(program: Program, data: Datasets, n: int, spread: float = 3.0) -
 
     if not program.structure.no_prior_draws:
         try:
-            return program.unconstrain(data, program.map_flat(task, data, {}, n))
+            return program.unconstrain(data, program.map_flat(task, data, {}, n, program.prior))
         except (RuntimeError, ValueError):  # a prior so wide that the model breaks on it
             pass
     return spread * torch.randn(len(data), n, layout.size, dtype=layout.dtype, device=device)

@@ -99,8 +99,8 @@ class Trace:
             parts["observed"],
             parts["weights"],
         )
-        with BatchedOperations(z.new_zeros(()), writable=False):
-            return [self.function(instance, z, parts["extra"])]
+        with BatchedOperations(z.new_zeros(()), writable=False) as operations:
+            return [operations.guarded(self.function(instance, z, parts["extra"]))]
 
 
 @dataclass

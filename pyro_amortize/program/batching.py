@@ -1,19 +1,20 @@
 """Running a task on many data sets and draws: under vmap, in an outer plate, or in a loop."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 from torch.func import vmap
 
-from pyro_amortize.errors import UnsupportedModelError, is_invalid_draw
+from pyro_amortize.errors import UnsupportedModelError, is_invalid_draw, unless_invalid
 from pyro_amortize.program.execution import Instance, Model, Values
 from pyro_amortize.program.layout import Datasets, join, take
 from pyro_amortize.program.structure import Structure
-from pyro_amortize.program.vmapping import BatchedOperations
+from pyro_amortize.program.vmapping import BatchedOperations, LargestBatch, blank_like
+from pyro_amortize.randomness import seeded
 
 Outputs = dict[Any, Tensor]
 Task = Callable[[Instance, Values], Outputs]  # for one data set and one draw
@@ -38,6 +39,7 @@ class Batching:
     tensors: frozenset[str] = frozenset()
     stand_ins: frozenset[str] = frozenset()
     has_python_loop: bool = False  # a site simulates its elements one by one
+    retries: bool = True  # a batch that one draw breaks is run again in a loop
 
     @property
     def is_vectorised(self) -> bool:
@@ -59,21 +61,53 @@ class Batching:
     ) -> Outputs:
         """Outputs of shape (data sets, draws, ...), as in `given`. `reduce` shrinks each chunk's."""
         budget = CHUNK_ELEMENTS if self.model.device.type == "cpu" else GPU_CHUNK_ELEMENTS
-        runs = max(1, budget // max(data.layout.elements * data.layout.num_choices, 1))
-        draws = min(num_draws, runs)
-        rows = max(1, min(runs // draws, budget // data.elements)) if self.batches(data) else 1
-
-        def chunk(row: int, draw: int) -> Outputs:
-            part = take(given, (slice(row, row + rows), slice(draw, draw + draws)))
-            return reduce(self._chunk(task, data[row : row + rows], part, min(draws, num_draws - draw)))
-
+        elements = max(data.layout.elements * data.layout.num_choices, 1)
         with self.model.isolated():
-            return join(
-                [
-                    join([chunk(row, draw) for draw in range(0, num_draws, draws)], dim=1)
-                    for row in range(0, len(data), rows)
-                ]
-            )
+            if self.method == "vmap" and 16 * len(data) * num_draws * elements > budget:
+                elements = max(elements, self._peak(task, data, given) // 4)
+            runs = max(1, budget // elements)
+            draws = min(num_draws, runs)
+            rows = max(1, min(runs // draws, budget // data.elements)) if self.batches(data) else 1
+
+            def chunk(row: int, draw: int) -> Outputs:
+                part = take(given, (slice(row, row + rows), slice(draw, draw + draws)))
+                return reduce(self._retried(task, data[row : row + rows], part, min(draws, num_draws - draw)))
+
+            return _joined(lambda row: _joined(partial(chunk, row), num_draws, draws, 1), len(data), rows, 0)
+
+    def _peak(self, task: Task, data: Datasets, given: Values) -> int:
+        """The largest tensor of one draw, such as a kernel matrix, may be far larger than its sites."""
+        peaks, name = data.layout.peaks, getattr(task, "func", task).__qualname__
+
+        def measured(instance: Instance, given: Values) -> Outputs:
+            with LargestBatch() as largest:
+                task(instance, given)
+            peaks[name] = largest.elements
+            return {"": torch.zeros(())}
+
+        if name not in peaks:
+            with seeded(0), torch.no_grad(), unless_invalid():
+                self._chunk(measured, data[:1], take(given, (slice(1), slice(1))), 1)
+        return peaks.get(name, 0)
+
+    def _retried(self, task: Task, data: Datasets, given: Values, num_draws: int) -> Outputs:
+        """One data set, or one draw, on which the model raises must not spoil the others."""
+        try:
+            return self._chunk(task, data, given, num_draws)
+        except Exception as error:
+            # An index that is out of range in a batch may come from a NaN, which the loop would not reach.
+            is_retried = self.retries and self.method != "loop"
+            if not (is_retried and (is_invalid_draw(error) or isinstance(error, IndexError))):
+                raise
+        if len(data) == 1:
+            return replace(self, method="loop")._chunk(task, data, given, num_draws)
+        half = (len(data) + 1) // 2
+
+        def part(row: int) -> Outputs:
+            rows = slice(row, row + half)
+            return self._retried(task, data[rows], take(given, rows), num_draws)
+
+        return _joined(part, len(data), half, 0)
 
     def _chunk(self, task: Task, data: Datasets, given: Values, num_draws: int) -> Outputs:
         if len(data) > 1:
@@ -105,9 +139,26 @@ class Batching:
     def _batched(self, task: Task, instance: Instance) -> Callable[[Tensor, Values], Outputs]:
         def run(zero: Tensor, given: Values) -> Outputs:
             with BatchedOperations(zero, self.writable) as operations:
-                return task(replace(instance, draw=operations.draw, zero=zero), given)
+                outputs = task(replace(instance, draw=operations.draw, zero=zero), given)
+            return {key: operations.guarded(output) for key, output in outputs.items()}
 
         return run
+
+
+def _joined(part: Callable[[int], Outputs], total: int, step: int, dim: int) -> Outputs:
+    """The parts that start at each `step`, side by side. One on which every run failed is blank."""
+    starts, parts = range(0, total, step), {}
+    for start in starts:
+        try:
+            parts[start] = part(start)
+        except AllRunsFailedError:
+            if start == starts[-1] and not parts:
+                raise
+    example = next(iter(parts.values()))
+    for start in set(starts) - parts.keys():
+        first = torch.zeros(min(step, total - start), dtype=torch.long)
+        parts[start] = {k: blank_like(v.index_select(dim, first.to(v.device))) for k, v in example.items()}
+    return join([parts[start] for start in starts], dim)
 
 
 def _in_plate(task: Task, instance: Instance, data: Datasets, given: Values, num_draws: int) -> Outputs:
@@ -142,10 +193,7 @@ def _in_loop(task: Task, instance: Instance, given: Values, num_draws: int) -> O
     for result in results:
         if result is not None:
             require_same_sites(_shapes(example), _shapes(result))
-    blank = {
-        key: torch.full_like(value, math.nan if value.is_floating_point() else 0)
-        for key, value in example.items()
-    }
+    blank = {key: blank_like(value) for key, value in example.items()}
     return {key: torch.stack([(result or blank)[key] for result in results]) for key in example}
 
 

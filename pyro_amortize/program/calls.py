@@ -35,7 +35,10 @@ class Call:
     a pandas object holds besides numbers: its index, name, categories and other columns.
     """
 
-    def __init__(self, signature: inspect.Signature, values: dict[str, Any]) -> None:
+    def __init__(
+        self, signature: inspect.Signature, values: dict[str, Any], scalars: Collection[str] = ()
+    ) -> None:
+        self.scalars = scalars  # version 1 took a tuple's numbers one by one, and its guides name them so
         self.signature = signature
         self.values = values
         self.arrays: dict[str, Tensor] = {}
@@ -49,10 +52,12 @@ class Call:
         self.key = tuple(self._key)
 
     @classmethod
-    def bind(cls, signature: inspect.Signature, arguments: Arguments) -> "Call":
+    def bind(
+        cls, signature: inspect.Signature, arguments: Arguments, scalars: Collection[str] = ()
+    ) -> "Call":
         bound = signature.bind(*arguments.args, **arguments.kwargs)
         bound.apply_defaults()
-        return cls(signature, bound.arguments)
+        return cls(signature, bound.arguments, scalars)
 
     def leaf(self, name: str) -> Tensor:
         if name in self.numbers:
@@ -60,7 +65,7 @@ class Call:
         return self.arrays[name]
 
     def replace(self, leaves: Mapping[str, Any]) -> "Call":
-        return Call(self.signature, self._rebuilt(leaves))
+        return Call(self.signature, self._rebuilt(leaves), self.scalars)
 
     def invoke(self, model: Callable[..., Any], leaves: Mapping[str, Any]) -> Any:
         bound = inspect.BoundArguments(self.signature, self._rebuilt(leaves))  # type: ignore[arg-type]
@@ -77,7 +82,7 @@ class Call:
         return hashlib.sha256(b"".join(parts)).hexdigest()[:16]
 
     def _collect(self, name: str, value: Any) -> None:
-        array = _as_tensor(value)
+        array = None if f"{name}[0]" in self.scalars else _as_tensor(value)
         if array is not None:
             self.arrays[name] = array
             self._key.append((name, type(value), array.shape, array.dtype))
@@ -136,6 +141,8 @@ def _categories(series: pd.Series) -> list[pd.Index]:
 def _as_tensor(value: Any) -> Tensor | None:
     if isinstance(value, Tensor):
         return value.detach() if value.requires_grad else value
+    if type(value) is tuple and len(set(map(type, value))) == 1 and isinstance(value[0], NUMBER):
+        value = list(value)
     if isinstance(value, list) and value:
         if all(isinstance(item, Tensor) and item.shape == value[0].shape for item in value):
             return torch.stack(value).detach()
@@ -193,10 +200,10 @@ def _like(original: Any, new: Any) -> Any:
     if isinstance(original, list) and isinstance(original[0], Tensor):
         return list(new.unbind())
     if is_batched(new):
-        has_python_floats = isinstance(original, list) and new.is_floating_point()
+        has_python_floats = isinstance(original, list | tuple) and new.is_floating_point()
         return ArrayStandIn(new.to(torch.get_default_dtype()) if has_python_floats else new)
-    if isinstance(original, list):
-        return new.tolist()
+    if isinstance(original, list | tuple):
+        return type(original)(new.tolist())
     if isinstance(original, pd.Series):
         index = original.index if len(original) == len(new) else None
         return pd.Series(new.cpu().numpy(), index=index, name=original.name, dtype=original.dtype)

@@ -35,7 +35,8 @@ def _enumerate(instance: Instance, given: Values, free: Collection[str], nesting
         visits = instance.run_with(handler)
     trace = prune_subsample_sites(tracer.trace)
     for name in values_of(visits, Kind.DETERMINISTIC):
-        trace.remove_node(name)
+        if not visits[name].is_scored:
+            trace.remove_node(name)
     return trace, visits
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from enum import StrEnum
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import pyro
@@ -19,6 +19,7 @@ from torch.distributions.constraints import Constraint
 from pyro_amortize import internals
 from pyro_amortize.errors import UnsupportedModelError
 from pyro_amortize.program import stand_ins, supports
+from pyro_amortize.program.bounds import support_of
 from pyro_amortize.program.calls import Call, signature_of
 from pyro_amortize.program.devices import placed
 from pyro_amortize.program.simulated import Simulated
@@ -55,9 +56,22 @@ class Visit:
     weights: Tensor | None = None  # of its terms, where the data are padded: numbers, or a mask
     log_jacobian: Tensor = field(init=False)  # only of a value that was given in free coordinates
 
-    @property
+    @cached_property
     def support(self) -> Constraint:
-        return supports.support_of(self.base)
+        return support_of(self.base, is_data=self.kind not in UNKNOWN)
+
+    @property
+    def is_scored(self) -> bool:
+        """Whether the log joint has a term for it. A `Delta` may carry one, as Pyro's reparameterisers do."""
+        if self.kind is Kind.DETERMINISTIC:
+            return isinstance(self.base, dist.Delta) and self.mask is not False
+        return self.kind is not Kind.IMPUTED
+
+    def is_inside(self, value: Tensor) -> Tensor:
+        """Whether the value is in the support, once for each event."""
+        inside = self.support.check(value)
+        event_dims = len(getattr(self.base, "event_shape", ())) - self.support.event_dim
+        return inside.flatten(-event_dims).all(-1) if event_dims > 0 else inside
 
     def spread_mask(self) -> Tensor:
         """The mask in the value's shape."""
@@ -86,10 +100,10 @@ class Visit:
         if self.mask is False:
             return torch.zeros((), device=self.value.device)
         value = self.filled()
-        log_prob = self.base.log_prob(value)
+        log_prob = self.base.log_density if self.kind is Kind.DETERMINISTIC else self.base.log_prob(value)
         may_leave = self.kind is Kind.OBSERVED and supports.has_tensor_bounds(self.support)
         if may_leave or (self.kind is Kind.FACTOR and not isinstance(self.base, dist.Unit)):
-            log_prob = torch.where(self.support.check(value), log_prob, -math.inf)
+            log_prob = torch.where(self.is_inside(value), log_prob, -math.inf)
         if self.mask is not None and self.kind not in UNKNOWN:
             log_prob = torch.where(self.mask, log_prob, 0)
         if (weights := self.weights) is not None:
@@ -102,8 +116,7 @@ Visits = dict[str, Visit]
 
 def log_probs(visits: Visits) -> Values:
     """The pointwise terms of the log joint."""
-    silent = (Kind.DETERMINISTIC, Kind.IMPUTED)
-    return {name: visit.log_prob() for name, visit in visits.items() if visit.kind not in silent}
+    return {name: visit.log_prob() for name, visit in visits.items() if visit.is_scored}
 
 
 def values_of(visits: Visits, *kinds: Kind) -> Values:
@@ -280,6 +293,8 @@ def _is_computed(msg: Any, base: Any) -> bool:
 def _classify(msg: Any, base: Any, mask: Any, structure: Structure) -> Kind:
     if msg["name"] in structure.declared:
         return Kind.OBSERVED
+    if msg["name"] in structure.computed:
+        return Kind.DETERMINISTIC
     if isinstance(base, dist.Unit) or msg["name"] in structure.derived:
         return Kind.FACTOR
     if msg["is_observed"]:

@@ -5,6 +5,7 @@ import warnings
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import pyro.distributions as dist
 import torch
 from torch import Tensor
 
@@ -17,6 +18,7 @@ from pyro_amortize.randomness import seeded
 
 Sums = dict[str, list[float]]  # by site
 EXAMPLE = "example"
+MULTINOMIALS = (torch.distributions.Multinomial, dist.DirichletMultinomial)
 # The phase and the amplitude of the sites' values, for each kind of argument that the model is run on.
 PATTERNS = {"positive": (0.0, 1.0), "signed": (2.0, 3.0), EXAMPLE: (4.0, 2.0)}
 
@@ -124,7 +126,7 @@ class Fingerprint:
                 return {
                     name: (visit, density_or_stand_in(visit))
                     for name, visit in visits.items()
-                    if visit.kind is not Kind.DETERMINISTIC
+                    if visit.kind is not Kind.DETERMINISTIC or (visit.is_scored and visit.log_prob().any())
                 }
         except Exception:
             return {}
@@ -182,6 +184,9 @@ class _MadeUp(Run):
     def _value(self, visit: Visit, shape: torch.Size, dtype: torch.dtype) -> Tensor:
         self.count += 1
         phase = self.phase + (len(self.visits) if self.counts_all else self.count)
+        if self.counts_all and isinstance(visit.base, MULTINOMIALS):  # as version 1 had it
+            support = torch.distributions.constraints.integer_interval(None, visit.base.total_count)
+            return supports.constrain(support, wave(shape, phase))[0].to(dtype)
         try:
             shape = supports.free_shape(visit.support, shape)
         except NotImplementedError:  # counts with a fixed total, and the like

@@ -1,9 +1,11 @@
 """One simulation: the model run forward, with its observed sites drawn."""
 
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -35,7 +37,7 @@ class Forward(Run):
         base, example = visit.base, self.instance.observed.get(name, visit.argument)
         if example is not None and hasattr(base, "expand"):
             rows = example.shape[: example.dim() - len(base.event_shape)]
-            shape = torch.broadcast_shapes(rows, base.batch_shape)
+            shape = torch.Size(np.broadcast_shapes(rows, base.batch_shape))
             base = base if shape == base.batch_shape else base.expand(shape)
         value = self.given[name] if name in self.given else torch.as_tensor(self.instance.draw(base))
         if name in self.written:
@@ -45,8 +47,18 @@ class Forward(Run):
         return value
 
 
-def simulate(instance: Instance, given: Values, layout: Layout, free: Collection[str] = ()) -> Outputs:
-    """Outputs are keyed by (what, name), where `what` is value, free, mask, leaf, log_prob or valid."""
+def simulate(
+    instance: Instance,
+    given: Values,
+    layout: Layout,
+    free: Collection[str] = (),
+    num_steps: int | None = None,
+) -> Outputs:
+    """Outputs are keyed by (what, name), where `what` is value, free, mask, leaf, log_prob or valid.
+
+    With `num_steps`, a series that is simulated step by step gets only so many new steps, half at each end.
+    The others keep their values, and their log density is NaN.
+    """
     structure = instance.structure
     zero = 0 if instance.zero is None else instance.zero
     originals = {name: instance.leaves.get(name, instance.call.arrays[name]) for name in structure.carried}
@@ -55,7 +67,7 @@ def simulate(instance: Instance, given: Values, layout: Layout, free: Collection
     written = [name for name, site in layout.sites.items() if site.holder in carried]
 
     if structure.stepwise:
-        visits, log_probs = _row_by_row(instance, given, free, layout, written)
+        visits, log_probs = _row_by_row(instance, given, free, layout, written, num_steps)
     else:
         visits, log_probs = instance.run_with(Forward(instance, given, free, written)), {}
 
@@ -70,8 +82,8 @@ def simulate(instance: Instance, given: Values, layout: Layout, free: Collection
             outputs["free", name] = supports.unconstrain(visit.support, visit.value, layout.dtype)
         if visit.kind is not Kind.DETERMINISTIC:
             outputs["valid", name] = visit.support.check(visit.filled())
-            if not structure.no_density:
-                outputs["log_prob", name] = log_probs[name] if name in log_probs else visit.log_prob()
+        if (visit.is_scored or visit.kind in UNKNOWN) and not structure.no_density:
+            outputs["log_prob", name] = log_probs[name] if name in log_probs else visit.log_prob()
     return outputs
 
 
@@ -80,7 +92,12 @@ def _step(instance: Instance, row: int) -> Any:
 
 
 def _row_by_row(
-    instance: Instance, given: Values, free: Collection[str], layout: Layout, written: list[str]
+    instance: Instance,
+    given: Values,
+    free: Collection[str],
+    layout: Layout,
+    written: list[str],
+    num_steps: int | None,
 ) -> tuple[Visits, Values]:
     """The final visits, and the density of each written row as it was when that row was drawn."""
     first = instance.run_with(Forward(instance, given, free))
@@ -88,10 +105,14 @@ def _row_by_row(
     given = {**given, **latents}
     dim = min(instance.structure.stepwise, 0)
     rows: dict[str, list[Tensor]] = {name: [] for name in written}
-    for row in range(max(layout.sites[name].shape[dim] for name in written)):
-        visits = instance.run_with(Forward(instance, given, (), written, row))
+    length, visits = max(layout.sites[name].shape[dim] for name in written), first
+    for row in range(length):
+        is_skipped = num_steps is not None and num_steps <= 2 * min(row, length - 1 - row)
+        if not is_skipped:
+            visits = instance.run_with(Forward(instance, given, (), written, row))
+            terms = {name: visits[name].log_prob() for name in written}
         for name in written:
-            rows[name].append(visits[name].log_prob()[_step(instance, row)])
+            rows[name].append(terms[name][_step(instance, row)] * (math.nan if is_skipped else 1))
     for name in written:
         visits[name].value = visits[name].argument  # type: ignore[assignment]
     # The latents' densities are those under which they were drawn.

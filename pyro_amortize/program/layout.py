@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.distributions.constraints import Constraint
@@ -15,6 +16,8 @@ from pyro_amortize.program import supports
 from pyro_amortize.program.calls import Call
 from pyro_amortize.program.execution import Instance, Kind, Run, Values, Visit, Visits
 from pyro_amortize.program.structure import Structure
+
+MAX_ELEMENTS = 500_000  # in the sites of one data set that a guide is trained on
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,7 @@ class Layout:
         summed = [visits[name].base for name in self.of_kind(Kind.SUMMED)]
         self.num_choices = max((len(base.enumerate_support(expand=False)) for base in summed), default=1)
         self.key = tuple((name, site.kind, site.shape, site.masked) for name, site in self.sites.items())
+        self.peaks: dict[str, int] = {}  # by task: the largest tensor that it makes for one draw
         self.static_supports = {n: s.support for n, s in self.latent.items() if n not in structure.moving}
 
     def of_kind(self, *kinds: Kind) -> dict[str, Site]:
@@ -224,6 +228,14 @@ def _cropped(values: Values, rows: slice, like: Mapping[str, Tensor | Site]) -> 
     return {name: x[(rows, *map(slice, like[name].shape))] for name, x in values.items() if name in like}
 
 
+def require_size(elements: float, limit: float = MAX_ELEMENTS) -> None:
+    if elements > limit:
+        raise UnsupportedModelError(
+            f"The model's sites hold {elements:,.0f} values, and the limit for training is {limit:,}. "
+            "Fit the guide on fewer rows, or use pa.Amortized(model) or ScoreGuide(compose=)."
+        )
+
+
 def take(values: Mapping[Any, Tensor], index: Any) -> dict[Any, Tensor]:
     return {name: value[index] for name, value in values.items()}
 
@@ -277,8 +289,8 @@ def _refuse_outer_broadcast(name: str, visit: Visit) -> None:
     found = visit.value.shape
     shapes = f"The data at site '{name}' have shape {tuple(found)}, and its distribution {tuple(expected)}"
     try:
-        together = torch.broadcast_shapes(found, expected)
-    except RuntimeError:
+        together = torch.Size(np.broadcast_shapes(found, expected))  # torch's own imports SymPy
+    except ValueError:
         raise DataError(f"{shapes}. Pass arguments whose lengths agree.") from None
     if together.numel() > max(found.numel(), expected.numel()):
         raise DataError(

@@ -1,5 +1,6 @@
 """Experiments on the plain model: change one thing, hold the rest, and see what moves."""
 
+import math
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -12,7 +13,7 @@ from torch import Tensor
 from pyro_amortize.errors import is_invalid_draw
 from pyro_amortize.program.batching import require_same_sites
 from pyro_amortize.program.execution import UNKNOWN, Instance, Kind, Values, Visit, Visits, values_of
-from pyro_amortize.program.layout import Survey
+from pyro_amortize.program.layout import Survey, require_size
 from pyro_amortize.program.simulated import Simulated, fold
 from pyro_amortize.randomness import seeded
 
@@ -42,7 +43,7 @@ class Response:
 class Probe:
     """The model on the example, with a few values of the latents at which its density is moderate."""
 
-    def __init__(self, instance: Instance) -> None:
+    def __init__(self, instance: Instance, max_elements: float = math.inf) -> None:
         self.instance = instance
         self.unsampled: set[str] = set()
         self.generators: list[Any] = []  # the model's own, which every experiment seeds alike
@@ -57,6 +58,8 @@ class Probe:
                     raise
                 failure = failure or error
             self.unsampled.update(survey.unsampled)
+            if len(surveys) == 1:
+                require_size(sum(visit.value.numel() for visit in surveys[0].values()), max_elements)
         if not surveys:
             raise failure  # type: ignore[misc]
         shapes = [{name: visit.value.shape for name, visit in visits.items()} for visits in surveys]
@@ -79,10 +82,7 @@ class Probe:
         instance = replace(self.instance, leaves=leaves or {}, observed={**absent, **(observed or {})})
         with seeded(0, self.generators):
             visits = instance.run(point)
-            scored = (Kind.LATENT, Kind.SUMMED, Kind.OBSERVED, Kind.FACTOR)
-            terms = {
-                name: density_or_stand_in(visit) for name, visit in visits.items() if visit.kind in scored
-            }
+            terms = {name: density_or_stand_in(visit) for name, visit in visits.items() if visit.is_scored}
         masks = {name: visit.mask for name, visit in visits.items() if isinstance(visit.mask, Tensor)}
         return Response(terms, values_of(visits, Kind.OBSERVED), masks, visits)
 
@@ -128,7 +128,7 @@ def nudges(leaf: Any) -> list[Any]:
 
 def has_log_prob(visit: Visit) -> bool:
     if isinstance(visit.base, dist.Delta):
-        return False
+        return visit.kind is Kind.DETERMINISTIC
     try:
         return isinstance(visit.log_prob(), Tensor)
     except (NotImplementedError, AttributeError):

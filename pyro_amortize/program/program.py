@@ -28,6 +28,7 @@ class Program:
 
     Latents travel either as values by site, of shape (data sets, draws, *site), or as vectors `z` of free
     coordinates, of shape (data sets, draws, size). A given `structure` is trusted and not searched for.
+    A model whose sites hold over `max_elements` values is refused after one run.
     """
 
     def __init__(
@@ -38,14 +39,15 @@ class Program:
         structure: Structure | None = None,
         device: torch.device | None = None,
         for_inference: bool = True,
+        max_elements: float = math.inf,
     ) -> None:
         self.model = Model(model, device or torch.device("cpu"))
         self.structure = structure or Structure(declared=list(observed))
         # A copy, since the experiments must tell arguments apart by their memory and may write into them.
         call = example if isinstance(example, Call) else self.bind(example)
-        call = Call(self.model.signature, Copier()(call.values))
+        call = Call(self.model.signature, Copier()(call.values), call.scalars)
         with seeded(0), torch.no_grad(), self.model.isolated():
-            self.probe = probe = Probe(Instance(self.model, self.structure, call))
+            self.probe = probe = Probe(Instance(self.model, self.structure, call), max_elements)
             if for_inference:
                 roles.require_latents_and_data(probe)
             if structure is None:
@@ -82,7 +84,8 @@ class Program:
         structure.declared = list(probe.observed)  # later calls may leave their data out
 
     def bind(self, arguments: Arguments) -> Call:
-        call, device = Call.bind(self.model.signature, arguments), self.model.device
+        named = {*self.structure.inputs, *self.structure.data}
+        call, device = Call.bind(self.model.signature, arguments, named), self.model.device
         away = {
             name: a.to(device)
             for name, a in call.arrays.items()
@@ -137,12 +140,19 @@ class Program:
     @cached_property
     def simulation(self) -> Batching:
         """How the model is batched when it draws."""
+        if self.structure.no_simulator and not self.structure.no_density:
+            return self.prior
         task = partial(forward.simulate, layout=self.example.layout)
-        if self.structure.no_simulator:
-            task = partial(_draw_latents)
         batching = self._fastest(partial(verification.simulation_agrees, task, self.probe))
         simulators = [v.base for v in self.probe.visits.values() if isinstance(v.base, Simulated)]
         return replace(batching, has_python_loop=not all(site.batched for site in simulators))
+
+    @cached_property
+    def prior(self) -> Batching:
+        """How the model is batched when it draws latents, and keeps its data."""
+        if self.structure.no_density:  # nothing to replay, so only a whole simulation shows shared noise
+            return self.simulation
+        return self._fastest(partial(verification.simulation_agrees, _draw_latents, self.probe))
 
     def _fastest(self, agrees: Callable[[Batching, Datasets], bool]) -> Batching:
         structure = self.structure
@@ -234,7 +244,7 @@ class Program:
 
     def drawing(self, data: Datasets) -> Batching:
         """How to batch a run that has the latents given, but draws any summed or imputed sites."""
-        return self.simulation if data.layout.of_kind(Kind.SUMMED, Kind.IMPUTED) else self.evaluation
+        return self.prior if data.layout.of_kind(Kind.SUMMED, Kind.IMPUTED) else self.evaluation
 
     def complete(self, data: Datasets, z: Tensor) -> Values:
         """Every unknown site: those that `z` leaves out are drawn exactly, given it and the data."""
@@ -244,18 +254,24 @@ class Program:
             values |= self.evaluation.map(task, data, values | _placeholders(data, z), z.shape[1])
         if layout.of_kind(Kind.IMPUTED):
             values |= self.map_flat(
-                lambda i, given: values_of(i.run(given), Kind.IMPUTED), data, values, z.shape[1]
+                lambda i, given: values_of(i.run(given), Kind.IMPUTED), data, values, z.shape[1], self.prior
             )
         return {name: values[name] for name in layout.of_kind(*UNKNOWN)}
 
     def map_flat(
-        self, task: Callable[[Instance, Values], Outputs], data: Datasets, values: Values, num_draws: int
+        self,
+        task: Callable[[Instance, Values], Outputs],
+        data: Datasets,
+        values: Values,
+        num_draws: int,
+        batching: Batching | None = None,
     ) -> Outputs:
-        """Run a task that draws, on each of the given draws, with one level of vmap."""
-        if len(data) == 1 or not self.simulation.batches(data):
-            return self.simulation.map(task, data, values, num_draws)
+        """Run a task that draws, by default a simulation, on each given draw, with one level of vmap."""
+        batching = batching or self.simulation
+        if len(data) == 1 or not batching.batches(data):
+            return batching.map(task, data, values, num_draws)
         rows = data[torch.arange(len(data), device=self.model.device).repeat_interleave(num_draws)]
-        outputs = self.simulation.map(task, rows, {k: v.flatten(0, 1)[:, None] for k, v in values.items()}, 1)
+        outputs = batching.map(task, rows, {k: v.flatten(0, 1)[:, None] for k, v in values.items()}, 1)
         return {key: value[:, 0].unflatten(0, (len(data), num_draws)) for key, value in outputs.items()}
 
     @cached_property

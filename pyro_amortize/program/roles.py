@@ -3,11 +3,13 @@
 import math
 from dataclasses import replace
 
+import pyro.distributions as dist
 import torch
 from torch import Tensor
 
 from pyro_amortize.errors import DataError, UnsupportedModelError
 from pyro_amortize.program import supports
+from pyro_amortize.program.bounds import support_of
 from pyro_amortize.program.enumeration import can_enumerate
 from pyro_amortize.program.execution import UNKNOWN, Kind, Values, Visit, is_library, log_probs, values_of
 from pyro_amortize.program.forward import simulate
@@ -47,10 +49,21 @@ def find_derived(probe: Probe) -> None:
     structure = probe.instance.structure
     given = [{n: v.argument for n, v in visits.items() if v.argument is not None} for visits in probe.surveys]
     following = set().union(*(moved(given[0], other) for other in given[1:]))
-    structure.derived = [name for name in given[0] if name in following]
+    structure.computed = [
+        name
+        for name in given[0]
+        if name not in structure.declared and all(_observes_itself(visits[name]) for visits in probe.surveys)
+    ]
+    structure.derived = [name for name in given[0] if name in following and name not in structure.computed]
     for visits in probe.surveys:
         for name in structure.derived:
             visits[name].kind = Kind.FACTOR
+        for name in structure.computed:
+            visits[name].kind, visits[name].argument = Kind.DETERMINISTIC, None
+
+
+def _observes_itself(visit: Visit) -> bool:
+    return isinstance(visit.base, dist.Delta) and not moved({"": visit.base.v}, {"": visit.value})
 
 
 def find_density(probe: Probe) -> None:
@@ -111,7 +124,7 @@ def find_arguments(probe: Probe, layout: Layout) -> dict[str, set[str]]:
     feeds: dict[str, set[str]] = {}
     # Noise that no seed controls hides what a site reads, so it may read anything but its own data.
     noisy = moved(plain.terms, probe.respond(probe.points[0]).terms) if structure.no_density else set()
-    moving = _moved_supports(pinned[0].visits, [response.visits for response in pinned[1:]])
+    moving = _moved_supports(pinned[0].visits, probe.surveys) | _supports_with_gradients(probe)
     observed = layout.of_kind(Kind.OBSERVED)
     structure.bounded = [
         n for n, s in observed.items() if supports.has_tensor_bounds(s.support) and n not in moving
@@ -198,6 +211,10 @@ def _why_no_simulator(probe: Probe, feeds: dict[str, set[str]]) -> str | None:
             return f"the value observed at '{name}' depends on a latent"
         if visit.kind is Kind.FACTOR:
             return f"the site '{name}' is a factor"
+        if _adds_density(probe, name):
+            return f"the site '{name}' has a log_density of its own"
+        if visit.kind is Kind.OBSERVED and _has_other_totals(visit):
+            return f"the counts at '{name}' do not add up to its total_count"
         if visit.kind is not Kind.OBSERVED or name in probe.instance.structure.declared:
             continue
         if _is_scaled(visit):
@@ -225,6 +242,18 @@ def _why_no_simulator(probe: Probe, feeds: dict[str, set[str]]) -> str | None:
     return _why_data_are_tied(probe, feeds, probe.observed)
 
 
+def _adds_density(probe: Probe, name: str) -> bool:
+    visits = [survey[name] for survey in probe.surveys]
+    return any(v.kind is Kind.DETERMINISTIC and v.is_scored and v.log_prob().any() for v in visits)
+
+
+def _has_other_totals(visit: Visit) -> bool:
+    stated = support_of(visit.base)
+    if not supports.is_counts(stated) or isinstance(visit.mask, Tensor):
+        return False
+    return bool((visit.value.sum(-1) != getattr(stated, "upper_bound", 1)).any())
+
+
 def _why_data_are_tied(probe: Probe, feeds: dict[str, set[str]], observed: Values) -> str | None:
     """Standardised data cannot take every value, so draws of the site do not look like them."""
     for name, sites in feeds.items():
@@ -246,7 +275,7 @@ def _writing_back_is_faithful(probe: Probe, layout: Layout) -> bool:
     instance = probe.instance
     for point in probe.points[:2]:
         try:
-            outputs = simulate(instance, point, layout)
+            outputs = simulate(instance, point, layout, num_steps=8)
             leaves = {name: outputs["leaf", name] for name in instance.structure.carried}
             observed = {name: outputs["value", name] for name in layout.of_kind(Kind.OBSERVED)}
             unwritten = {
@@ -262,24 +291,27 @@ def _writing_back_is_faithful(probe: Probe, layout: Layout) -> bool:
             return False
         for name, term in replay.terms.items():
             drawn = outputs.get(("log_prob", name), term)
-            if not torch.allclose(drawn, term, rtol=1e-4, atol=1e-5, equal_nan=True):
+            if not torch.allclose(
+                drawn.where(~drawn.isnan(), term), term, rtol=1e-4, atol=1e-5, equal_nan=True
+            ):
                 return False
     return True
 
 
 def _moved_supports(first: dict[str, Visit], others: list[dict[str, Visit]]) -> set[str]:
     def ends(visits: dict[str, Visit]) -> Values:
-        return {
-            name: torch.cat(
-                [
-                    torch.as_tensor(0 if end is None else end).flatten().double()
-                    for end in supports.bounds(visit.support)
-                ]
-            )
-            for name, visit in visits.items()
-        }
+        return {name: supports.ends(visit.support) for name, visit in visits.items()}
 
     return set().union(*(moved(ends(first), ends(other)) for other in others))
+
+
+def _supports_with_gradients(probe: Probe) -> set[str]:
+    """A bound such as `top.clamp_min(5)` may move only far from the points that were tried."""
+    with torch.enable_grad():
+        point = {n: v.clone().requires_grad_(v.is_floating_point()) for n, v in probe.points[0].items()}
+        response = None if probe.instance.structure.no_density else probe.attempt(point, None, probe.observed)
+        visits = response.visits if response else {}
+        return {name for name, visit in visits.items() if supports.ends(visit.support).requires_grad}
 
 
 def _is_scaled(visit: Visit) -> bool:

@@ -47,6 +47,7 @@ class Structure:
 
     observed: list[str] = field(default_factory=list)  # observed sites that the networks read
     derived: list[str] = field(default_factory=list)  # they observe a value that follows a latent: no data
+    computed: list[str] = field(default_factory=list)  # a Delta that observes its own value: no data either
     masked: list[str] = field(default_factory=list)
     bounded: list[str] = field(default_factory=list)  # their supports have ends that no latent moves
 

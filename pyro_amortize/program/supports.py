@@ -1,7 +1,8 @@
-"""Maps between a site's support and *free* coordinates, which range over all real numbers.
+"""Maps between a site's support and unconstrained coordinates, which range over all real numbers.
 
 Intervals use the normal CDF, so a uniform prior becomes a standard normal. An integer is the floor of a
-continuous value that is uniform within its cell.
+continuous value that is uniform within its cell. Counts with a total are such integers, taken one after
+another from what is left.
 """
 
 import math
@@ -16,33 +17,30 @@ from torch.distributions.constraints import Constraint
 LOG_SQRT_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 
-def support_of(distribution: Any) -> Constraint:
-    """The support without its wrappers; a distribution that states none is taken as real."""
-    try:
-        support = distribution.support
-    except (AttributeError, NotImplementedError):
-        support = None
-    while hasattr(support, "base_constraint"):
-        support = support.base_constraint
-    return constraints.real if support is None or constraints.is_dependent(support) else support
+def is_counts(support: Constraint) -> bool:
+    """Whether the values are vectors of counts with a given total, as a Multinomial's are."""
+    return isinstance(support, constraints.multinomial) or support is constraints.one_hot
 
 
 def bounds(support: Constraint) -> tuple[Any, Any]:
     """The ends of an elementwise support, `None` where it has none. Integers own the cell above them."""
     if isinstance(support, type(constraints.boolean)):
         return 0, 2
+    if is_counts(support):
+        return None, None
     lower, upper = getattr(support, "lower_bound", None), getattr(support, "upper_bound", None)
     return lower, upper + 1 if support.is_discrete and upper is not None else upper
 
 
 def ends(support: Constraint) -> Tensor:
     """All of a support's bounds in one vector."""
-    parts = [torch.as_tensor(end).flatten().double() for end in bounds(support) if end is not None]
+    found = (getattr(support, name, None) for name in ("lower_bound", "upper_bound"))
+    parts = [torch.as_tensor(end).flatten().double() for end in found if end is not None]
     return torch.cat(parts) if parts else torch.zeros(0, dtype=torch.float64)
 
 
 def is_same(first: Constraint, second: Constraint) -> bool:
-    """Whether two supports have the same free coordinates."""
+    """Whether two supports have the same unconstrained coordinates."""
     ends = zip(bounds(first), bounds(second), strict=True)
     if all(end is None for end in bounds(first)):
         return type(first) is type(second)
@@ -56,9 +54,11 @@ def has_tensor_bounds(support: Constraint) -> bool:
 
 
 def free_shape(support: Constraint, shape: torch.Size) -> torch.Size:
-    """Raises `NotImplementedError` for a support that has no free coordinates."""
+    """Raises `NotImplementedError` for a support that has no unconstrained coordinates."""
     if any(end is not None for end in bounds(support)):
         return shape
+    if is_counts(support):
+        return torch.Size((*shape[:-1], shape[-1] - 1))
     return torch.Size(biject_to(support).inverse_shape(shape))
 
 
@@ -66,6 +66,14 @@ def constrain(support: Constraint, free: Tensor) -> tuple[Tensor, Tensor]:
     """The value, always inside the support, and the terms of its log-Jacobian."""
     if isinstance(support, type(constraints.real)):
         return free, torch.zeros_like(free)
+    if is_counts(support):
+        left, taken = _total(support, free), []
+        for part in free.unbind(-1):
+            count, term = constrain(constraints.integer_interval(0, left), part)
+            left = left - count
+            taken.append((count, term))
+        counts, terms = zip(*taken, strict=True)
+        return torch.stack([*counts, left], -1), torch.stack(terms, -1)
     lower, upper = bounds(support)
     limits = torch.finfo(free.dtype)
     if lower is None and upper is None:
@@ -88,8 +96,11 @@ def constrain(support: Constraint, free: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def unconstrain(support: Constraint, value: Tensor, dtype: torch.dtype) -> Tensor:
-    """Free coordinates of `value`; for an integer, a random point of its cell."""
+    """Unconstrained coordinates of `value`; for an integer, a random point of its cell."""
     value = value.to(dtype)
+    if is_counts(support):
+        left = _total(support, value)[..., None] - value.cumsum(-1) + value
+        return unconstrain(constraints.integer_interval(0, left[..., :-1]), value[..., :-1], dtype)
     lower, upper = bounds(support)
     if lower is None and upper is None:
         return biject_to(support).inv(value)
@@ -108,6 +119,10 @@ def is_ordinary(support: Constraint, free: Tensor) -> Tensor:
     if sum(end is None for end in bounds(support)) == 1:
         return free.abs() < -0.75 * math.log(torch.finfo(free.dtype).tiny)
     return free.isfinite()
+
+
+def _total(support: Constraint, like: Tensor) -> Tensor:
+    return getattr(support, "upper_bound", 1) + like.new_zeros(like.shape[:-1])
 
 
 def _margin(end: Any, limits: torch.finfo) -> Any:

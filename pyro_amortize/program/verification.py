@@ -63,7 +63,7 @@ def _holds(data: Datasets, agrees: Callable[[Batching, Datasets], bool], batchin
         sample = replace(sample, leaves={name: sample.leaf(name) for name in names})
     try:
         with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-            return agrees(batching, sample)
+            return agrees(replace(batching, retries=False), sample)
     except (DataError, UnsupportedModelError, Warning):
         raise
     except Exception:  # whatever the model does, the next way may allow it

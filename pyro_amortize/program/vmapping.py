@@ -2,15 +2,18 @@
 
 import copy
 import math
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributions import Distribution
+from torch.distributions import ComposeTransform, Distribution, TransformedDistribution
+from pyro.distributions import AffineBeta
 from torch.overrides import TorchFunctionMode
 
-from pyro_amortize.internals import is_batched, set_batch_shape
+from pyro_amortize.internals import IS_ALL_TRUE, is_batched, set_batch_shape
+from pyro_amortize.program.guards import guard_at
 from pyro_amortize.program.simulated import batch_first
 from pyro_amortize.program.stand_ins import ArrayStandIn
 
@@ -82,7 +85,15 @@ REPLACEMENTS: dict[Any, Callable[..., Tensor]] = {
     torch.bernoulli: _bernoulli,
     torch.binomial: _binomial,
     torch.normal: _normal,
+    IS_ALL_TRUE: torch.all,
 }
+
+
+def blank_like(output: Tensor) -> Tensor:
+    """What a run that failed gives."""
+    return torch.full(
+        (), math.nan if output.is_floating_point() else 0, dtype=output.dtype, device=output.device
+    ).expand(output.shape)
 
 
 class BatchedOperations(TorchFunctionMode):
@@ -95,8 +106,14 @@ class BatchedOperations(TorchFunctionMode):
         super().__init__()
         self.writable = writable
         self.zero = zero
+        self.accepted: Tensor | None = None  # whether the model's own checks have all held
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__bool__ and args[0].numel() == 1 and (guard := guard_at(sys._getframe(1))):
+            if guard.rejects:
+                holds = args[0].reshape(()).bool() == guard.passing
+                self.accepted = holds if self.accepted is None else self.accepted & holds
+            return guard.passing
         if func in CONVERSIONS and args and isinstance(args[0], ArrayStandIn | Tensor):
             tensor = args[0].tensor if isinstance(args[0], ArrayStandIn) else args[0]
             is_new = func is torch.tensor
@@ -107,17 +124,37 @@ class BatchedOperations(TorchFunctionMode):
         result = REPLACEMENTS.get(func, func)(*args, **(kwargs or {}))
         return result + self.zero.to(result.dtype) if self.writable and func in FACTORIES else result
 
+    def guarded(self, output: Tensor) -> Tensor:
+        """NaN, or false, where one of the model's own checks would have raised."""
+        if self.accepted is None:
+            return output
+        return torch.where(self.accepted, output, blank_like(output))
+
     def draw(self, distribution: Any) -> Tensor:
         """One draw for each row of the batch."""
         try:
             return distribution.sample()
         except RuntimeError:
+            if type(distribution).sample is TransformedDistribution.sample or isinstance(distribution, AffineBeta):
+                return ComposeTransform(distribution.transforms)(self.draw(distribution.base_dist))
             if not all(
                 type(part).__module__.startswith(("torch.", "pyro.")) for part in _parts(distribution)
             ):
                 raise
             tensors = [value for part in _parts(distribution) for value in _tensors(part).values()]
             return _DrawOutside.apply(distribution, self.zero, *tensors)
+
+
+class LargestBatch(TorchFunctionMode):
+    """Notes the size, for one row, of the largest batched tensor that is made."""
+
+    elements = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, Tensor) and is_batched(result):
+            self.elements = max(self.elements, result.numel())
+        return result
 
 
 class _DrawOutside(torch.autograd.Function):

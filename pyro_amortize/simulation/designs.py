@@ -11,7 +11,7 @@ from torch import Tensor
 from pyro_amortize.arguments import as_arguments
 from pyro_amortize.errors import DataError, UnsupportedModelError
 from pyro_amortize.program.execution import Values
-from pyro_amortize.program.layout import Datasets, take
+from pyro_amortize.program.layout import Datasets, require_size, take
 from pyro_amortize.program.program import Program
 from pyro_amortize.program.reading import group, read
 from pyro_amortize.program.structure import Axis
@@ -218,4 +218,11 @@ def _size_ranges(program: Program, sizes: Sizes | None) -> dict[str, tuple[int, 
                 f"The length of '{name}' cannot vary: the latent site '{fixed[0]}' runs along it, and its "
                 "entries are not independent groups. Train one guide for each size."
             )
+    growth = [(axes[name], pair[1] / axes[name].length) for name, pair in ranges.items()]
+    require_size(
+        sum(
+            site.shape.numel() * math.prod(factor for axis, factor in growth if name in axis.sites)
+            for name, site in program.example.layout.sites.items()
+        )
+    )
     return {name: (int(least), int(most)) for name, (least, most) in ranges.items()}

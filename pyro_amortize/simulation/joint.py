@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from pyro_amortize.errors import DataError, UnsupportedModelError
+from pyro_amortize.errors import UnsupportedModelError
 from pyro_amortize.program import forward, supports
 from pyro_amortize.program.batching import AllRunsFailedError, Outputs
 from pyro_amortize.program.execution import UNKNOWN, Kind, Values
@@ -74,13 +74,7 @@ def simulate(
     generators = program.model.generators(design.call) if program.structure.no_density else []
     try:
         with torch.no_grad(), seeded(draw_seed() if generators else None, generators):
-            try:
-                outputs = batching.map(task, source, given, draws)
-            except (ArithmeticError, AssertionError, IndexError, RuntimeError, ValueError) as error:
-                if batching.method == "loop" or isinstance(error, DataError):
-                    raise
-                # One bad draw can break a whole batch; the loop loses only that draw.
-                outputs = replace(batching, method="loop").map(task, source, given, draws)
+            outputs = batching.map(task, source, given, draws)
     except AllRunsFailedError as error:
         tally.dropped, tally.cause = tally.dropped + count, error.__cause__
         tally.reason = f"the model raised {error.__cause__!r}"

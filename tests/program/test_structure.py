@@ -91,14 +91,12 @@ def test_two_samples_of_one_length_are_two_axes():
 
 def checked_scale(y):
     scale = pyro.sample("scale", dist.LogNormal(0.0, 1.0))
-    assert (scale > 0).all()
-    pyro.sample("y", dist.Normal(0.0, scale), obs=y)
+    pyro.sample("y", dist.Normal(0.0, scale if (scale > 0).all() else 1.0), obs=y)
 
 
 def checked_sum(y):
     scales = pyro.sample("scales", dist.LogNormal(torch.zeros(2), 1.0).to_event(1))
-    assert (scales > 0).all()
-    pyro.sample("y", dist.Normal(0.0, scales.sum()), obs=y)
+    pyro.sample("y", dist.Normal(0.0, scales.sum() if (scales > 0).all() else 1.0), obs=y)
 
 
 def centred(y):
@@ -178,6 +176,7 @@ SUPPORTS = [
     constraints.nonnegative_integer,
     constraints.integer_interval(2, 5),
     constraints.boolean,
+    constraints.multinomial(7),
 ]
 
 
