@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from pyro.distributions import AffineBeta
 from torch import Tensor
 from torch.distributions import ComposeTransform, Distribution, TransformedDistribution
-from pyro.distributions import AffineBeta
 from torch.overrides import TorchFunctionMode
 
 from pyro_amortize.internals import IS_ALL_TRUE, is_batched, set_batch_shape
@@ -135,7 +135,9 @@ class BatchedOperations(TorchFunctionMode):
         try:
             return distribution.sample()
         except RuntimeError:
-            if type(distribution).sample is TransformedDistribution.sample or isinstance(distribution, AffineBeta):
+            if type(distribution).sample is TransformedDistribution.sample or isinstance(
+                distribution, AffineBeta
+            ):
                 return ComposeTransform(distribution.transforms)(self.draw(distribution.base_dist))
             if not all(
                 type(part).__module__.startswith(("torch.", "pyro.")) for part in _parts(distribution)

@@ -147,5 +147,7 @@ def test_private_names_of_torch_and_pyro_are_used_in_one_module():
             names = [ast.unparse(node)] if isinstance(node, ast.Attribute) else []
             if isinstance(node, ast.Import | ast.ImportFrom):
                 names = [f"{getattr(node, 'module', '')}.{alias.name}".lstrip(".") for alias in node.names]
-            used += [(path.name, name) for name in names if re.match(r"(torch|pyro|dist)(\.\w+)*\._[^_]", name)]
+            used += [
+                (path.name, name) for name in names if re.match(r"(torch|pyro|dist)(\.\w+)*\._[^_]", name)
+            ]
     assert not used

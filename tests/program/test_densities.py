@@ -97,7 +97,10 @@ MODELS = {
     "residuals": (residuals, Y),
     "masked NaN": (observing(lambda m: dist.NanMaskedNormal(m, 1.0)), HOLED),
     "filled NaN": (filled_in, HOLED, Y),
-    "mixture": (observing(lambda m: dist.MixtureSameFamily(dist.Categorical(torch.ones(2)), components(m))), COUNTS),
+    "mixture": (
+        observing(lambda m: dist.MixtureSameFamily(dist.Categorical(torch.ones(2)), components(m))),
+        COUNTS,
+    ),
     "HMM": (observing(lambda m: dist.DiscreteHMM(torch.zeros(2), torch.eye(2), components(m))), COUNTS),
     "no total": (observing(lambda m: dist.Multinomial(logits=m * torch.arange(7))), COUNTS),
     "any angle": (observing(lambda m: dist.VonMises(m, 2.0)), Y + 4),
@@ -115,7 +118,9 @@ def test_the_density_is_that_of_a_plain_trace(name):
 def test_data_are_cast_to_what_their_distribution_needs(dtype):
     flags, z = tensor([0.0, 1, 1]), torch.ones(1, 1, 1)
     for likelihood in (lambda m: dist.Bernoulli(logits=m), lambda m: dist.Categorical(logits=m * Y[:2])):
-        (program, data), (clean, same) = (prepared(observing(likelihood), y) for y in (flags.to(dtype), flags))
+        (program, data), (clean, same) = (
+            prepared(observing(likelihood), y) for y in (flags.to(dtype), flags)
+        )
         assert program.log_joint(data, z).item() == pytest.approx(clean.log_joint(same, z).item())
 
 
@@ -130,7 +135,8 @@ def neutra():
 
 
 @pytest.mark.parametrize(
-    "make", [reparam.HaarReparam, reparam.DiscreteCosineReparam, lambda: reparam.SplitReparam([3, 5], -1), neutra]
+    "make",
+    [reparam.HaarReparam, reparam.DiscreteCosineReparam, lambda: reparam.SplitReparam([3, 5], -1), neutra],
 )
 def test_a_reparameterised_site_is_deterministic_and_keeps_its_density(make):
     program = assert_plain(poutine.reparam(levels, {"mu": make()}), Y)
@@ -231,7 +237,11 @@ def test_a_data_set_on_which_the_model_raises_does_not_spoil_its_batch(convert):
     sets = [(tensor(x), Y) for x in (1.0, 2.0, 0.5)]
     program = Program(model, pa.Arguments(*sets[0]))
     ((_, data),) = read(program, sets, many=True)
-    assert program.log_joint(data, torch.full((3, 2, 1), 10.0)).isfinite().all(1).tolist() == [True, False, True]
+    assert program.log_joint(data, torch.full((3, 2, 1), 10.0)).isfinite().all(1).tolist() == [
+        True,
+        False,
+        True,
+    ]
 
 
 def test_chunks_count_what_a_draw_makes_and_not_only_its_sites():

@@ -22,7 +22,7 @@ from tests.helpers import line, normal_mean
 Y = 0.7 + torch.arange(6.0).sin()
 
 
-def T(values):  # noqa: N802
+def T(values):
     return torch.tensor(np.array(values), dtype=torch.float32)
 
 
@@ -35,7 +35,10 @@ def categorical(x, y, k):
 CONTAINERS = {
     "tensors": (lambda x, y, k: (T(x), T(y)), lambda d: d),
     "arrays": (lambda x, y, k: {"x": x, "y": y}, lambda d: (torch.from_numpy(d["x"]).float(), T(d["y"]))),
-    "lists": (lambda x, y, k: SimpleNamespace(x=x.tolist(), y=tuple(y.tolist())), lambda d: map(torch.tensor, (d.x, d.y))),
+    "lists": (
+        lambda x, y, k: SimpleNamespace(x=x.tolist(), y=tuple(y.tolist())),
+        lambda d: map(torch.tensor, (d.x, d.y)),
+    ),
     "frame": (
         lambda x, y, k: pd.DataFrame({"x": x, "y": y}, index=k + np.arange(len(x))),
         lambda d: (torch.tensor(d.x.values).float(), torch.tensor(d.y.values).float()),
@@ -87,7 +90,9 @@ def test_each_data_set_has_the_plain_models_density(container, prior, likelihood
         log_p, (values, log_jacobians) = program.log_joint(data, z), program.constrain(data, z)
         assert agrees_with_plain(program, data, z, log_p).all()
         for row, position in enumerate(positions.tolist()):
-            trace = poutine.trace(poutine.condition(model, {"b": values["b"][row, 0]})).get_trace(*sets[position])
+            trace = poutine.trace(poutine.condition(model, {"b": values["b"][row, 0]})).get_trace(
+                *sets[position]
+            )
             found = (log_p - log_jacobians["b"])[row, 0]
             assert found.item() == pytest.approx(trace.log_prob_sum().item(), rel=1e-4, abs=1e-3)
         seen += positions.tolist()
@@ -121,7 +126,9 @@ def imputing(covariate):
     def model(x, seen, y):
         slope = pyro.sample("slope", dist.Normal(0.0, 2.0))
         with pyro.plate("rows", len(y)):
-            pyro.sample("y", dist.Normal(slope * pyro.sample("x", covariate, obs=x, obs_mask=seen), 0.5), obs=y)
+            pyro.sample(
+                "y", dist.Normal(slope * pyro.sample("x", covariate, obs=x, obs_mask=seen), 0.5), obs=y
+            )
 
     return model
 
