@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 _CALLERS, _WORKERS = threading.RLock(), threading.RLock()
 _thread = threading.local()
 _subsample = SubsampleMessenger._subsample
+foreach_copy_, foreach_lerp_, foreach_norm = torch._foreach_copy_, torch._foreach_lerp_, torch._foreach_norm
 IS_ALL_TRUE = torch._is_all_true  # what a distribution's validation calls
 
 

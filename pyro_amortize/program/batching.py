@@ -63,7 +63,7 @@ class Batching:
         budget = CHUNK_ELEMENTS if self.model.device.type == "cpu" else GPU_CHUNK_ELEMENTS
         elements = max(data.layout.elements * data.layout.num_choices, 1)
         with self.model.isolated():
-            if self.method == "vmap" and 16 * len(data) * num_draws * elements > budget:
+            if self.method == "vmap" and 32 * len(data) * num_draws * data.elements > budget:
                 elements = max(elements, self._peak(task, data, given) // 4)
             runs = max(1, budget // elements)
             draws = min(num_draws, runs)

@@ -86,10 +86,18 @@ def find_latents(probe: Probe) -> None:
     for name, visit in probe.visits.items():
         if visit.kind not in UNKNOWN or not isinstance(visit.mask, Tensor):
             continue
-        is_gap = name.endswith("_unobserved")
-        changed = torch.where(visit.spread_mask() == is_gap, visit.base.sample(), point[name])
-        after = probe.respond({**point, name: changed}, observed=probe.observed)
-        is_read = bool(moved(before.terms, after.terms) - {name})
+        # `obs_mask` merges two sites. Both are changed, since the example may have no gap where others do.
+        twin = name.removesuffix("_unobserved") + "_observed"
+        is_gap = name.endswith("_unobserved") and twin in probe.observed
+        is_read = False
+        for value in (visit.base.sample(), nudges(point[name])[0]):
+            observed = dict(probe.observed)
+            if is_gap:
+                observed[twin] = torch.where(value == observed[twin], point[name], value)
+            else:
+                value = torch.where(visit.spread_mask(), point[name], value)
+            after = probe.attempt({**point, name: value}, None, observed)
+            is_read |= after is None or bool(moved(before.terms, after.terms) - {name, twin})
         if is_gap and not is_read:
             structure.imputed.append(name)
         elif is_read and not is_gap:

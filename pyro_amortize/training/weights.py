@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
+from pyro_amortize import internals
 from pyro_amortize.training.plan import Plan
 from pyro_amortize.training.soap import Rotation
 
@@ -71,7 +72,7 @@ class Weights:
         gradients = {index: value.grad for index, value in enumerate(self.trained) if value.grad is not None}
         if not gradients:
             return True
-        norm = torch.stack(torch._foreach_norm(list(gradients.values()))).norm()
+        norm = torch.stack(internals.foreach_norm(list(gradients.values()))).norm()
         if not math.isfinite(norm):
             return False
         clipping = (norm.float() / _LARGEST_GRADIENT_NORM).clamp_min(1.0)
@@ -105,7 +106,7 @@ class Weights:
         if self.plan.average is not None:
             # The warm-up lets even a short run forget its initial weights.
             decay = min(self.plan.average, (1 + step) / (10 + step))
-            torch._foreach_lerp_(self.average, self.trained, 1 - decay)
+            internals.foreach_lerp_(self.average, self.trained, 1 - decay)
         return True
 
     @contextmanager
@@ -116,10 +117,10 @@ class Weights:
             return
         with torch.no_grad():
             kept = [value.clone() for value in self.trained]
-            torch._foreach_copy_(self.trained, self.average)
+            internals.foreach_copy_(self.trained, self.average)
         yield
         with torch.no_grad():
-            torch._foreach_copy_(self.trained, kept)
+            internals.foreach_copy_(self.trained, kept)
 
     def load(self, snapshot: Mapping[str, Tensor]) -> None:
         overwrite(self.current(), snapshot)
@@ -128,7 +129,7 @@ class Weights:
     def restore_best(self) -> None:
         self.load(self.best)
         if self.average:
-            torch._foreach_copy_(self.average, self.trained)
+            internals.foreach_copy_(self.average, self.trained)
 
 
 @torch.no_grad()

@@ -1,6 +1,5 @@
 """A change of the model is noticed, and running it changes nothing of the caller's."""
 
-import ast
 import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -141,13 +140,8 @@ def test_too_many_rows_are_refused_after_one_run():
 
 
 def test_private_names_of_torch_and_pyro_are_used_in_one_module():
-    used = []
-    for path in Path(pa.__file__).parent.rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())) if path.name != "internals.py" else ():
-            names = [ast.unparse(node)] if isinstance(node, ast.Attribute) else []
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                names = [f"{getattr(node, 'module', '')}.{alias.name}".lstrip(".") for alias in node.names]
-            used += [
-                (path.name, name) for name in names if re.match(r"(torch|pyro|dist)(\.\w+)*\._[^_]", name)
-            ]
-    assert not used
+    private = re.compile(
+        r"\b(?:torch|pyro|dist)(?:\.\w+)*\._[a-z]\w*|from (?:torch|pyro)\b\S* import .*\b_\w+", re.I
+    )
+    paths = Path(pa.__file__).parent.rglob("*.py")
+    assert {path.name for path in paths if private.search(path.read_text())} == {"internals.py"}

@@ -213,7 +213,7 @@ def test_a_check_in_the_model_costs_no_batching_and_still_rejects(check, is_batc
     for _ in range(2):  # the second time it is traced
         log_p, gradient = density.value_and_grad(z)
         assert log_p.isfinite().tolist() == [[True, not rejects]]
-        assert gradient[0, 0] == pytest.approx((Y - 0.5).sum() - 0.5 / 4, abs=1e-4)
+        assert gradient[0, 0].item() == pytest.approx((Y - 0.5).sum().item() - 0.5 / 4, abs=1e-4)
         density.expect(100, 2)
 
 

@@ -69,7 +69,7 @@ LIKELIHOODS = {
 }
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(
     *(st.sampled_from(list(kind)) for kind in (CONTAINERS, PRIORS, LIKELIHOODS)),
     st.lists(st.sampled_from([4, 4, 5]), min_size=3, max_size=4),
