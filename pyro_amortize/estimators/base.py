@@ -42,16 +42,16 @@ class OptimiserSettings:
 
     Attributes:
         learning_rate: The peak of AdamW's schedule.
-        weight_decay: The least decay. Few simulations get more.
+        soap: Whether to pay for SOAP's dearer steps, of which far fewer are needed.
         average: The decay of the moving average of the weights, or None for no averaging.
         effort: A multiplier of the default number of steps.
         draws: How many noise draws for each simulation pay off; the caller repeats z that often.
         phases: Each phase's share of the steps.
     """
 
-    learning_rate: float = 8e-3
-    weight_decay: float = 0.01
-    average: float | None = None
+    learning_rate: float = 4e-3
+    soap: bool = True
+    average: float | None = 0.99
     effort: float = 1.0
     draws: int = 1
     phases: tuple[float, ...] = (1.0,)

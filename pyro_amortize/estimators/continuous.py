@@ -33,7 +33,7 @@ class ContinuousEstimator(Estimator):
     """
 
     has_density = True
-    settings = OptimiserSettings(average=0.99, effort=2.0, draws=3)
+    settings = OptimiserSettings(effort=2.0, draws=3)
 
     def __init__(self, network: ResidualNetwork, *, sampler: Step, ode_solver: Step, steps: int) -> None:
         super().__init__(network.last.out_features)

@@ -122,7 +122,6 @@ class PosteriorTrainer(Trainer):
             self.base.initialise(pilot, self.options.planning_budget.share(0.15))
         forms = [table.form for table in self.base.encoder.tables if not table.flat_rows]
         is_rich = bool(resized) or "groups" in forms or "series" in forms
-        self.uses_soap = is_rich or self.regime.needs_accuracy
         steps = effort.planned_steps(self.base, pilot, source.count, is_rich)
         self.planned = self._capped(steps * effort.estimator_effort(self.base, self.regime))
         self.step_work = effort.step_work(self.base, pilot)

@@ -25,7 +25,7 @@ from pyro_amortize.training.ranks import rank
 from pyro_amortize.workflow.options import FitOptions
 
 DECAY_AT_ONE_SIMULATION, MAX_DECAY = 10.0, 0.3
-PATIENCE, SOAP_LEARNING_RATE = 5, 4e-3
+PATIENCE = 5
 
 TITLES = {"gradients": "Training with gradients", "unwhitened": "Training a second guide"}
 
@@ -37,13 +37,11 @@ class Trainer(ABC):
         next_work: About what the next stage will cost, in the unit of `LogDensity.cost`. None after the last.
         budget: That of the present call of `advance`.
         settings: For a stage that trains no estimator.
-        uses_soap: Whether to pay for the optimiser's dearer steps, which reach a higher precision.
     """
 
     amortizer: Amortizer[Any]
     tally: Tally
     settings = OptimiserSettings()
-    uses_soap = False
 
     def __init__(self, program: Program, options: FitOptions, earlier: Trained[Any] | None) -> None:
         """With `earlier`, training goes on from a copy of its weights."""
@@ -106,8 +104,6 @@ class Trainer(ABC):
         decay and for early stopping.
         """
         settings = estimators[0].settings if estimators else self.settings
-        if self.uses_soap:
-            settings = replace(settings, learning_rate=SOAP_LEARNING_RATE, average=settings.average or 0.99)
         decay = min(max(DECAY_AT_ONE_SIMULATION / math.sqrt(num_examples or math.inf), 0.01), MAX_DECAY)
         folder = self.options.checkpoint
         for phase, share in enumerate(settings.phases):
@@ -118,7 +114,7 @@ class Trainer(ABC):
                 learning_rate=settings.learning_rate,
                 weight_decay=decay,
                 average=settings.average,
-                soap=self.uses_soap,
+                soap=settings.soap,
                 deadline=budget.share(share / sum(settings.phases[phase:])).deadline,
                 # A validation costs several steps, and fresh simulations cannot be overfitted.
                 checks=25 if folder else min(max(int(steps * share) // 40, 2), 25 if num_examples else 10),

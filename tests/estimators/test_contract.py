@@ -39,7 +39,7 @@ def trained(family):
     for phase, share in enumerate(settings.phases):
         estimator.begin_phase(phase)
         steps = round(250 * (1 if family is FlowOptions else 2) * settings.effort * share)
-        optimiser = torch.optim.AdamW(estimator.parameters(), settings.learning_rate, fused=True)
+        optimiser = torch.optim.AdamW(estimator.parameters(), 8e-3, fused=True)
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, steps)
         for step in range(steps):
             colour = torch.randint(2, (256,))

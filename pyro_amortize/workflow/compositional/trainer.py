@@ -37,7 +37,7 @@ class CompositionalTrainer(Trainer):
     """Trains one group's likelihood, then its local factor. `example` supplies the covariates."""
 
     amortizer: CompositionalAmortizer
-    settings = OptimiserSettings(learning_rate=6e-3, average=0.99)
+    settings = OptimiserSettings(learning_rate=6e-3, soap=False)
 
     @torch.no_grad()
     def __init__(
