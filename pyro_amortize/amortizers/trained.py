@@ -27,6 +27,7 @@ class FitReport:
         dropped, dropped_because: The share of them that were invalid, and why.
         efficiency: The median importance efficiency of the raw draws, on held-out simulations.
         missed: The share of held-out simulations whose true latents lay where the guide has no mass.
+        searched: Whether `missed` is instead the share in which a search from distant starts found such mass.
         interrupted: Whether Ctrl-C ended training.
         stale: In a file of version 1, the sites that were known to have changed before it was saved.
     """
@@ -41,6 +42,7 @@ class FitReport:
     dropped_because: str = ""
     efficiency: float | None = None
     missed: float | None = None
+    searched: bool = False
     interrupted: bool = False
     stale: list[str] = field(default_factory=list)
 

@@ -61,9 +61,8 @@ class ConditionalFit(NamedTuple):
     log_marginal: Tensor
 
     @classmethod
-    def start(cls, loc: Tensor, split: Split, scale: float = 0.1) -> "ConditionalFit":
-        factor = ArrowFactor.diagonal_of(torch.full_like(loc, scale), split.border, split.block)
-        return cls(loc, factor.columns, 0 * loc, 0 * loc, torch.full_like(loc[:, 0], -math.inf))
+    def start(cls, loc: Tensor, columns: Tensor) -> "ConditionalFit":
+        return cls(loc, columns, 0 * loc, 0 * loc, torch.full_like(loc[:, 0], -math.inf))
 
     def select(self, rows: Tensor) -> "ConditionalFit":
         return ConditionalFit(*(entry[rows] for entry in self))

@@ -18,7 +18,9 @@ from pyro_amortize.base import LogDensity
 from pyro_amortize.samplers.arrow import ArrowFactor, BlendedFactor
 from pyro_amortize.samplers.conditional import CHUNK, ConditionalFit, Split, fit_conditionals
 
-MAX_RADIUS = 6.0  # sds of t, beyond which the fits are not extrapolated
+MAX_RADIUS = 15.0  # sds of t, beyond which the fits are not extrapolated
+REFIT_ERROR = 0.25  # the squared step, for each colour, that shows the splines to be too far off
+MAX_FALL = 12.0  # nats of t's marginal, beyond which a draw has too little weight to be worth a fit
 MAX_SHIFT = 20.0  # sds of x, by which a draw's own gradient may move its mean
 # e + a (sqrt(e^2 + 4) - 2.2178) has mean 0, and like the Cornish-Fisher expansion a skewness of 1.2 a.
 KNEE, MEAN_ROOT, SKEW_OF_SLANT, MAX_SLANT = 2.0, 2.2178, 1.2, 0.6
@@ -34,7 +36,14 @@ def stencil(size: int, like: Tensor) -> Tensor:
 def anchor_design(size: int, like: Tensor) -> Tensor:
     """The anchors, in the sds of the hyperparameters' normal. The origin is the first."""
     inner = stencil(size, like)
-    return torch.cat([0 * inner[:1], 1.4 * inner, -3 * inner[: 2 * size], -2 * inner[2 * size :]])
+    return torch.cat([0 * inner[:1], 1.4 * inner, -4 * inner[: 2 * size], -2 * inner[2 * size :]])
+
+
+def fitting_cost(split: Split, gradient: float, draws: int) -> float:
+    """About the work of one data set's fit and of some draws, if a gradient at one point costs `gradient`."""
+    size, hyper = len(split.field), len(split.hyper)
+    step = (2 * split.colours + 4) * (gradient + size * (2e-8 + 4e-11 * split.border))
+    return 3 * (hyper + 1) * (hyper + 2) * step + draws * (2 * gradient + 5e-8 * size)
 
 
 def fit_marginal(
@@ -47,7 +56,8 @@ def fit_marginal(
     """
     loc, field = split.part(start)
     loc, size = loc.clone(), loc.shape[1]
-    centre = _fit_at(target, split, loc, ConditionalFit.start(field, split), 30)
+    narrow = ArrowFactor.diagonal_of(torch.full_like(field, 0.1), split.border, split.block)
+    centre = _fit_at(target, split, loc, ConditionalFit.start(field, narrow.columns), 30)
     scale = torch.full_like(loc, 0.2).diag_embed()
     trust, offsets = torch.ones_like(loc[:, 0]), stencil(size, loc)
     rows = torch.arange(len(loc), device=loc.device)
@@ -111,8 +121,8 @@ class NestedLaplace:
     """For B data sets, a normal for t, and q(x | t) = the law of mean(t) + T(t) s(e) for standard normal e.
 
     T and a first mean are cubic splines through the anchors' fits. One gradient at each t then corrects the
-    mean, by a Newton step. `s` skews each coordinate as the third derivatives ask. Nothing here is random, so
-    q is a proper density.
+    mean, by a Newton step. Where that step is long, as in the neck of a funnel, the field is fitted anew. `s`
+    skews each coordinate as the third derivatives ask. Nothing here is random, so q is a proper density.
 
     Attributes:
         loc, scale: (B, k) and lower triangular (B, k, k), of t.
@@ -133,6 +143,7 @@ class NestedLaplace:
     @classmethod
     def fit(cls, target: LogDensity, split: Split, start: Tensor) -> Self:
         """From the points `start` (B, d)."""
+        target.expect(20, len(target) * (2 * split.colours + 1) * len(split.hyper))
         loc, scale, centre = fit_marginal(target, split, start)
         anchors = loc[:, None] + anchor_design(loc.shape[1], loc) @ scale.mT
         fits = fit_conditionals(target, split, anchors, centre, 10, tolerance=0.03)
@@ -142,11 +153,9 @@ class NestedLaplace:
         factor = ArrowFactor(fits.columns.flatten(0, 1), split.border)
         left = factor.columns.norm(dim=1)
         right = factor.diagonal / left
-        slant = MAX_SLANT * (fits.skew / (SKEW_OF_SLANT * MAX_SLANT)).tanh()
-        # A skewed density is wider than its curvature says: by this much for a Poisson count.
-        widening = (SKEW_OF_SLANT * slant).square() / 4
+        widening, drift, slant = _skewed(fits)
         log_left, log_right = left.log().view_as(slant), right.log().view_as(slant) + widening
-        vectors = torch.stack([fits.loc, log_left, log_right, fits.drift / widening.exp(), slant], 2)
+        vectors = torch.stack([fits.loc, log_left, log_right, drift, slant], 2)
         columns = factor.stretched(1 / left, 1 / right).columns.view_as(fits.columns)
         return cls(target, split, loc, scale, fits.log_marginal, vectors, columns)
 
@@ -163,7 +172,7 @@ class NestedLaplace:
     def complete(self, hyper: Tensor, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Whole draws z (B, n, d) and log q(x | t), for `hyper` (B, n, k) and standard normal `noise`."""
         z, log_q = hyper.new_empty(*hyper.shape[:2], self.target.dim), torch.empty_like(hyper[..., 0])
-        for block, at in self._blocks(hyper, 1 + self.split.block):
+        for block, at in self._blocks(hyper, 1):
             own = torch.randn_like(at.loc) if noise is None else noise[block]
             root = own.square().add_(KNEE**2).sqrt_()
             log_q[block] = at.log_density(own, root)
@@ -183,11 +192,14 @@ class NestedLaplace:
             log_q[block] = at.log_density(noise, (noise.square() + KNEE**2).sqrt())
         return log_q
 
-    def _blocks(self, hyper: Tensor, copies: int) -> Iterator[tuple[tuple[slice, slice], "_Conditionals"]]:
-        """Blocks of data sets and draws that fit the cache, when each draw takes `copies` of the field."""
-        points = max(CHUNK // (copies * self.target.dim), 1)
+    def _blocks(self, hyper: Tensor, copies: int) -> Iterator[tuple[Any, "_Conditionals"]]:
+        """Indices into (B, n) with their conditionals. A draw that comes again has been fitted anew.
+
+        Blocks fit the cache, when each draw takes `copies` of the field.
+        """
+        split, points = self.split, max(CHUNK // (copies * self.target.dim), 1)
         draws, count = min(hyper.shape[1], points), max(points // hyper.shape[1], 1)
-        weights = _spline_weights(self.whiten(hyper))
+        weights, doubts = _spline_weights(self.whiten(hyper)), []
         for row in range(0, len(self), count):
             rows = slice(row, row + count)
             target = self.target.select(torch.arange(len(self), device=hyper.device)[rows])
@@ -195,11 +207,40 @@ class NestedLaplace:
                 block = rows, slice(draw, draw + draws)
                 loc, left, right, drift, slant = (weights[block] @ v for v in self.vectors[rows].unbind(2))
                 log_det, left, right = (left + right).sum(2), left.exp_(), right.exp_()
-                factor = BlendedFactor(self.columns[rows], weights[block], self.split.border)
-                gradient = self.split.part(target.value_and_grad(self.split.join(hyper[block], loc))[1])[1]
-                shift = drift.addcmul_(right, factor.transposed_times(gradient.mul_(left)))
-                shift, slant = shift.nan_to_num_(0).clamp_(-MAX_SHIFT, MAX_SHIFT), slant.clamp_(-0.9, 0.9)
-                yield block, _Conditionals(loc, left, factor, right, shift, slant, log_det)
+                factor = BlendedFactor(self.columns[rows], weights[block], split.border)
+                value, gradient = target.value_and_grad(split.join(hyper[block], loc))
+                step = factor.transposed_times(split.part(gradient)[1].mul_(left)).mul_(right)
+                error = step.square().sum(2)
+                fall = self.log_marginal[rows, :1] - (value + log_det + error / 2)
+                is_off = (error > REFIT_ERROR * split.colours) & (fall < MAX_FALL)
+                shift = step.add_(drift).nan_to_num_(0).clamp_(-MAX_SHIFT, MAX_SHIFT)
+                yield block, _Conditionals(loc, left, factor, right, shift, slant.clamp_(-0.9, 0.9), log_det)
+                if is_off.any():
+                    at = is_off.nonzero()
+                    columns = factor.formed(is_off).stretched(left[is_off], right[is_off]).columns
+                    doubts.append((at[:, 0] + row, at[:, 1] + draw, loc[is_off], columns))
+                if sum(columns.numel() for *_, columns in doubts) > 4 * CHUNK:
+                    yield self._refitted(hyper, *map(torch.cat, zip(*doubts, strict=True)))
+                    doubts = []
+        if doubts:
+            yield self._refitted(hyper, *map(torch.cat, zip(*doubts, strict=True)))
+
+    def _refitted(
+        self, hyper: Tensor, rows: Tensor, draws: Tensor, loc: Tensor, columns: Tensor
+    ) -> tuple[Any, "_Conditionals"]:
+        index, start = (rows[:, None], draws[:, None]), ConditionalFit.start(loc, columns)
+        fits = fit_conditionals(self.target.select(rows), self.split, hyper[index], start, 6)
+        factor, (widening, drift, slant) = ArrowFactor(fits.columns[:, 0], self.split.border), _skewed(fits)
+        log_det = (factor.diagonal.log()[:, None] + widening).sum(2)
+        return index, _Conditionals(fits.loc, loc.new_ones(()), factor, widening.exp(), drift, slant, log_det)
+
+
+def _skewed(fits: ConditionalFit) -> tuple[Tensor, Tensor, Tensor]:
+    """The log of a widening of T's columns, the drift in their new units, and the slant."""
+    slant = MAX_SLANT * (fits.skew / (SKEW_OF_SLANT * MAX_SLANT)).tanh()
+    # A skewed density is wider than its curvature says: by this much for a Poisson count.
+    widening = (SKEW_OF_SLANT * slant).square() / 4
+    return widening, fits.drift / widening.exp(), slant
 
 
 class _Conditionals(NamedTuple):
@@ -207,7 +248,7 @@ class _Conditionals(NamedTuple):
 
     loc: Tensor
     left: Tensor
-    factor: BlendedFactor
+    factor: BlendedFactor | ArrowFactor
     right: Tensor
     shift: Tensor
     slant: Tensor

@@ -1,7 +1,7 @@
 """The arguments that training simulates on: sizes, groupings, covariates and hyperparameters."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -74,6 +74,7 @@ class Design:
         lengths = self._draw_lengths()
         resized = any(lengths[axis.name] != axis.length for axis in structure.axes)
         picks, labels = self._draw_rows(count, lengths)
+        labels |= self._draw_factors(count, lengths)
         names = [name for axis in structure.axes for name in axis.arguments] if resized else self.varied
         leaves = {name: labels.get(name, None) for name in dict.fromkeys(names)}
         drawn: Values = {
@@ -156,6 +157,22 @@ class Design:
         picks[rows.name] = labels.argsort()[(members.cumsum(0) - members)[source] + within]
         return picks, {name: (drawn + first).to(example.dtype)}
 
+    def _draw_factors(self, count: int, lengths: dict[str, int]) -> Values:
+        """New indices into the resized factors of a crossed or nested design, some commoner than others."""
+        axes, arrays, drawn = self.structure.axes, self.program.example.call.arrays, {}
+        for factor in (
+            axis for axis in axes if axis.name in self.sizes and axis is not self.structure.groups
+        ):
+            for name, first in factor.labels.items():
+                rows = next(
+                    (lengths[axis.name] for axis in axes if name in axis.arguments), arrays[name].numel()
+                )
+                weights = torch.randn(count, lengths[factor.name], device=self.program.model.device)
+                picked = torch.multinomial((torch.rand_like(weights[:, :1]) * weights).exp(), rows, True)
+                picked[:, -1] = lengths[factor.name] - 1  # the model may count the levels that it sees
+                drawn[name] = (picked + first).to(arrays[name].dtype)
+        return drawn
+
     def _leaf(self, name: str, picks: Values, count: int) -> Tensor:
         example = self.program.example.call.arrays[name].to(self.program.model.device)
         axes = [axis for axis in self.structure.axes if name in axis.arguments]
@@ -210,14 +227,6 @@ def _size_ranges(program: Program, sizes: Sizes | None) -> dict[str, tuple[int, 
             raise ValueError(f"sizes= names the plate '{name}', but the data's axes are {list(axes)}.")
         if not isinstance(pair, tuple | list) or len(pair) != 2 or not 1 <= pair[0] <= pair[1]:
             raise ValueError(f"sizes= takes (least, most) with 1 <= least <= most, not {pair!r}.")
-        fixed = [
-            site for site in axes[name].sites if site in structure.latent and name != structure.group_axis
-        ]
-        if fixed:
-            raise UnsupportedModelError(
-                f"The length of '{name}' cannot vary: the latent site '{fixed[0]}' runs along it, and its "
-                "entries are not independent groups. Train one guide for each size."
-            )
     growth = [(axes[name], pair[1] / axes[name].length) for name, pair in ranges.items()]
     require_size(
         sum(
@@ -226,3 +235,15 @@ def _size_ranges(program: Program, sizes: Sizes | None) -> dict[str, tuple[int, 
         )
     )
     return {name: (int(least), int(most)) for name, (least, most) in ranges.items()}
+
+
+def require_fixed_latents(program: Program, resized: Collection[str]) -> None:
+    """For a network with one output for each latent value, other than those of independent groups."""
+    structure = program.structure
+    for axis in structure.axes:
+        fixed = [site for site in axis.sites if site in structure.latent]
+        if fixed and axis.name in resized and axis.name != structure.group_axis:
+            raise UnsupportedModelError(
+                f"The length of '{axis.name}' cannot vary: the latent site '{fixed[0]}' runs along it, and "
+                "its entries are not independent groups. Train one guide for each size."
+            )

@@ -256,7 +256,8 @@ class GuidedAnswerer(Answerer):
         report, refine = self.trained.report, self.settings.refine
         # Weights cannot show a mode that the guide lacks, so any doubt calls for the search.
         is_doubtful = self.target is not self.program or self.tilt is not None or bool(self.changed)
-        is_doubtful |= not report.is_from_prior or (report.missed or 0) > CRITERIA.max_missed
+        is_doubtful |= not (report.is_from_prior or report.searched)
+        is_doubtful |= (report.missed or 0) > CRITERIA.max_missed
         suspect = (seen.outlier_p < CRITERIA.suspect_outlier_p) | ~seen.in_range | is_doubtful
         start = self._guidance(q, own, data, False).as_start() if self.tilt and refine else q
         if self._shares_coordinates(own, data):

@@ -82,12 +82,17 @@ def fit_coverage(
     amortizer: Amortizer[Conditioned], tables: list[Table], program: Program, source: Source, budget: Budget
 ) -> Coverage:
     """The ranges of the source's covariates, and the outlier score of its summaries."""
-    seen, is_simulated = source.held_out + source.pilot, source.kind != "density"
-    reference = in_time(split(seen, 2 * REFERENCE)[0], budget)
+    reference = in_time(split(source.held_out + source.pilot, 2 * REFERENCE)[0], budget)
     summaries = torch.cat([amortizer(JointDensity(program, part.data)).summaries for part in reference])
+    return coverage_of(summaries, tables, program, source)
+
+
+def coverage_of(summaries: Tensor, tables: list[Table], program: Program, source: Source) -> Coverage:
+    """The same, from summaries that are at hand."""
+    seen, is_simulated = source.held_out + source.pilot, source.kind != "density"
     config = CoverageConfig(tables, source.lengths(program), summaries.shape[1], not is_simulated)
     coverage = Coverage(config).to(summaries.device)
     coverage.fit_ranges([part.data for part in seen])
     if is_simulated and int(summaries.isfinite().all(1).sum()) >= 40:
-        coverage.outliers.fit(summaries)
+        coverage.outliers.fit(summaries[: 2 * REFERENCE])
     return coverage

@@ -6,18 +6,22 @@ from typing import Any, ClassVar
 
 from torch import nn
 
+from pyro_amortize.amortizers.multilevel import MultilevelAmortizer
 from pyro_amortize.amortizers.trained import Trained
 from pyro_amortize.arguments import Arguments
 from pyro_amortize.base import Approximation
 from pyro_amortize.configs import Config
+from pyro_amortize.density.field import find_field
 from pyro_amortize.density.joint import JointDensity
 from pyro_amortize.estimators import EstimatorOptions
 from pyro_amortize.program.checks import check_values
 from pyro_amortize.program.program import Program
 from pyro_amortize.summaries import Summary
 from pyro_amortize.workflow.answering import GuidedAnswerer
+from pyro_amortize.workflow.multilevel_trainer import MultilevelTrainer
 from pyro_amortize.workflow.options import FitOptions
 from pyro_amortize.workflow.posterior_trainer import PosteriorTrainer
+from pyro_amortize.workflow.sourcing import choose_source
 from pyro_amortize.workflow.tracking import Subject
 from pyro_amortize.workflow.trainer import Trainer
 
@@ -87,4 +91,13 @@ class PosteriorMethod(Method):
         if program.has_data:
             check_values(program, program.example)
         summary = self.summary if own is None else own
-        return PosteriorTrainer(program, options, self.estimator, summary, self.gradients, earlier)
+        source = choose_source(program, options)
+        if earlier and isinstance(earlier.amortizer, MultilevelAmortizer):
+            return MultilevelTrainer(
+                program, options, source, self.estimator, earlier.amortizer.field, earlier
+            )
+        if not earlier and self.gradients and summary is None and (field := find_field(program)):
+            multilevel = MultilevelTrainer(program, options, source, self.estimator, field)
+            if multilevel.is_suitable():
+                return multilevel
+        return PosteriorTrainer(program, options, source, self.estimator, summary, self.gradients, earlier)

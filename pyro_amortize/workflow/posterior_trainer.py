@@ -24,13 +24,13 @@ from pyro_amortize.networks.coverage import Coverage
 from pyro_amortize.networks.encoder import Encoder
 from pyro_amortize.networks.tables import plan_tables
 from pyro_amortize.program.program import Program
+from pyro_amortize.simulation.designs import require_fixed_latents
 from pyro_amortize.simulation.joint import Simulated
-from pyro_amortize.simulation.sources import split
+from pyro_amortize.simulation.sources import Source, split
 from pyro_amortize.summaries import Summary
 from pyro_amortize.training.batches import Batch, cut, merged, stream
 from pyro_amortize.workflow import assessment, checkpoints, effort
 from pyro_amortize.workflow.options import FitOptions
-from pyro_amortize.workflow.sourcing import choose_source
 from pyro_amortize.workflow.trainer import Trainer, held_still
 
 
@@ -74,6 +74,7 @@ class PosteriorTrainer(Trainer):
         self,
         program: Program,
         options: FitOptions,
+        source: Source,
         estimator: EstimatorOptions,
         summary: Summary | nn.Module | None,
         gradients: bool | str,
@@ -88,7 +89,8 @@ class PosteriorTrainer(Trainer):
                 "gradients='auto'."
             )
         self.estimator, self.gradients, self.policy = estimator, gradients, policy
-        self.source = source = choose_source(program, options)
+        self.source = source
+        require_fixed_latents(program, source.resized(program))
         self.tally, has_density = source.tally, not program.structure.no_density
         is_limited = options.num_simulations or source.kind == "stored" or not has_density
         self.regime = Regime(source.count if is_limited else None, has_density)
