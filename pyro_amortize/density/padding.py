@@ -182,7 +182,7 @@ class _Bucket:
                 terms.append(torch.cat([part.flatten() for part in parts]).double().cpu().numpy())
         weights = self._weights(shapes.pop(0), [shapes[length] for length in lengths], z)
         padding = Padding(
-            self.axis.name if self.axis else None, z.new_tensor(lengths).long(), weights, layouts
+            self.axis.name if self.axis else None, self.size, z.new_tensor(lengths).long(), weights, layouts
         )
         origins = torch.arange(len(data), device=z.device)
         data = replace(data, calls=calls, origins=origins, padding=padding)

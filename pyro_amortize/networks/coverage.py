@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -71,10 +72,12 @@ class Coverage(nn.Module):
         extents = self._extents(data)
         outside = ((extents < self.ranges[0]) | (extents > self.ranges[1])).any(1)
         outside |= ~torch.isclose(self._checksum(extents), self.checksum, rtol=1e-6, atol=1e-6)
-        lengths = data.lengths(structure)
-        return ~outside & all(
-            least <= lengths.get(name, least) <= most for name, (least, most) in self.lengths.items()
-        )
+        lengths: dict[str, Any] = data.lengths(structure)
+        if data.padding and data.padding.axis:
+            lengths[data.padding.axis] = data.padding.lengths
+        for name, (least, most) in self.lengths.items():
+            outside |= (lengths.get(name, least) < least) | (lengths.get(name, least) > most)
+        return ~outside
 
     def outlier_p(self, features: Tensor) -> Tensor:
         """NaN where there were too few simulations to say."""

@@ -204,6 +204,9 @@ def extract(table: Table, data: Datasets) -> Rows:
     present = torch.ones(values.shape[:2], dtype=torch.bool, device=device)
     if masks and not table.flags:
         present = masks[0][..., 0]
+    if data.padding and table.axis and table.axis == data.padding.axis:
+        steps = torch.arange(values.shape[1], device=device) % data.padding.size
+        present = present & (steps < data.padding.lengths[:, None])
     return Rows(values, present, _groups_of_rows(table, data, device) if table.form == "members" else None)
 
 

@@ -105,13 +105,14 @@ class Padding:
     """How data sets that differ in length, or in scalar arguments, were made to share a batch.
 
     Attributes:
-        axis: The axis that was padded, if one was.
+        axis: The axis that was padded, if one was, and `size`, its length now.
         lengths: Each data set's own.
         weights: Of each site's terms, with a row for each data set. They are zero, or false, in the padding.
         layouts: The layout of each length.
     """
 
     axis: str | None
+    size: int
     lengths: Tensor
     weights: Values
     layouts: Mapping[int, Layout]

@@ -10,6 +10,7 @@ import torch
 from pyro.distributions import AffineBeta
 from torch import Tensor
 from torch.distributions import ComposeTransform, Distribution, TransformedDistribution
+from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from pyro_amortize.internals import IS_ALL_TRUE, is_batched, set_batch_shape
@@ -81,6 +82,7 @@ REPLACEMENTS: dict[Any, Callable[..., Tensor]] = {
     Tensor.__setitem__: _setitem,
     Tensor.data.__get__: Tensor.detach,  # type: ignore[attr-defined]
     torch.linalg.cholesky: _cholesky,
+    functional.logsigmoid: lambda x: -functional.softplus(-x),  # its rule for vmap prints a warning
     torch.poisson: _poisson,
     torch.bernoulli: _bernoulli,
     torch.binomial: _binomial,

@@ -34,6 +34,16 @@ class Policy(Protocol):
     def example(self) -> Arguments | None:
         """A call of the model, if one has been seen."""
 
+    @property
+    def may_pad(self) -> bool:
+        """Whether data sets that differ in length, or in scalar arguments, may share a batch."""
+        return True
+
+    @property
+    def padded_axes(self) -> list[str] | None:
+        """The axes that may be padded, or None for all."""
+        return None
+
     def require_usable(self, settings: Settings) -> None:
         """Refuse options that do not go with it."""
 
@@ -76,6 +86,20 @@ class NamedGuide(Policy):
     def example(self) -> Arguments | None:
         return self.learner.example
 
+    @property
+    def may_pad(self) -> bool:
+        trained = self.learner.trained
+        return not self.learner.method.serves_any_size and (
+            not trained or trained.amortizer.own_module is None
+        )
+
+    @property
+    def padded_axes(self) -> list[str] | None:
+        if self.learner.trained is None:
+            return None
+        tables = self.learner.trained.coverage.tables
+        return [table.axis for table in tables if table.axis and table.form != "groups"]
+
     def require_usable(self, settings: Settings) -> None:
         if settings.local_sites is False and not self.learner.method.serves_any_size:
             raise ValueError("local_sites=False is for a guide with compose=.")
@@ -105,7 +129,10 @@ class NamedGuide(Policy):
         if batches and not self.learner.method.serves_any_size:
             if not upcoming:
                 require_memory([(len(d), d.layout.of_kind(*UNKNOWN)) for _, d in batches], settings.num_draws)
-            if len(batches) > 1 and not settings.fit_options.keys() & {"design", "simulations"}:
+            if (len(batches) > 1 or batches[0][1].padding) and not settings.fit_options.keys() & {
+                "design",
+                "simulations",
+            }:
                 options["sizes"] = sizes_spanning(self.learner.read(example), [data for _, data in batches])
         options["disable_progbar"] = settings.disable_progbar
         self.guide.fit(**options | dict(settings.fit_options))
@@ -131,9 +158,10 @@ class NamedGuide(Policy):
 
     def adapted(self, answerer: Answerer, data: Datasets) -> Answerer:
         answerer.require_layout(data)
-        if _objects(self._own, data.call) == self._objects:
+        given = data.own_call(0)
+        if _objects(self._own, given) == self._objects:
             return answerer
-        call = self._own.bind(self.learner.method.readable(self.learner.subject, _arguments(data.call)))
+        call = self._own.bind(self.learner.method.readable(self.learner.subject, _arguments(given)))
         return replace(answerer, changed=self.learner.changed_sites(call))
 
 

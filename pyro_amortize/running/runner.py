@@ -2,17 +2,18 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from pyro_amortize.arguments import Arguments, as_arguments
+from pyro_amortize.density.padding import read_padded
 from pyro_amortize.errors import DataError, UnsupportedModelError
 from pyro_amortize.guides.guide import Guide
 from pyro_amortize.program.execution import Values
-from pyro_amortize.program.layout import Datasets
+from pyro_amortize.program.layout import Datasets, take
 from pyro_amortize.program.program import Program
 from pyro_amortize.program.reading import Batch, OnError, read
 from pyro_amortize.randomness import chunk_seed, draw_seed
@@ -81,7 +82,7 @@ class Runner:
             upcoming: How many more data sets the same call will bring.
         """
         example, program = self._first_readable(datasets, settings, on_error)
-        batches = read(program, datasets, many, on_error)
+        batches = self._batches(program, datasets, many, settings, on_error)
         if not batches:
             raise DataError("None of the data sets can be used.")
         # A bad data set must not cost a training run first.
@@ -89,7 +90,7 @@ class Runner:
             as_arguments(datasets[min(int(p.min()) for p, _ in batches)]), batches, settings, upcoming
         ):
             program = self.policy.program(example, settings)
-            batches = read(program, datasets, many, on_error)
+            batches = self._batches(program, datasets, many, settings, on_error)
         return self.policy.answerer(program, settings), batches
 
     def answerer(self, example: Arguments, settings: Settings) -> Answerer:
@@ -110,6 +111,7 @@ class Runner:
                 own, taken = self.policy.adapted(answerer, data), int(min(count, len(data)))
                 step, count = _chunk_size(data, own), count - taken
                 rows = [slice(start, min(start + step, taken)) for start in range(0, taken, step)]
+                own = replace(own, chunks_ahead=len(rows))
                 chunks += [(positions[some], own, data[some]) for some in rows]
                 pending.extendleft([(positions[taken:], data[taken:])] if taken < len(data) else [])
             seed = draw_seed()
@@ -118,8 +120,20 @@ class Runner:
                 for part in parts:
                     self.policy.note(part)
                     program, rows_data = part.reread or (own.target, data[part.rows])
-                    found = part.values, part.checks, part.summaries, part.diverging
-                    yield Piece(program, positions[part.rows.cpu()], rows_data, *found)
+                    yield from _pieces(program, positions[part.rows.cpu()], rows_data, part)
+
+    def _batches(
+        self,
+        program: Program,
+        datasets: Sequence[Any],
+        many: bool,
+        settings: Settings,
+        on_error: OnError | None,
+    ) -> list[Batch]:
+        # Padding is checked against the model's own density, and says nothing of a tilt or a second model.
+        if settings.tilt is None and settings.model is None and self.policy.may_pad:
+            return read_padded(program, datasets, many, on_error, self.policy.padded_axes)
+        return read(program, datasets, many, on_error)
 
     def _first_readable(
         self, datasets: Sequence[Any], settings: Settings, on_error: OnError | None
@@ -133,6 +147,14 @@ class Runner:
                     raise
                 on_error(index, error)
         raise DataError("None of the data sets can be used.")
+
+
+def _pieces(program: Program, positions: Tensor, data: Datasets, found: Answers) -> Iterator[Piece]:
+    for rows, own in data.unpadded():
+        values, checks = take(found.values, rows), {name: x[rows] for name, x in found.checks.items()}
+        yield Piece(
+            program, positions[rows], own, values, checks, found.summaries[rows], found.diverging[rows]
+        )
 
 
 def _answer(task: tuple[Answerer, Datasets]) -> list[Answers]:

@@ -70,11 +70,13 @@ class Answerer:
     Attributes:
         target: The model that the draws are meant for.
         changed: The sites at which it is no longer the model that the user's guide was trained on.
+        chunks_ahead: How many chunks like the next the run has, which may repay compiling.
     """
 
     target: Program
     settings: Settings
     changed: list[str] = field(default_factory=list)
+    chunks_ahead: int = 1
 
     @property
     def num_draws(self) -> int:
@@ -107,13 +109,17 @@ class Answerer:
             return [self._answers(data, result, self._unknown(data), "unchecked")]
         if self.tilt:
             self._require_usable_tilt(self.target, data, prior_draws(self.target, data[:8], 256))
-        return self._verified(data, self._ladder(self._density(data), None, None), self._unknown(data))
+        joint = self._joint(self.target, data)
+        return self._verified(joint, self._ladder(joint, None, None), self._unknown(data))
 
-    def _density(self, data: Datasets) -> LogDensity:
-        joint = JointDensity(self.target, data, self.settings.compile)
-        return TiltedDensity(joint, self.tilt) if self.tilt else joint
+    def _joint(self, program: Program, data: Datasets) -> JointDensity:
+        joint = JointDensity(program, data, self.settings.compile)
+        if self.has_density:
+            joint.expect(self.chunks_ahead, len(data) * self.num_draws, gradient=False)
+        return joint
 
-    def _ladder(self, target: LogDensity, start: Approximation | None, suspect: Tensor | None) -> Result:
+    def _ladder(self, joint: JointDensity, start: Approximation | None, suspect: Tensor | None) -> Result:
+        target: LogDensity = TiltedDensity(joint, self.tilt) if self.tilt else joint
         settings = self.settings
         options: Any = {"warmup_steps": settings.warmup_steps, "budget": Budget(settings.budget or math.inf)}
         if settings.refine or start is None:
@@ -121,13 +127,11 @@ class Answerer:
         return check_raw(target, start, suspect, self.num_draws, **options)
 
     def _verified(
-        self, data: Datasets, result: Result, seen: Typicality, may_reread: bool = True
+        self, joint: JointDensity, result: Result, seen: Typicality, may_reread: bool = True
     ) -> list[Answers]:
         """The safety net. Where the batched density is not the plain model's, the data set is done again."""
-        z = spaced(result.draws, COMPARED_WITH_PLAIN)
-        agrees = agrees_with_plain(
-            self.target, data, z, JointDensity(self.target, data, self.settings.compile)(z)
-        )
+        data, z = joint.data, spaced(result.draws, COMPARED_WITH_PLAIN)
+        agrees = agrees_with_plain(self.target, data, z, joint(z))
         if agrees.all() or not (may_reread and self.settings.refine):
             result.require(agrees, "the batched density differs from that of a plain run of the model")
             return [self._answers(data, result, seen, "pass")]
@@ -139,9 +143,8 @@ class Answerer:
         for row in indices(~agrees)[:, None]:
             program, own = reread(self.target, data, int(row))
             plain = Answerer(program, replace(self.settings, compile=False))
-            (again,) = plain._verified(
-                own, plain._ladder(plain._density(own), None, None), seen.select(row), False
-            )
+            alone = plain._joint(program, own)
+            (again,) = plain._verified(alone, plain._ladder(alone, None, None), seen.select(row), False)
             parts.append(replace(again, rows=row, reread=(program, own)))
         return parts
 
@@ -203,16 +206,15 @@ class GuidedAnswerer(Answerer):
 
     def _answer(self, data: Datasets) -> list[Answers]:
         settings, coverage, own = self.settings, self.trained.coverage, self.program.adopt(data, self.target)
-        q, summaries = self.trained.amortizer(
-            JointDensity(self.program, own, settings.compile), settings.solver_steps
-        )
+        joint = self._joint(self.program, own)
+        q, summaries = self.trained.amortizer(joint, settings.solver_steps)
         seen = Typicality(
             summaries, coverage.outlier_p(summaries), coverage.in_range(self.trained.structure, own)
         )
         if self.tilt:
             self._require_usable_tilt(self.program, own, q.select(torch.arange(min(len(q), 8))).sample(256))
         if self.has_density and settings.guidance == "corrected":
-            return self._checked(q, own, data, seen)
+            return self._checked(q, own, joint if own is data else self._joint(self.target, data), seen)
         result = self._unchecked(q, own, data)
         self._require_trustworthy(result, seen)
         result.require(result.draws.isfinite().all(1), "some draws are not finite")
@@ -252,8 +254,8 @@ class GuidedAnswerer(Answerer):
 
         return Guidance(q, log_weight, torch.arange(len(data)), own.layout.size)
 
-    def _checked(self, q: Pushforward, own: Datasets, data: Datasets, seen: Typicality) -> list[Answers]:
-        report, refine = self.trained.report, self.settings.refine
+    def _checked(self, q: Pushforward, own: Datasets, joint: JointDensity, seen: Typicality) -> list[Answers]:
+        data, report, refine = joint.data, self.trained.report, self.settings.refine
         # Weights cannot show a mode that the guide lacks, so any doubt calls for the search.
         is_doubtful = self.target is not self.program or self.tilt is not None or bool(self.changed)
         is_doubtful |= not (report.is_from_prior or report.searched)
@@ -261,7 +263,7 @@ class GuidedAnswerer(Answerer):
         suspect = (seen.outlier_p < CRITERIA.suspect_outlier_p) | ~seen.in_range | is_doubtful
         start = self._guidance(q, own, data, False).as_start() if self.tilt and refine else q
         if self._shares_coordinates(own, data):
-            return self._verified(data, self._ladder(self._density(data), start, suspect), seen)
+            return self._verified(joint, self._ladder(joint, start, suspect), seen)
 
         def translated(rows: Tensor, n: int) -> Tensor:
             """Starts alone, since weights could not see beyond the guide's support."""
@@ -270,8 +272,8 @@ class GuidedAnswerer(Answerer):
             )
             return torch.where(z.isfinite(), z, torch.randn_like(z))
 
-        result = self._ladder(self._density(data), FunctionApproximation(len(data), translated), suspect)
-        parts = self._verified(data, result, seen)
+        result = self._ladder(joint, FunctionApproximation(len(data), translated), suspect)
+        parts = self._verified(joint, result, seen)
         return (
             parts
             if refine

@@ -7,6 +7,7 @@ import pyro.distributions as dist
 import pytest
 import torch
 
+import pyro_amortize as pa
 from pyro_amortize.arguments import Arguments
 from pyro_amortize.density.joint import JointDensity
 from pyro_amortize.density.padding import read_padded
@@ -22,6 +23,7 @@ from tests.density.test_tracing import (
     observe,
     regression,
 )
+from tests.helpers import assert_near, exact_slope, fitted, line
 
 LENGTHS = [7, 12, 3, 9, 7, 1]
 
@@ -117,3 +119,17 @@ def test_bad_data_sets_are_reported_as_they_were_given():
     assert "'x' has 9" in str(errors[3])
     with pytest.raises(DataError, match="Data set 3"):
         read_padded(program, datasets, many=True)
+
+
+def test_a_guide_reads_padded_data_as_it_reads_them_alone():
+    datasets = ragged()
+    guide = fitted(line, *datasets[0], sizes={"rows": (3, 10)})
+    mcmc, alone = (pa.Amortized(guide, 2000, seed=0, disable_progbar=True) for _ in range(2))
+    mcmc.run_many(datasets)
+    checks = mcmc.diagnostics()
+    assert list(checks["in_range"]) == [3 <= rows <= 10 for rows in LENGTHS]
+    for index, (x, y) in enumerate(datasets):
+        assert_near(mcmc.get_samples()["slope"][:, index], *exact_slope(x, y))
+        assert np.array_equal(mcmc[index].to_arviz().observed_data["y"], y)
+        alone.run(x, y)
+        assert alone.diagnostics()["outlier_p"] == pytest.approx(checks["outlier_p"][index], abs=0.005)

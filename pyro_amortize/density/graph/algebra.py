@@ -24,8 +24,10 @@ from pyro_amortize.density.graph.nodes import (
     mapped,
     nodes_in,
 )
+from pyro_amortize.density.graph.recurrences import SCAN
 
 ADD, MUL, DIV, SUM = aten.add.Tensor, aten.mul.Tensor, aten.div.Tensor, aten.sum.dim_IntList
+SOFTMAXES = {aten._softmax.default, aten._log_softmax.default}
 CROSS_ENTROPY = aten.binary_cross_entropy_with_logits.default
 
 
@@ -49,6 +51,12 @@ class Algebra(Builder):
             return args[0]
         if op is aten.index.Tensor and (node := self._index(*args)):
             return node
+        if op is aten.cumprod.default and args[0].value.is_floating_point() and args[0].shape and not kwargs:
+            return self._running_product(*args)
+        if op in SOFTMAXES and args[0].op is EXPAND:
+            core, dim = args[0].args[0], args[1] % len(args[0].shape) - len(args[0].shape)
+            if len(core.shape) >= -dim and core.shape[dim] == args[0].shape[dim]:
+                return self.expand(self.make(op, core, dim, *args[2:]), args[0].shape)
         if op is aten.permute.default and list(args[1]) == sorted(args[1]) and min(args[1], default=0) >= 0:
             return args[0]
         if op is aten.slice.Tensor and op(args[0].value, *args[1:]).shape == args[0].shape:
@@ -79,6 +87,8 @@ class Algebra(Builder):
             return self.mul(args[0], -1)
         if family is aten.pow and args[1] == 1:
             return args[0]
+        if family is aten.xlogy and isinstance(args[0], Node) and args[0].scalar:
+            return self.mul(self.make(aten.log.default, args[1]), args[0])
         if family not in (aten.add, aten.sub, aten.rsub, aten.mul, aten.div) or "rounding_mode" in kwargs:
             return self.make(op, *args, **kwargs)
         a, b = (
@@ -200,6 +210,15 @@ class Algebra(Builder):
             if node.size == 1 or min(a.size, b.size) < node.size:
                 yield share(a, weight)
                 yield share(b, self.mul(weight, node.kwargs.get("alpha", 1)))
+
+    def _running_product(self, x: Node, dim: int) -> Node:
+        """As a scan, whose gradient takes a tenth of the operations."""
+        rows = self.make(aten.transpose.int, x, 0, dim)
+        first, zeros = (
+            self.emit(aten.slice.Tensor, rows, 0, 0, 1),
+            self.constant(torch.zeros_like(rows.value[1:])),
+        )
+        return self.make(aten.transpose.int, self.make(SCAN, rows, self.make(CAT, [first, zeros], 0)), 0, dim)
 
     def _index(self, x: Node, indices: list[Node | None]) -> Node | None:
         """`x[..., index]` as `index_select`, which is faster, and so is its gradient."""

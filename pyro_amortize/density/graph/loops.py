@@ -6,7 +6,7 @@ Kennedy 1987). What is left is the recurrence itself, which runs step by step un
 """
 
 import operator
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 from graphlib import TopologicalSorter
 from itertools import groupby
@@ -35,6 +35,7 @@ class Vectorised:
             self.components = list(self._components())
         self.values: dict[Node, Any] = {}
         self.rows: dict[Node, tuple[Tensor, int]] = {}  # nodes that are one row of a larger tensor
+        self.reads: Counter[Tensor] = Counter()
         self.unbound: dict[Tensor, tuple[Tensor, ...]] = {}
 
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
@@ -130,6 +131,9 @@ class Vectorised:
         if node not in self.rows:
             return self.values[node]
         whole, index = self.rows[node]
+        self.reads[whole] += 1
+        if self.reads[whole] <= 3:  # only the first rounds, perhaps
+            return whole[index]
         if whole not in self.unbound:
             self.unbound[whole] = whole.unbind()
         return self.unbound[whole][index]

@@ -36,7 +36,7 @@ BATCH = {Level.CONSTANT: "1, 1", Level.SHARED: "1, 1", Level.DATA: "b, 1", Level
 ALONG = operations(
     "select slice unbind split split_with_sizes cat stack flip transpose sum mean prod amax amin any all "
     "cumsum cumprod logsumexp logcumsumexp _softmax _log_softmax _softmax_backward_data "
-    "_log_softmax_backward_data slice_scatter"
+    "_log_softmax_backward_data slice_scatter gather scatter_add"
 )
 PRODUCTS = {
     aten.dot.default: "k,k,",
@@ -150,6 +150,11 @@ class _Source:
         if op in (aten.select_backward.default, aten.slice_backward.default):
             rest = self._arguments([args[2] % len(node.shape), *args[3:]], {})
             return f"{self._name(op)}({x}, [{_sizes(node.shape, node.level)}], {rest})"
+        if op is aten.constant_pad_nd.default:
+            return self._call(torch.constant_pad_nd, first, [0, 0, 0, 0, *args[1]], *args[2:])
+        if op in (aten.tril.default, aten.triu.default):
+            inside = op(first.value.new_ones(first.shape[-2:], dtype=torch.bool), *args[1:])
+            return self._call(torch.where, inside[..., None, None], first, first.value.new_zeros(()))
         if op is SCAN:
             return f"{self._name(op)}({x}, {self._like(args[1], node)})"
         if op in PRODUCTS:

@@ -96,7 +96,8 @@ class CompositionalAnswerer(GuidedAnswerer):
         if is_checked:
             start = pooled.with_locals(StudentMixture.fit(raw.draws[:, None].to(layout.dtype)))
             suspect = ~result.passed | (self.tilt is not None)
-            (answers,) = self._verified(data, self._ladder(self._density(data), start, suspect), seen, False)
+            joint = self._joint(self.target, data)
+            (answers,) = self._verified(joint, self._ladder(joint, start, suspect), seen, False)
         else:
             with_locals = len(self.returned(data)) > len(layout.global_sites)
             values = self._values(pooled, result.draws[0], with_locals)
