@@ -79,7 +79,10 @@ def constrain(support: Constraint, free: Tensor) -> tuple[Tensor, Tensor]:
     if lower is None and upper is None:
         transform = biject_to(support)
         value = transform(free)
-        return value, transform.log_abs_det_jacobian(free, value)
+        # Past an overflow the Jacobian would go on growing, and a likelihood that clamps would not fall.
+        log_jacobian = transform.log_abs_det_jacobian(free, value)
+        is_finite = value.isfinite().reshape(*log_jacobian.shape, -1).all(-1)
+        return value, torch.where(is_finite, log_jacobian, -math.inf)
     if lower is not None and upper is not None:
         lower, upper = (torch.as_tensor(end, dtype=free.dtype, device=free.device) for end in (lower, upper))
         width = upper - lower

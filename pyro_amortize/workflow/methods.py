@@ -15,6 +15,7 @@ from pyro_amortize.density.field import find_field
 from pyro_amortize.density.joint import JointDensity
 from pyro_amortize.estimators import EstimatorOptions
 from pyro_amortize.program.checks import check_values
+from pyro_amortize.program.layout import MAX_ELEMENTS
 from pyro_amortize.program.program import Program
 from pyro_amortize.summaries import Summary
 from pyro_amortize.workflow.answering import GuidedAnswerer
@@ -42,7 +43,7 @@ class Method(Config, ABC):
         return arguments
 
     def read(self, subject: Subject, example: Arguments) -> Program:
-        return subject.read(example)
+        return subject.read(example, MAX_ELEMENTS)
 
     @abstractmethod
     def trainer(

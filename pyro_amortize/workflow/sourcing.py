@@ -7,7 +7,7 @@ from pyro_amortize.errors import UnsupportedModelError
 from pyro_amortize.networks.coverage import REFERENCE
 from pyro_amortize.networks.encoder import Encoder
 from pyro_amortize.networks.tables import plan_tables
-from pyro_amortize.program.layout import Datasets
+from pyro_amortize.program.layout import Datasets, require_size
 from pyro_amortize.program.program import Program
 from pyro_amortize.simulation.designs import Design
 from pyro_amortize.simulation.joint import Simulated, Tally
@@ -17,7 +17,7 @@ from pyro_amortize.summaries.outliers import OutlierScore
 from pyro_amortize.workflow import proposals
 from pyro_amortize.workflow.options import FitOptions
 
-MAX_ELEMENTS, MAX_GLOBAL_LATENTS = 500_000, 5000
+MAX_GLOBAL_LATENTS = 5000
 SLOW_SIMULATIONS, SLOW_SIMULATIONS_EACH_STEP = 20_000, 16
 MAX_INVALID = 0.2
 DESIGNS_FOR_A_DENSITY = 128
@@ -30,11 +30,7 @@ def choose_source(program: Program, options: FitOptions) -> Source:
             f"The model has {layout.global_size:,} latent values that do not form independent groups; "
             f"the limit for training is {MAX_GLOBAL_LATENTS:,}. Use pa.Amortized(model), SVI or NUTS for it."
         )
-    if layout.elements > MAX_ELEMENTS:
-        raise UnsupportedModelError(
-            f"The model's sites hold {layout.elements:,} values, and the limit for training is "
-            f"{MAX_ELEMENTS:,}. Fit the guide on fewer rows, or use ScoreGuide(compose=)."
-        )
+    require_size(layout.elements)
     if options.simulations is not None:
         if options.sizes is not None or options.design is not None:
             raise ValueError(

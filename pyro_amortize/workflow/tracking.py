@@ -1,5 +1,6 @@
 """Keeping up with a model that the user may change between runs."""
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -20,8 +21,8 @@ class Subject:
     observed: Sequence[str]
     device: torch.device
 
-    def read(self, example: Arguments | Call) -> Program:
-        return Program(self.model, example, self.observed, device=self.device)
+    def read(self, example: Arguments | Call, max_elements: float = math.inf) -> Program:
+        return Program(self.model, example, self.observed, device=self.device, max_elements=max_elements)
 
 
 class Tracked:

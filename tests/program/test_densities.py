@@ -158,6 +158,15 @@ def test_a_bound_that_moves_only_far_out_is_followed():
     assert prepared(model, Y)[0].structure.moving == ["u"]
 
 
+def test_a_value_that_overflows_has_no_density():
+    def model(y):
+        cuts = pyro.sample("cuts", dist.ImproperUniform(dist.constraints.ordered_vector, (), (2,)))
+        pyro.sample("y", dist.OrderedLogistic(tensor(0.0), cuts), obs=y)
+
+    program, data = prepared(model, tensor([0, 1, 2]))
+    assert program.log_joint(data, tensor([[[0, 1.0], [0, 1e4]]])).isfinite().tolist() == [[True, False]]
+
+
 def asserted(mean):
     assert not (mean > 5).any(), "too large"
     assert mean.isfinite() and mean > -50
