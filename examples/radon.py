@@ -40,12 +40,9 @@ def load(path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("path", help="posteriordb's radon_mn.json")
-    parser.add_argument("--seconds", type=float, default=120, help="the most that training may take")
-    options = parser.parse_args()
-    arguments = load(options.path)
-    mcmc = pa.Amortized(pa.FlowGuide(model), seed=0, fit_options={"max_seconds": options.seconds})
+    arguments = load(parser.parse_args().path)
+    mcmc = pa.Amortized(model, seed=0)
     mcmc.run(*arguments)
-    print(mcmc.guide.explain())
     mcmc.summary()
 
     alpha = mcmc.to_arviz().posterior["alpha"].quantile([0.05, 0.5, 0.95], ("chain", "draw")).values

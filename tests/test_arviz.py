@@ -85,7 +85,7 @@ def test_the_log_likelihood_is_pointwise_and_omits_sites_with_no_latent():
         pyro.sample("x", dist.Normal(torch.zeros(12), 1.0).to_event(1), obs=x)
         pyro.sample("y", dist.Normal(slope * x, 1.0).to_event(1), obs=y)
 
-    result = ran(fitted(joint, X, Y, steps=5), X, Y).to_arviz()
+    result = ran(joint, X, Y).to_arviz()
     assert list(result.log_likelihood.data_vars) == ["y"]
     assert az.loo(result, pointwise=True).pareto_k.shape == (12,)
 
@@ -110,7 +110,7 @@ def test_a_factor_in_a_plate_is_a_likelihood_and_a_site_hides_no_check():
         with pyro.plate("rows", len(x)):
             pyro.factor("fit", dist.Normal(slope * x, 1.0).log_prob(y))
 
-    mcmc = ran(fitted(by_hand, X, Y, steps=5), X, Y, num_samples=200)
+    mcmc = ran(by_hand, X, Y, num_samples=200)
     result, checks = mcmc.to_arviz(), mcmc.diagnostics()
     assert set(result.log_likelihood.data_vars) == {"x", "fit"}
     expected = dist.Normal(mcmc.get_samples()["ess"][:, None] * X, 1.0).log_prob(Y)
@@ -134,12 +134,12 @@ def test_from_mcmc_keeps_divergences_and_says_what_it_takes():
         pa.from_mcmc(object())
 
 
-def test_mcmc_s_keywords_are_taken_or_explained(guide):
-    mcmc = ran(guide, X, Y, num_samples=50, save_params=["weights"], hook_fn=None, disable_validation=True)
+def test_mcmc_s_keywords_are_taken_or_explained():
+    mcmc = ran(model, X, Y, num_samples=50, save_params=["weights"], hook_fn=None, disable_validation=True)
     assert list(mcmc.to_arviz().posterior.data_vars) == ["weights"]
     with pytest.raises(ValueError, match=r"the latent sites are \['weights'\]"):
-        ran(guide, X, Y, save_params=["slope"])
+        ran(model, X, Y, save_params=["slope"])
     with pytest.raises(TypeError, match="initial_params=, because"):
-        pa.Amortized(guide, initial_params={"weights": torch.zeros(2)})
+        pa.Amortized(model, initial_params={"weights": torch.zeros(2)})
     with pytest.raises(TypeError, match="where MCMC takes a kernel"):
         pa.Amortized(NUTS(model))

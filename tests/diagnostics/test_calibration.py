@@ -202,3 +202,11 @@ def test_ranks_are_uniform_whatever_the_ties(categories, draws):
     rng = np.random.default_rng(0)
     ranks = rank_first(rng.integers(categories, size=(2000, 1 + draws)), rng)
     assert stats.kstest(ranks, "uniform").pvalue > 1e-4
+
+
+def test_with_no_summaries_the_data_themselves_reveal_a_posterior_that_ignores_them():
+    def without_summaries(fitted):
+        fitted.summaries = fitted.summaries[:, :0]
+
+    assert calibrate(Gaussian(edit=without_summaries), seed=0).passed
+    assert failures(calibrate(Gaussian("prior", edit=without_summaries), seed=0)) >= {"TARP", "classifier"}

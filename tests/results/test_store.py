@@ -13,7 +13,6 @@ from pyro_amortize.inference import runner_of
 from pyro_amortize.inference.collecting import Collector
 from pyro_amortize.inference.inputs import Inputs
 from pyro_amortize.results.store import Store, open_store
-from tests.helpers import fitted
 
 X = torch.linspace(-1.5, 1.5, 8)
 Y = torch.linspace(-2, 2, 600)[:, None] * X + torch.randn(600, 8, generator=torch.Generator().manual_seed(0))
@@ -120,12 +119,11 @@ def test_a_window_of_bad_data_sets_is_stored_as_nan(guide, tmp_path):
 
 def test_later_and_larger_data_sets_widen_the_store(tmp_path):
     def model(y):
-        mu = pyro.sample("mu", dist.Normal(0.0, 0.01))
         with pyro.plate("groups", len(y)):
-            pyro.sample("y", dist.Normal(pyro.sample("effect", dist.Normal(mu, 1.0)), 1.0), obs=y)
+            pyro.sample("y", dist.Normal(pyro.sample("effect", dist.Normal(0.0, 1.0)), 1.0), obs=y)
 
     y = torch.tensor([1.0, -1.0, 2.0])
-    mcmc = pa.Amortized(fitted(model, y, sizes=(2, 3)), 200, seed=0)
+    mcmc = pa.Amortized(model, 200, seed=0)
     collector = Collector(*runner_of(mcmc), num_chains=1, sites=None, many=True, min_window=1)
     collector.streamed(Inputs.of([(y[:2],), (y,)]), tmp_path)
     effect = open_store(tmp_path).posterior["effect"]

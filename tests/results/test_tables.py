@@ -13,7 +13,7 @@ from scipy import stats
 import pyro_amortize as pa
 from pyro_amortize.inference import last_run
 from pyro_amortize.results.verdicts import describe_failure
-from tests.helpers import assert_near, exact_slope, fitted, ran
+from tests.helpers import assert_near, exact_slope, line, ran
 
 SLOPES, SIZES = {"ann": -2.0, "bo": 0.5, "cy": 2.0, "di": 1.0}, {"ann": 8, "bo": 5, "cy": 8, "di": 1}
 
@@ -88,10 +88,10 @@ def test_a_groupby_gives_each_unit_s_frame(frame, units):
         with pyro.plate("rows", len(x)):
             pyro.sample("y", dist.Normal(slope * x, 1.0), obs=y)
 
-    frame = frame[frame["unit"].isin(["ann", "cy"])].assign(wave=1)
-    mcmc = ran_many(fitted(model, frame[frame["unit"] == "ann"]), frame.groupby(["unit", "wave"]))
+    frame = frame[frame["unit"].isin(["ann", "bo", "cy"])].assign(wave=1)
+    mcmc = ran_many(model, frame.groupby(["unit", "wave"]))
     assert_near(mcmc["cy", 1].get_samples()["slope"], *exact_slope(**units["cy"].kwargs))
-    assert mcmc.to_arviz().posterior["dataset"].values.tolist() == ["ann, 1", "cy, 1"]
+    assert mcmc.to_arviz().posterior["dataset"].values.tolist() == ["ann, 1", "bo, 1", "cy, 1"]
     with pytest.raises(pa.DataError, match=r"pa\.split"):
         mcmc.run_many(frame)
 
@@ -144,3 +144,16 @@ def test_results_keep_their_own_copy_of_the_data(guide, units):
     mcmc.run_many((x, buffer.copy_(sign * y)) for sign in (1, -1))
     assert_near(mcmc[0].get_samples()["slope"], *exact_slope(x, y))
     assert_near(mcmc[-1].get_samples()["slope"], *exact_slope(x, -y))
+
+
+def test_a_plain_model_is_summarised_and_diagnosed_with_no_guide(units, capsys):
+    x, y = units["ann"].kwargs.values()
+    with pytest.warns(pa.PosteriorWarning, match=r"failed their checks: 'huge'.*\n  'huge': The density"):
+        mcmc = ran_many(line, {"ann": (x, y), "huge": (1e30 * x, y)}, 100)
+    mcmc.summary()
+    assert "Amortized: 0%" in capsys.readouterr().out
+    with pytest.raises(ValueError, match=r"pa\.FlowGuide\(model\)"):
+        pa.diagnostics.mmd_test(mcmc)
+    with pytest.raises(ValueError, match="No guide has been trained"):
+        pa.diagnostics.plot_training(mcmc.guide)
+    assert pa.diagnostics.calibrate(mcmc, num_datasets=50, seed=0).passed
