@@ -33,10 +33,13 @@ def main():
     y = 1.5 - 0.8 * x + 0.6 * torch.randn(10)
 
     nuts = MCMC(NUTS(model), num_samples=1000)
-    amortized = pa.Amortized(pa.FlowGuide(model), num_samples=1000)
     timed("NUTS", nuts, 10, x, y)
-    timed("Amortized, with training", amortized, 10, x, y)
-    timed("Amortized, from now on", amortized, 10, x, y)
+    timed("Amortized(model), with no training", pa.Amortized(model, num_samples=1000), 10, x, y)
+
+    # For many data sets, name a guide. It is trained once.
+    amortized = pa.Amortized(pa.FlowGuide(model), num_samples=1000)
+    timed("A flow guide, with its training", amortized, 10, x, y)
+    timed("The same guide, from now on", amortized, 10, x, y)
     amortized.summary()
 
     ours, theirs = amortized.to_arviz(), pa.from_mcmc(nuts)

@@ -6,6 +6,7 @@ saved so far, and could save on the data sets that are waiting, comes to its pri
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,7 +18,7 @@ from pyro_amortize.base import Budget
 from pyro_amortize.density.joint import JointDensity
 from pyro_amortize.errors import DataError, UnsupportedModelError
 from pyro_amortize.guides.families import FlowGuide
-from pyro_amortize.guides.guide import Guide, learner_of
+from pyro_amortize.guides.guide import Guide
 from pyro_amortize.program.layout import Datasets
 from pyro_amortize.program.program import Program
 from pyro_amortize.program.reading import Batch
@@ -35,7 +36,7 @@ class Account:
     """The work that a better guide could have saved, in the unit of `LogDensity.cost`.
 
     Attributes:
-        price: Of the next stage of training. The first includes simulating and building.
+        price: Of the next stage of training. Until that is planned, it is the least that any guide costs.
         lost: Since the last stage.
         each: For one data set in the last round, or None before there was one.
         count: The data sets since the last stage.
@@ -107,7 +108,7 @@ class AutomaticGuide(Policy):
         self._example, self._upcoming = Copier()(example), upcoming
         if settings.needs_guide or self._program.structure.no_density:
             if self._trainer:
-                self._train(Budget(), batches, settings)
+                self._train(Budget())
             self._named = self._named or self._new_guide()
             self._named.prepare(example, batches, settings, upcoming)
             self._account.price = math.inf
@@ -123,8 +124,9 @@ class AutomaticGuide(Policy):
 
     def next_round(self, answerer: Answerer, pending: list[Batch]) -> tuple[Answerer, float]:
         account, waiting = self._account, sum(len(data) for _, data in pending) + self._upcoming
-        if account.pays(waiting):
-            self._train(Budget(work=0.0), pending, answerer.settings)
+        if account.pays(waiting) and self._plan(pending, answerer.settings) and account.pays(waiting):
+            self._train(Budget(work=0.0))
+        if self._account is not account:
             answerer, account = self.answerer(answerer.target, answerer.settings), self._account
         if math.isinf(account.price):
             return answerer, math.inf
@@ -156,33 +158,34 @@ class AutomaticGuide(Policy):
         assert self._program is not None
         return NamedGuide(FlowGuide(self.model, device=self._program.model.device))
 
-    def _train(self, budget: Budget, batches: list[Batch], settings: Settings) -> None:
-        """One stage, or as many as `budget` covers. A model that cannot be trained on goes on as it was."""
+    def _plan(self, batches: list[Batch], settings: Settings) -> bool:
+        """Make the trainer, and learn its price. A model that cannot be trained on goes on as it was."""
         program = self._program
         assert program is not None
-        named, self._account = self._named or self._new_guide(), Account(price=math.inf)
-        learner = learner_of(named.guide)
-        if program.structure.no_simulator:  # a guide would know the example alone
-            return
-        try:
-            if settings.fit_options:  # the user has said how to train, so that is done in one go
-                named.prepare(self._example, batches, settings, upcoming=1)
-                self._named = named
-                return
-            if self._trainer is None:
-                options = FitOptions(
-                    sizes=sizes_spanning(program, [program.example, *(d for _, d in batches)])
-                )
-                self._trainer = learner.trainer(program, self._example, options, learner.trained)
-            self._trainer.advance(budget)
-        except (UnsupportedModelError, FloatingPointError):
-            self._trainer = None
-            return
-        if self._trainer.report.interrupted:
-            raise KeyboardInterrupt
-        learner.adopt(program, self._trainer.snapshot(), self._example, self._trainer.options)
-        self._named = named
-        if self._trainer.next_work is None:
-            self._trainer = None
-        else:
-            self._account.price = self._trainer.next_work
+        if self._trainer:
+            return True
+        self._named = self._named or self._new_guide()
+        if settings.fit_options:  # the user has said how to train, so that is done in one go
+            self._named.prepare(self._example, batches, settings, upcoming=1)
+        elif not program.structure.no_simulator:  # or a guide would know the example alone
+            with suppress(ValueError):
+                sizes = sizes_spanning(program, [program.example, *(data for _, data in batches)])
+                learner = self._named.learner
+                trainer = learner.trainer(program, self._example, FitOptions(sizes=sizes), learner.trained)
+                self._account.price, self._trainer = max(trainer.price() or 0, self._account.price), trainer
+                return True
+        self._account = Account(price=math.inf)
+        return False
+
+    def _train(self, budget: Budget) -> None:
+        """One stage, or as many as `budget` covers."""
+        trainer, named, program = self._trainer, self._named, self._program
+        assert trainer and named and program
+        self._trainer, self._account = None, Account(price=math.inf)
+        with suppress(UnsupportedModelError, FloatingPointError):
+            trainer.advance(budget)
+            if trainer.report.interrupted:
+                raise KeyboardInterrupt
+            named.learner.adopt(program, trainer.snapshot(), self._example, trainer.options)
+            if trainer.next_work is not None:
+                self._trainer, self._account.price = trainer, trainer.next_work

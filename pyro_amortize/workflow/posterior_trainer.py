@@ -54,7 +54,7 @@ class Policy:
     decisive_gain: float = 0.5
     max_fitted: int = 100
     laplace_work: float = 15.0
-    laplace_steps: int = 1000
+    laplace_steps: int = 750
     laplace_batch: int = 64
     assessed: int = 256
 
@@ -325,11 +325,11 @@ class PosteriorTrainer(Trainer):
         validation = examples(self._held_out(2))
         if not self._is_resumed or self.report.whitening != "gradients":
             laplace.scaler.fit(torch.cat([part["description"] for part in validation]))
-        count = max(min(2048, 400_000 // example.elements, 32_768 // max(example.layout.num_groups, 1)), 32)
+        count = max(min(2048, 2**22 // example.elements, 32_768 // max(example.layout.num_groups, 1)), 32)
         fixed = examples(split(source.pilot, 4 * count)[0]) if source.count else []
         batches = stream(
             lambda: fixed or examples(source.next_pool(budget, count)),
-            4,
+            8,
             lambda part: self.policy.laplace_batch * TARGETS // part["residual"].shape[1],
         )
         steps = self._capped(self.policy.laplace_steps * laplace.estimator.settings.effort)

@@ -55,6 +55,13 @@ class Trainer(ABC):
         self._remaining = self._stages()
 
     @torch.no_grad()
+    def price(self) -> float | None:
+        """`next_work`, after the planning that comes before the first stage."""
+        if self.next_work == 0:
+            self.next_work = next(self._remaining, None)
+        return self.next_work
+
+    @torch.no_grad()
     def advance(self, budget: Budget) -> float:
         """Run at least one stage, and more while the budget's work covers them. Returns the work spent.
 
