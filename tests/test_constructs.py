@@ -90,6 +90,19 @@ def in_place(y):
     observe(means, y)
 
 
+@case("checks of values", torch.where(GRID < 3, PRIOR + LIKELIHOOD, -math.inf))
+def checked(y):
+    mean = mu()
+    assert mean < 3
+    observe(pyro.util.warn_if_nan(mean), y)
+
+
+@case("a `Delta` with a `log_density`", PRIOR + LIKELIHOOD - GRID.square(), "density")
+def weighted(y):
+    mean = mu()
+    observe(pyro.sample("copy", dist.Delta(mean, log_density=-(mean**2))), y)
+
+
 @case("Python branches", PRIOR + misfit(Y - torch.where(GRID > 0.5, GRID, GRID - 0.3)[:, None]))
 def branching(y):
     mean = mu()

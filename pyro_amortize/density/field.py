@@ -89,7 +89,7 @@ def _grouped(program: Program, field: Field, trials: int = 12) -> Field:
     candidates: dict[object, dict[str, int]] = {}
     for name in (name for name in layout.latent if name not in field.hyper):
         for dim, (length, plate) in enumerate(
-            zip(layout.free_shapes[name], layout.sites[name].plates, strict=False)
+            zip(layout.unconstrained_shapes[name], layout.sites[name].plates, strict=False)
         ):
             for key in (length, (length, plate), (name, dim)) if length > 1 else ():
                 candidates.setdefault(key, {}).setdefault(name, dim)

@@ -47,7 +47,7 @@ class Posterior:
             z = program.unconstrain(data, given)
         inside = z.isfinite().all(-1)
         for name, site in sites.items():
-            if name not in program.structure.moving:
+            if name not in program.structure.dynamic_support:
                 inside &= sum_by_draw(~site.support.check(given[name])) == 0
         z = torch.where(inside[..., None], z, 0)
         log_q = self._q.log_prob(z) - sum(program.constrain(data, z)[1].values())

@@ -10,8 +10,9 @@ from torch import Tensor
 from torch.func import vmap
 
 from pyro_amortize.errors import UnsupportedModelError, is_invalid_draw, unless_invalid
-from pyro_amortize.program.execution import Instance, Model, Values
+from pyro_amortize.program.execution import Instance, Values
 from pyro_amortize.program.layout import Datasets, join, take
+from pyro_amortize.program.model import Model
 from pyro_amortize.program.structure import Structure
 from pyro_amortize.program.vmapping import BatchedOperations, LargestBatch, blank_like
 from pyro_amortize.randomness import seeded

@@ -20,8 +20,8 @@ OUTSIDE_REMEDY = "Correct the data or the likelihood."
 def check_arguments(program: Program, call: Call, leaves: Values) -> list[str]:
     """The problems with lengths and indices, found before the model trips over them."""
     structure = program.structure
-    used = {*structure.data, *structure.covariates, *structure.gaps}
-    for name in [*structure.covariates, *structure.gaps, *structure.carried]:
+    used = {*structure.data, *structure.covariates, *structure.mask_arguments}
+    for name in [*structure.covariates, *structure.mask_arguments, *structure.carried]:
         if name not in call.arrays and name not in call.numbers:
             return [f"The argument '{name}' is missing or not numeric, and the guide reads it."]
     problems = []

@@ -29,8 +29,10 @@ class Enumerating(Run):
         return None
 
 
-def _enumerate(instance: Instance, given: Values, free: Collection[str], nesting: int) -> tuple[Any, Visits]:
-    handler = Enumerating(instance, given, free)
+def _enumerate(
+    instance: Instance, given: Values, unconstrained: Collection[str], nesting: int
+) -> tuple[Any, Visits]:
+    handler = Enumerating(instance, given, unconstrained)
     with poutine.trace() as tracer, poutine.enum(first_available_dim=-nesting - 1):
         visits = instance.run_with(handler)
     trace = prune_subsample_sites(tracer.trace)
@@ -40,9 +42,11 @@ def _enumerate(instance: Instance, given: Values, free: Collection[str], nesting
     return trace, visits
 
 
-def sum_out(instance: Instance, given: Values, free: Collection[str], nesting: int) -> tuple[Tensor, Visits]:
+def sum_out(
+    instance: Instance, given: Values, unconstrained: Collection[str], nesting: int
+) -> tuple[Tensor, Visits]:
     """The log joint of the other latents and the data."""
-    trace, visits = _enumerate(instance, given, free, nesting)
+    trace, visits = _enumerate(instance, given, unconstrained, nesting)
     return TraceEinsumEvaluator(trace, True, nesting).log_prob(trace), visits
 
 

@@ -1,8 +1,8 @@
 """One run of the model on one data set, with chosen values at its sites."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Collection, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property, partial
@@ -18,18 +18,19 @@ from torch.distributions.constraints import Constraint
 
 from pyro_amortize import internals
 from pyro_amortize.errors import UnsupportedModelError
-from pyro_amortize.program import stand_ins, supports
+from pyro_amortize.program import supports
 from pyro_amortize.program.bounds import support_of
-from pyro_amortize.program.calls import Call, signature_of
-from pyro_amortize.program.devices import placed
+from pyro_amortize.program.calls import Call
+from pyro_amortize.program.model import Model
 from pyro_amortize.program.simulated import Simulated
 from pyro_amortize.program.structure import Structure
-from pyro_amortize.randomness import generators_in
 
 Values = dict[str, Tensor]
 
 
 class Kind(StrEnum):
+    """The role of a site, in the words of `explain()`."""
+
     LATENT = "latent"
     SUMMED = "discrete latent, summed out"
     IMPUTED = "missing values"
@@ -54,7 +55,7 @@ class Visit:
     value: Tensor = field(init=False)
     argument: Tensor | None = None  # the observed value as the model passed it
     weights: Tensor | None = None  # of its terms, where the data are padded: numbers, or a mask
-    log_jacobian: Tensor = field(init=False)  # only of a value that was given in free coordinates
+    log_jacobian: Tensor = field(init=False)  # only of a value that was given unconstrained
 
     @cached_property
     def support(self) -> Constraint:
@@ -92,7 +93,9 @@ class Visit:
             return value
         if self.support.is_discrete:
             return torch.where(self.spread_mask(), value, 0)
-        zeros = torch.zeros(supports.free_shape(self.support, self.value.shape), device=self.value.device)
+        zeros = torch.zeros(
+            supports.unconstrained_shape(self.support, self.value.shape), device=self.value.device
+        )
         return torch.where(self.spread_mask(), value, supports.constrain(self.support, zeros)[0].detach())
 
     def log_prob(self) -> Tensor:
@@ -123,55 +126,6 @@ def values_of(visits: Visits, *kinds: Kind) -> Values:
     return {name: visit.value for name, visit in visits.items() if visit.kind in kinds}
 
 
-class Model:
-    """The user's model, with the state that its runs must not share with the caller."""
-
-    def __init__(self, function: Callable[..., Any], device: torch.device) -> None:
-        self.function = function
-        self.signature = signature_of(function)
-        self.device = device
-        self._own_params: dict[str, tuple[Tensor, Constraint]] = {}  # those that the user's store lacked
-        self._is_isolated = False
-        self.memos: dict[str, dict[Any, Any]] = {}  # what each `Simulated` site found out about its shapes
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A worker has an empty param store, so it is sent the caller's parameters as they are now."""
-        params = {
-            name: (value.detach(), kind) for name, (value, kind) in (self._own_params | _stored()).items()
-        }
-        return vars(self) | {"_own_params": params, "_is_isolated": False}
-
-    def generators(self, call: Call) -> list[Any]:
-        """The random generators that the model holds or is passed."""
-        return generators_in(self.function, call.values)
-
-    @contextmanager
-    def isolated(self) -> Iterator[None]:
-        """Hide runs from outer handlers, skip validation, and keep new parameters out of the param store."""
-        with internals.exclusive(), ExitStack() as stack:
-            stack.enter_context(internals.fresh_pyro())
-            if not self._is_isolated:
-                stack.enter_context(internals.patched(self, "_is_isolated", True))
-                stack.enter_context(internals.patched(torch, "from_numpy", stand_ins.from_numpy))
-                stack.enter_context(placed(self.device))
-                stack.enter_context(self._with_own_params())
-            yield
-
-    @contextmanager
-    def _with_own_params(self) -> Iterator[None]:
-        theirs = _stored()
-        merged = (self._own_params | theirs).items()
-        state: Any = {"params": {n: p[0] for n, p in merged}, "constraints": {n: p[1] for n, p in merged}}
-        with pyro.get_param_store().scope(state):
-            yield
-            self._own_params |= {name: param for name, param in _stored().items() if name not in theirs}
-
-
-def _stored() -> dict[str, tuple[Tensor, Constraint]]:
-    state = pyro.get_param_store().get_state()
-    return {name: (value, state["constraints"][name]) for name, value in state["params"].items()}
-
-
 def is_library(distribution: Any) -> bool:
     """Whether torch or Pyro, and not the user, wrote this distribution."""
     while isinstance(distribution, dist.torch_distribution.ExpandedDistribution):
@@ -197,9 +151,9 @@ class Instance:
     zero: Tensor | None = None  # under vmap, a batched zero
     plate: tuple[int, int] | None = None  # the size and dimension of an outer plate
 
-    def run(self, given: Mapping[str, Tensor], free: Collection[str] = ()) -> Visits:
-        """Run with the `given` latents, of which those in `free` are in free coordinates; draw the rest."""
-        return self.run_with(Run(self, given, free))
+    def run(self, given: Mapping[str, Tensor], unconstrained: Collection[str] = ()) -> Visits:
+        """Run with the `given` latents, and draw the rest. Those in `unconstrained` are given as `z`."""
+        return self.run_with(Run(self, given, unconstrained))
 
     def run_with(self, handler: "Run") -> Visits:
         with handler, ExitStack() as stack:
@@ -212,11 +166,13 @@ class Instance:
 class Run(Messenger):
     """Classifies each site, gives it its value, and records it."""
 
-    def __init__(self, instance: Instance, given: Mapping[str, Tensor], free: Collection[str] = ()) -> None:
+    def __init__(
+        self, instance: Instance, given: Mapping[str, Tensor], unconstrained: Collection[str] = ()
+    ) -> None:
         super().__init__()
         self.instance = instance
         self.given = given
-        self.free = free
+        self.unconstrained = unconstrained
         self.visits: Visits = {}
 
     def _pyro_sample(self, msg: Any) -> None:
@@ -262,7 +218,7 @@ class Run(Messenger):
     def choose(self, name: str, visit: Visit, msg: Any) -> Tensor | None:
         if name not in self.given:
             return self.instance.draw(visit.base)
-        if name not in self.free:
+        if name not in self.unconstrained:
             return self.given[name]
         value, visit.log_jacobian = supports.constrain(visit.support, self.given[name])
         return value.long() if isinstance(visit.base, torch.distributions.Categorical) else value

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from pyro_amortize.program import supports
 from pyro_amortize.program.calls import Call
-from pyro_amortize.program.execution import Instance, Kind, Model, Run, Visit
+from pyro_amortize.program.execution import Instance, Kind, Run, Visit
+from pyro_amortize.program.model import Model
 from pyro_amortize.program.probing import density_or_stand_in
 from pyro_amortize.program.program import Program
 from pyro_amortize.randomness import seeded
@@ -149,7 +150,7 @@ class Fingerprint:
                 leaves[name] = example.arrays[name].to(like.dtype, copy=True)
             else:
                 shape = self.arrays.get(name, [resized.get(size, size) for size in like.shape])
-                is_mask = name in structure.gaps
+                is_mask = name in structure.mask_arguments
                 leaves[name] = _argument(shape, like, labels.get(name), is_mask, trial == "signed")
         return leaves
 
@@ -188,7 +189,7 @@ class _MadeUp(Run):
             support = torch.distributions.constraints.integer_interval(None, visit.base.total_count)
             return supports.constrain(support, wave(shape, phase))[0].to(dtype)
         try:
-            shape = supports.free_shape(visit.support, shape)
+            shape = supports.unconstrained_shape(visit.support, shape)
         except NotImplementedError:  # counts with a fixed total, and the like
             return torch.ones(shape, dtype=dtype)
         return supports.constrain(visit.support, self.amplitude * wave(shape, phase))[0].to(dtype)

@@ -25,11 +25,11 @@ class Forward(Run):
         self,
         instance: Instance,
         given: Mapping[str, Tensor],
-        free: Collection[str] = (),
+        unconstrained: Collection[str] = (),
         written: Collection[str] = (),
         row: int | None = None,
     ) -> None:
-        super().__init__(instance, given, free)
+        super().__init__(instance, given, unconstrained)
         self.written = written
         self.row = row
 
@@ -51,10 +51,10 @@ def simulate(
     instance: Instance,
     given: Values,
     layout: Layout,
-    free: Collection[str] = (),
+    unconstrained: Collection[str] = (),
     num_steps: int | None = None,
 ) -> Outputs:
-    """Outputs are keyed by (what, name), where `what` is value, free, mask, leaf, log_prob or valid.
+    """Outputs are keyed by (what, name), where `what` is value, unconstrained, mask, leaf, log_prob or valid.
 
     With `num_steps`, a series that is simulated step by step gets only so many new steps, half at each end.
     The others keep their values, and their log density is NaN.
@@ -67,9 +67,9 @@ def simulate(
     written = [name for name, site in layout.sites.items() if site.holder in carried]
 
     if structure.stepwise:
-        visits, log_probs = _row_by_row(instance, given, free, layout, written, num_steps)
+        visits, log_probs = _row_by_row(instance, given, unconstrained, layout, written, num_steps)
     else:
-        visits, log_probs = instance.run_with(Forward(instance, given, free, written)), {}
+        visits, log_probs = instance.run_with(Forward(instance, given, unconstrained, written)), {}
 
     outputs: Outputs = {("leaf", name): leaf for name, leaf in carried.items()}
     for name, visit in visits.items():
@@ -78,8 +78,8 @@ def simulate(
         outputs["value", name] = visit.value
         if layout.sites[name].masked:
             outputs["mask", name] = visit.spread_mask()
-        if name in structure.moving:
-            outputs["free", name] = supports.unconstrain(visit.support, visit.value, layout.dtype)
+        if name in structure.dynamic_support:
+            outputs["unconstrained", name] = supports.unconstrain(visit.support, visit.value, layout.dtype)
         if visit.kind is not Kind.DETERMINISTIC:
             outputs["valid", name] = visit.support.check(visit.filled())
         if (visit.is_scored or visit.kind in UNKNOWN) and not structure.no_density:
@@ -94,13 +94,13 @@ def _step(instance: Instance, row: int) -> Any:
 def _row_by_row(
     instance: Instance,
     given: Values,
-    free: Collection[str],
+    unconstrained: Collection[str],
     layout: Layout,
     written: list[str],
     num_steps: int | None,
 ) -> tuple[Visits, Values]:
     """The final visits, and the density of each written row as it was when that row was drawn."""
-    first = instance.run_with(Forward(instance, given, free))
+    first = instance.run_with(Forward(instance, given, unconstrained))
     latents = values_of(first, *UNKNOWN)
     given = {**given, **latents}
     dim = min(instance.structure.stepwise, 0)

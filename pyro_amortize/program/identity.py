@@ -19,7 +19,9 @@ def claim(folder: str | Path, program: Program) -> None:
     if path.exists():
         return require_owner(folder, program)
     structure, call = program.structure, program.example.call
-    names = [name for name in (*structure.covariates, *structure.gaps) if name not in structure.data]
+    names = [
+        name for name in (*structure.covariates, *structure.mask_arguments) if name not in structure.data
+    ]
     sketches = {name: _sketch(call.leaf(name)) for name in names}
     path.parent.mkdir(parents=True, exist_ok=True)
     write_tensors(path, sketches, asdict(Fingerprint.of(program)), KIND, VERSION)

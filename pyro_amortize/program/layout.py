@@ -22,6 +22,8 @@ MAX_ELEMENTS = 500_000  # in the sites of one data set that a guide is trained o
 
 @dataclass(frozen=True)
 class Site:
+    """The role, shape and support of a site, for data of one shape."""
+
     kind: Kind
     shape: torch.Size
     dtype: torch.dtype
@@ -36,8 +38,8 @@ class Site:
         return len(self.shape) - self.event_dim
 
     @property
-    def free_shape(self) -> torch.Size:
-        return supports.free_shape(self.support, self.shape)
+    def unconstrained_shape(self) -> torch.Size:
+        return supports.unconstrained_shape(self.support, self.shape)
 
     @property
     def plates(self) -> list[str | None]:
@@ -53,8 +55,10 @@ class Layout:
         self.sites = {name: _site(name, visit, call) for name, visit in visits.items()}
         self.latent = self.of_kind(Kind.LATENT)
         self.local = {name: dim for name, dim in structure.local.items() if name in self.latent}
-        self.free_shapes = {name: _free_shape(name, site) for name, site in self.latent.items()}
-        self.sizes = {name: math.prod(shape) for name, shape in self.free_shapes.items()}
+        self.unconstrained_shapes = {
+            name: _unconstrained_shape(name, site) for name, site in self.latent.items()
+        }
+        self.sizes = {name: math.prod(shape) for name, shape in self.unconstrained_shapes.items()}
         self.global_sites = [name for name in self.latent if name not in self.local]
         self.num_groups = next((self.latent[name].shape[dim] for name, dim in self.local.items()), 0)
         self.global_size = sum(self.sizes[name] for name in self.global_sites)
@@ -68,34 +72,38 @@ class Layout:
         self.num_choices = max((len(base.enumerate_support(expand=False)) for base in summed), default=1)
         self.key = tuple((name, site.kind, site.shape, site.masked) for name, site in self.sites.items())
         self.peaks: dict[str, int] = {}  # by task: the largest tensor that it makes for one draw
-        self.static_supports = {n: s.support for n, s in self.latent.items() if n not in structure.moving}
+        self.static_supports = {
+            n: s.support for n, s in self.latent.items() if n not in structure.dynamic_support
+        }
 
     def of_kind(self, *kinds: Kind) -> dict[str, Site]:
         return {name: site for name, site in self.sites.items() if site.kind in kinds}
 
-    def pack(self, free: Mapping[str, Tensor]) -> Tensor:
-        """Free values of shape (B, n, *site) to vectors of shape (B, n, size)."""
-        parts = [free[name].reshape(*free[name].shape[:2], -1) for name in self.global_sites]
+    def pack(self, unconstrained: Mapping[str, Tensor]) -> Tensor:
+        """Unconstrained values of shape (B, n, *site) to vectors of shape (B, n, size)."""
+        parts = [
+            unconstrained[name].reshape(*unconstrained[name].shape[:2], -1) for name in self.global_sites
+        ]
         if self.local:
-            rows = [free[name].movedim(2 + dim, 2) for name, dim in self.local.items()]
+            rows = [unconstrained[name].movedim(2 + dim, 2) for name, dim in self.local.items()]
             parts.append(torch.cat([row.reshape(*row.shape[:3], -1) for row in rows], -1).flatten(2))
         return torch.cat(parts, -1).to(self.dtype)
 
     def unpack(self, z: Tensor) -> Values:
         lead = z.shape[:2]
         parts = z[..., : self.global_size].split([self.sizes[name] for name in self.global_sites], -1)
-        free = {
-            name: part.reshape(*lead, *self.free_shapes[name])
+        unconstrained = {
+            name: part.reshape(*lead, *self.unconstrained_shapes[name])
             for name, part in zip(self.global_sites, parts, strict=False)
         }
         if self.local:
             rows = z[..., self.global_size :].unflatten(-1, (self.num_groups, -1))
             parts = rows.split([self.sizes[name] // self.num_groups for name in self.local], -1)
             for (name, dim), part in zip(self.local.items(), parts, strict=True):
-                others = self.free_shapes[name][:dim] + self.free_shapes[name][dim + 1 :]
-                free[name] = part.reshape(*lead, self.num_groups, *others).movedim(2, 2 + dim)
+                others = self.unconstrained_shapes[name][:dim] + self.unconstrained_shapes[name][dim + 1 :]
+                unconstrained[name] = part.reshape(*lead, self.num_groups, *others).movedim(2, 2 + dim)
         return {
-            name: free[name].to(site.dtype if site.dtype.is_floating_point else self.dtype)
+            name: unconstrained[name].to(site.dtype if site.dtype.is_floating_point else self.dtype)
             for name, site in self.latent.items()
         }
 
@@ -248,7 +256,7 @@ def join(parts: list[dict[Any, Tensor]], dim: int = 0) -> dict[Any, Tensor]:
 
 
 class Survey(Run):
-    """A run that needs no sampler: latents start near the free origin, unless `from_prior`."""
+    """A run that needs no sampler: latents start near the unconstrained origin, unless `from_prior`."""
 
     def __init__(self, instance: Instance, from_prior: bool = False) -> None:
         super().__init__(instance, {})
@@ -265,7 +273,7 @@ class Survey(Run):
             if self.from_prior or visit.support.is_discrete:
                 return value
         try:
-            shape = supports.free_shape(visit.support, value.shape)
+            shape = supports.unconstrained_shape(visit.support, value.shape)
         except NotImplementedError:
             return value
         return supports.constrain(visit.support, 0.5 * torch.randn(shape, dtype=value.dtype))[0]
@@ -302,9 +310,9 @@ def _refuse_outer_broadcast(name: str, visit: Visit) -> None:
         raise DataError(f"The data at site '{name}' are empty. Pass at least one row.")
 
 
-def _free_shape(name: str, site: Site) -> torch.Size:
+def _unconstrained_shape(name: str, site: Site) -> torch.Size:
     try:
-        return site.free_shape
+        return site.unconstrained_shape
     except NotImplementedError:
         raise UnsupportedModelError(
             f"The latent site '{name}' has the support {site.support}, which has no map to real numbers. "

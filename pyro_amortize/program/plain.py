@@ -57,7 +57,9 @@ def reread(program: Program, data: Datasets, row: int) -> tuple[Program, Dataset
         call = call.replace(take(data.leaves, row))
     fresh = Program(program.model.function, call, program.structure.declared, device=program.model.device)
     latent = fresh.example.layout.latent
-    fresh.structure.moving = [name for name, site in latent.items() if supports.ends(site.support).numel()]
+    fresh.structure.dynamic_support = [
+        name for name, site in latent.items() if supports.ends(site.support).numel()
+    ]
     if data.as_given:
         return fresh, replace(fresh.example, as_given=True)
     return fresh, replace(fresh.example, observed=take(data.observed, slice(row, row + 1)))

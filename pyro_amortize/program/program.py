@@ -11,11 +11,12 @@ from torch import Tensor
 
 from pyro_amortize.arguments import Arguments, Copier
 from pyro_amortize.errors import UnsupportedModelError
-from pyro_amortize.program import enumeration, forward, roles, supports, verification
+from pyro_amortize.program import enumeration, forward, obstacles, roles, supports, verification
 from pyro_amortize.program.batching import AllRunsFailedError, Batching, Outputs
 from pyro_amortize.program.calls import Call
-from pyro_amortize.program.execution import UNKNOWN, Instance, Kind, Model, Values, log_probs, values_of
+from pyro_amortize.program.execution import UNKNOWN, Instance, Kind, Values, log_probs, values_of
 from pyro_amortize.program.layout import Datasets, Layout, Survey, take
+from pyro_amortize.program.model import Model
 from pyro_amortize.program.probing import Probe, moved
 from pyro_amortize.program.simulated import Simulated
 from pyro_amortize.program.structure import Structure
@@ -26,8 +27,8 @@ from pyro_amortize.randomness import seeded
 class Program:
     """The model, its structure, and its batched density.
 
-    Latents travel either as values by site, of shape (data sets, draws, *site), or as vectors `z` of free
-    coordinates, of shape (data sets, draws, size). A given `structure` is trusted and not searched for.
+    Latents are passed either as values by site, of shape (data sets, draws, *site), or as unconstrained
+    vectors `z`, of shape (data sets, draws, size). A given `structure` is trusted and not searched for.
     A model whose sites hold over `max_elements` values is refused after one run.
     """
 
@@ -71,7 +72,7 @@ class Program:
         roles.find_latents(probe)
         layout = Layout(probe.visits, probe.instance.call, structure)
         feeds = roles.find_arguments(probe, layout)
-        roles.find_simulator(probe, layout, feeds)
+        obstacles.find_simulator(probe, layout, feeds)
         obstacle = structure.no_simulator or structure.no_prior_draws
         if structure.no_density and obstacle:
             raise UnsupportedModelError(
@@ -178,29 +179,31 @@ class Program:
             rise = (self.log_joint(self.example, z + step) - self.log_joint(self.example, z - step)).sum() / 2
         return bool(torch.isclose((gradient * step).sum(), rise.detach().to(z.dtype), rtol=0.02, atol=1e-4))
 
-    def _terms(self, instance: Instance, given: Values, free: Collection[str], layout: Layout) -> Outputs:
+    def _terms(
+        self, instance: Instance, given: Values, unconstrained: Collection[str], layout: Layout
+    ) -> Outputs:
         if self.structure.sums_discrete:
-            total, visits = enumeration.sum_out(instance, given, free, layout.nesting)
+            total, visits = enumeration.sum_out(instance, given, unconstrained, layout.nesting)
             terms: Outputs = {"": total}
         else:
-            visits = instance.run(given, free)
+            visits = instance.run(given, unconstrained)
             terms = dict(log_probs(visits))
-        return terms | {("jacobian", name): visits[name].log_jacobian for name in free}
+        return terms | {("jacobian", name): visits[name].log_jacobian for name in unconstrained}
 
     def _given(self, data: Datasets, z: Tensor) -> tuple[Values, Values]:
-        """Values by site, those with moving supports still free; and the others' log-Jacobians."""
+        """Values by site, unconstrained where the support is dynamic; and the others' log-Jacobians."""
         given, log_jacobians = data.layout.unpack(z), {}
         for name, site in data.layout.latent.items():
-            if name not in self.structure.moving:
+            if name not in self.structure.dynamic_support:
                 value, terms = supports.constrain(site.support, given[name])
                 given[name], log_jacobians[name] = value.to(site.dtype), sum_by_draw(terms)
         return given, log_jacobians
 
     def log_joint(self, data: Datasets, z: Tensor) -> Tensor:
-        """log p(z, data) in free coordinates, with minus infinity wherever the model fails."""
+        """log p(z, data) in unconstrained coordinates, with minus infinity wherever the model fails."""
         given, log_jacobians = self._given(data, z)
         given |= _placeholders(data, z)
-        task = partial(self._terms, free=self.structure.moving, layout=data.layout)
+        task = partial(self._terms, unconstrained=self.structure.dynamic_support, layout=data.layout)
         try:
             total = self.evaluation.map(task, data, given, z.shape[1], _total)[""]
         except AllRunsFailedError:
@@ -211,36 +214,36 @@ class Program:
     def constrain(self, data: Datasets, z: Tensor) -> tuple[Values, Values]:
         """The values of the latent sites, and each one's log-Jacobian."""
         given, log_jacobians = self._given(data, z)
-        if moving := self.structure.moving:
+        if dynamic := self.structure.dynamic_support:
 
             def task(instance: Instance, given: Values) -> Outputs:
-                visits = instance.run(given, moving)
-                return {n: visits[n].value for n in moving} | {
-                    ("", n): visits[n].log_jacobian for n in moving
+                visits = instance.run(given, dynamic)
+                return {n: visits[n].value for n in dynamic} | {
+                    ("", n): visits[n].log_jacobian for n in dynamic
                 }
 
             outputs = self.drawing(data).map(task, data, given, z.shape[1])
-            given |= {name: outputs[name] for name in moving}
-            log_jacobians |= {name: sum_by_draw(outputs["", name]) for name in moving}
+            given |= {name: outputs[name] for name in dynamic}
+            log_jacobians |= {name: sum_by_draw(outputs["", name]) for name in dynamic}
         return given, log_jacobians
 
     def unconstrain(self, data: Datasets, values: Values) -> Tensor:
-        layout, moving = data.layout, self.structure.moving
-        fixed = {name: site for name, site in layout.latent.items() if name not in moving}
-        free = {
+        layout, dynamic = data.layout, self.structure.dynamic_support
+        fixed = {name: site for name, site in layout.latent.items() if name not in dynamic}
+        unconstrained = {
             name: supports.unconstrain(site.support, values[name], layout.dtype)
             for name, site in fixed.items()
         }
-        if moving:
+        if dynamic:
 
             def task(instance: Instance, given: Values) -> Outputs:
                 visits = instance.run(given)
                 return {
-                    n: supports.unconstrain(visits[n].support, visits[n].value, layout.dtype) for n in moving
+                    n: supports.unconstrain(visits[n].support, visits[n].value, layout.dtype) for n in dynamic
                 }
 
-            free |= self.drawing(data).map(task, data, values, values[moving[0]].shape[1])
-        return layout.pack(free)
+            unconstrained |= self.drawing(data).map(task, data, values, values[dynamic[0]].shape[1])
+        return layout.pack(unconstrained)
 
     def drawing(self, data: Datasets) -> Batching:
         """How to batch a run that has the latents given, but draws any summed or imputed sites."""

@@ -17,7 +17,7 @@ BASES = {
 
 @dataclass
 class Axis:
-    """A dimension that several sites and arguments share."""
+    """A dimension that several sites and arguments share, such as the rows of a table."""
 
     name: str
     length: int
@@ -41,7 +41,7 @@ class Structure:
 
     declared: list[str] = field(default_factory=list)  # sites that the user named as observed
     latent: list[str] = field(default_factory=list)
-    moving: list[str] = field(default_factory=list)  # latents whose support depends on other values
+    dynamic_support: list[str] = field(default_factory=list)  # latents whose bounds follow other values
     imputed: list[str] = field(default_factory=list)  # gaps of `obs_mask` that nothing else reads
     sums_discrete: bool = False
 
@@ -53,7 +53,7 @@ class Structure:
 
     data: list[str] = field(default_factory=list)  # arguments that observed values come from
     covariates: list[str] = field(default_factory=list)
-    gaps: list[str] = field(default_factory=list)  # arguments that decide what is masked
+    mask_arguments: list[str] = field(default_factory=list)  # they decide what is masked
     carried: list[str] = field(default_factory=list)  # data arguments that simulation writes into
     stepwise: int = 0  # if it must write them one step at a time: 1 along the first dimension, -1 the last
 
@@ -67,7 +67,7 @@ class Structure:
     @property
     def inputs(self) -> set[str]:
         """The arguments that the density depends on, even when the observed values are given by site."""
-        return {*self.covariates, *self.gaps, *self.carried}
+        return {*self.covariates, *self.mask_arguments, *self.carried}
 
     @property
     def groups(self) -> Axis | None:
@@ -82,4 +82,6 @@ class Structure:
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "Structure":
         basis = "nothing" if fields.get("no_density") else "density"  # version 1 kept none
+        renamed = {"moving": "dynamic_support", "gaps": "mask_arguments"}
+        fields = {renamed.get(name, name): value for name, value in fields.items()}
         return cls(**{**fields, "axes": [Axis(**{"basis": basis} | axis) for axis in fields["axes"]]})

@@ -53,7 +53,7 @@ def has_tensor_bounds(support: Constraint) -> bool:
     return any(isinstance(bound, Tensor) for bound in vars(support).values())
 
 
-def free_shape(support: Constraint, shape: torch.Size) -> torch.Size:
+def unconstrained_shape(support: Constraint, shape: torch.Size) -> torch.Size:
     """Raises `NotImplementedError` for a support that has no unconstrained coordinates."""
     if any(end is not None for end in bounds(support)):
         return shape
@@ -62,39 +62,42 @@ def free_shape(support: Constraint, shape: torch.Size) -> torch.Size:
     return torch.Size(biject_to(support).inverse_shape(shape))
 
 
-def constrain(support: Constraint, free: Tensor) -> tuple[Tensor, Tensor]:
+def constrain(support: Constraint, unconstrained: Tensor) -> tuple[Tensor, Tensor]:
     """The value, always inside the support, and the terms of its log-Jacobian."""
     if isinstance(support, type(constraints.real)):
-        return free, torch.zeros_like(free)
+        return unconstrained, torch.zeros_like(unconstrained)
     if is_counts(support):
-        left, taken = _total(support, free), []
-        for part in free.unbind(-1):
+        left, taken = _total(support, unconstrained), []
+        for part in unconstrained.unbind(-1):
             count, term = constrain(constraints.integer_interval(0, left), part)
             left = left - count
             taken.append((count, term))
         counts, terms = zip(*taken, strict=True)
         return torch.stack([*counts, left], -1), torch.stack(terms, -1)
     lower, upper = bounds(support)
-    limits = torch.finfo(free.dtype)
+    limits = torch.finfo(unconstrained.dtype)
     if lower is None and upper is None:
         transform = biject_to(support)
-        value = transform(free)
+        value = transform(unconstrained)
         # Past an overflow the Jacobian would go on growing, and a likelihood that clamps would not fall.
-        log_jacobian = transform.log_abs_det_jacobian(free, value)
+        log_jacobian = transform.log_abs_det_jacobian(unconstrained, value)
         is_finite = value.isfinite().reshape(*log_jacobian.shape, -1).all(-1)
         return value, torch.where(is_finite, log_jacobian, -math.inf)
     if lower is not None and upper is not None:
-        lower, upper = (torch.as_tensor(end, dtype=free.dtype, device=free.device) for end in (lower, upper))
+        lower, upper = (
+            torch.as_tensor(end, dtype=unconstrained.dtype, device=unconstrained.device)
+            for end in (lower, upper)
+        )
         width = upper - lower
         # erfc keeps its precision in the tail, where ndtr rounds to zero.
-        value = lower + width * 0.5 * torch.special.erfc(-free / math.sqrt(2))
+        value = lower + width * 0.5 * torch.special.erfc(-unconstrained / math.sqrt(2))
         value = value.clamp_min(lower + _margin(lower, limits)).clamp_max(upper - _margin(upper, limits))
-        log_jacobian = width.log() - 0.5 * free.square() - LOG_SQRT_TWO_PI
+        log_jacobian = width.log() - 0.5 * unconstrained.square() - LOG_SQRT_TWO_PI
     else:
         end, sign = (lower, 1) if upper is None else (upper, -1)
         reach = 36.0 if support.is_discrete else -0.95 * math.log(limits.tiny)
-        value = end + sign * free.clamp(-reach, reach).exp().clamp_min(_margin(end, limits))
-        log_jacobian = torch.where(free.abs() < reach, free, -math.inf)
+        value = end + sign * unconstrained.clamp(-reach, reach).exp().clamp_min(_margin(end, limits))
+        log_jacobian = torch.where(unconstrained.abs() < reach, unconstrained, -math.inf)
     return value.floor() if support.is_discrete else value, log_jacobian
 
 
@@ -117,11 +120,11 @@ def unconstrain(support: Constraint, value: Tensor, dtype: torch.dtype) -> Tenso
     return (value - lower if upper is None else upper - value).log()
 
 
-def is_ordinary(support: Constraint, free: Tensor) -> Tensor:
+def is_ordinary(support: Constraint, unconstrained: Tensor) -> Tensor:
     """Whether a draw is finite, and clear of the float floor, to which samplers clamp what underflows."""
     if sum(end is None for end in bounds(support)) == 1:
-        return free.abs() < -0.75 * math.log(torch.finfo(free.dtype).tiny)
-    return free.isfinite()
+        return unconstrained.abs() < -0.75 * math.log(torch.finfo(unconstrained.dtype).tiny)
+    return unconstrained.isfinite()
 
 
 def _total(support: Constraint, like: Tensor) -> Tensor:

@@ -94,7 +94,7 @@ class Symmetries:
         return self.layout.sites[member.name].plates[member.dim or 0] if member.is_site else None
 
     def _peers(self, anchor: Member, sites: list[str], arguments: list[str]) -> list[Member]:
-        """The free dimensions of the anchor's length, less those that a plate assigns elsewhere."""
+        """The unassigned dimensions of the anchor's length, less those that a plate assigns elsewhere."""
         plate = self._plate(anchor)
         return [
             member

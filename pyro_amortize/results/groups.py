@@ -100,7 +100,7 @@ def _terms(names: Sequence[str], instance: Instance, given: Values) -> Values:
 
 def _data_groups(part: Draws, is_ragged: bool) -> dict[str, Values]:
     structure, data = part.program.structure, part.data
-    names = [name for name in structure.covariates + structure.gaps if name not in structure.data]
+    names = [name for name in structure.covariates + structure.mask_arguments if name not in structure.data]
     constant = {
         name if name not in data.layout.sites else f"{name}_argument": data.leaf(name) for name in names
     }

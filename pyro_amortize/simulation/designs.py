@@ -33,7 +33,7 @@ class Design:
         self.structure = structure = program.structure
         self.sizes = _size_ranges(program, sizes)
         on_axes = {name for axis in structure.axes for name in axis.arguments}
-        inputs = [*structure.covariates, *structure.gaps]
+        inputs = [*structure.covariates, *structure.mask_arguments]
         self.varied = [] if function else [name for name in dict.fromkeys(inputs) if name in on_axes]
         self.changes_shape = bool(self.sizes)
         if function:
@@ -194,8 +194,8 @@ class Design:
                 example.movedim(dim, 0).reshape(axes[0].length, -1),
                 moved.reshape(*moved.shape[:2], -1),
             )
-        if name in self.structure.gaps:
-            rows = variation.vary_gaps(rows, name in self.structure.data)
+        if name in self.structure.mask_arguments:
+            rows = variation.vary_masks(rows, name in self.structure.data)
         else:
             rows = variation.vary_columns(known, rows)
             if not axes[0].exchangeable and (times := variation.is_sorted(known)).any():

@@ -86,7 +86,7 @@ def from_values(program: Program, values: Values, tally: Tally) -> list[Simulate
     """Simulations that were made earlier on the example's arguments, given by site."""
     structure, example = program.structure, program.example
     count = len(next(iter(values.values())))
-    if structure.carried or structure.masked or structure.moving:
+    if structure.carried or structure.masked or structure.dynamic_support:
         return simulate(program, example, count, values, tally)
     tally.attempted += count
     outputs: Outputs = {("value", name): value for name, value in values.items()}
@@ -98,19 +98,24 @@ def from_values(program: Program, values: Values, tally: Tally) -> list[Simulate
 
 def _keep_valid(program: Program, rows: Datasets, outputs: Outputs, tally: Tally) -> list[Simulated]:
     layout = rows.layout
-    parts: dict[str, Values] = {what: {} for what in ("value", "free", "mask", "leaf", "log_prob", "valid")}
+    parts: dict[str, Values] = {
+        what: {} for what in ("value", "unconstrained", "mask", "leaf", "log_prob", "valid")
+    }
     for (what, name), value in outputs.items():
         parts[what][name] = value
-    values, free = parts["value"], parts["free"]
+    values, unconstrained = parts["value"], parts["unconstrained"]
     for name, site in layout.latent.items():
-        if name not in free:
-            free[name] = supports.unconstrain(site.support, values[name], layout.dtype)
+        if name not in unconstrained:
+            unconstrained[name] = supports.unconstrain(site.support, values[name], layout.dtype)
 
     observed = {name: values[name] for name in layout.of_kind(Kind.OBSERVED)}
     checks = [
         *parts["valid"].items(),
         *((name, value.isfinite()) for name, value in [*observed.items(), *parts["log_prob"].items()]),
-        *((name, supports.is_ordinary(layout.sites[name].support, value)) for name, value in free.items()),
+        *(
+            (name, supports.is_ordinary(layout.sites[name].support, value))
+            for name, value in unconstrained.items()
+        ),
     ]
     valid = torch.ones(len(rows), dtype=torch.bool, device=program.model.device)
     worst = 0
@@ -123,6 +128,10 @@ def _keep_valid(program: Program, rows: Datasets, outputs: Outputs, tally: Tally
 
     masks = {name: mask for name, mask in parts["mask"].items() if name in program.structure.masked}
     data = replace(rows, leaves=rows.leaves | parts["leaf"], observed=observed, masks=masks, as_given=False)
-    z = layout.pack(take(free, (slice(None), None))) if free else torch.zeros(len(rows), 1, 0)
+    z = (
+        layout.pack(take(unconstrained, (slice(None), None)))
+        if unconstrained
+        else torch.zeros(len(rows), 1, 0)
+    )
     simulated = Simulated(data, z, values)
     return [simulated] if not worst else [simulated[valid.nonzero()[:, 0]]] if valid.any() else []

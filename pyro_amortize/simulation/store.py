@@ -20,6 +20,8 @@ class Plan:
 
 
 class Store:
+    """The files of one folder of simulations."""
+
     def __init__(self, folder: str | Path) -> None:
         self.folder = Path(folder)
         self._plan_file = self.folder / "plan.safetensors"

@@ -10,7 +10,7 @@ RULE = (
     "stretched (log sd: 0.3), on the log scale if it is positive; whole numbers are only resampled; sorted "
     "columns of a series have their gaps resampled; masks keep 30% to 100% of the rows"
 )
-SHIFT, LOG_STRETCH, FEWEST_PRESENT = 0.5, 0.3, 0.3
+SHIFT, LOG_STRETCH, MIN_PRESENT = 0.5, 0.3, 0.3
 
 
 def vary_columns(example: Tensor, rows: Tensor) -> Tensor:
@@ -51,9 +51,9 @@ def vary_times(example: Tensor, count: int, length: int) -> Tensor:
     return (example[0] + steps.cumsum(1)).to(example.dtype)
 
 
-def vary_gaps(rows: Tensor, is_data: bool) -> Tensor:
+def vary_masks(rows: Tensor, is_data: bool) -> Tensor:
     """New flags in the form of `rows`, or, where the data mark their own gaps, NaN in new places."""
-    rate = torch.empty(len(rows), 1, 1, device=rows.device).uniform_(FEWEST_PRESENT, 1.1)
+    rate = torch.empty(len(rows), 1, 1, device=rows.device).uniform_(MIN_PRESENT, 1.1)
     present = torch.rand(rows.shape, device=rows.device) < rate
     if is_data:
         return torch.where(present, torch.where(rows.isnan(), rows.nanmedian(), rows), math.nan)

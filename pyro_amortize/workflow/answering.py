@@ -283,7 +283,7 @@ class GuidedAnswerer(Answerer):
     def _shares_coordinates(self, own: Datasets, data: Datasets) -> bool:
         if self.target is self.program:
             return True
-        if self.program.structure.moving or self.target.structure.moving:
+        if self.program.structure.dynamic_support or self.target.structure.dynamic_support:
             return False
         latent = data.layout.latent
         return all(

@@ -28,7 +28,7 @@ def explain(title: str, program: Program | None, trained: Trained[Any]) -> str:
 def _model_sections(program: Program) -> dict[str, list[str]]:
     structure, sites = program.structure, []
     for name, site in program.example.layout.sites.items():
-        support = "depends on other values" if name in structure.moving else str(site.support)
+        support = "depends on other values" if name in structure.dynamic_support else str(site.support)
         plates = "".join(f", in plate '{plate}'" for plate in site.plates if plate)
         local = ", one for each group" if name in structure.local else ""
         sites.append(f"{name}: {site.kind}{local}, shape {tuple(site.shape)}, support {support}{plates}")
@@ -59,7 +59,7 @@ def _role(structure: Structure, name: str) -> str:
         "data": structure.data,
         "simulated step by step": structure.carried,
         "covariate": structure.covariates,
-        "mask": structure.gaps,
+        "mask": structure.mask_arguments,
         "size": [count for axis in structure.axes for count in axis.counts],
         "group index": [label for axis in structure.axes for label in axis.labels],
     }

@@ -71,7 +71,7 @@ def new_mass(old: Program, new: Program) -> NewMass | None:
     found = []
     for name, site in own.layout.latent.items():
         known, drawn = (values[name].reshape(count, -1).double() for values in (before, after))
-        if name not in old.structure.moving:
+        if name not in old.structure.dynamic_support:
             outside = ~site.support.check(after[name]).reshape(count, -1).all(1) & drawn.isfinite().all(1)
             found += [NewMass(name, float(outside.float().mean()), True)] if outside.any() else []
         lowest, highest = known.nan_to_num(math.inf).amin(0), known.nan_to_num(-math.inf).amax(0)

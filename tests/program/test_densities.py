@@ -155,7 +155,7 @@ def test_a_bound_that_moves_only_far_out_is_followed():
     def model(y):
         pyro.sample("y", dist.Normal(pyro.sample("u", dist.Uniform(0.0, mu().clamp_min(20))), 1.0), obs=y)
 
-    assert prepared(model, Y)[0].structure.moving == ["u"]
+    assert prepared(model, Y)[0].structure.dynamic_support == ["u"]
 
 
 def test_a_value_that_overflows_has_no_density():

@@ -66,7 +66,10 @@ class Groups:
         dims = {name: dim for name, dim in self.axis.arguments.items() if name in call.arrays}
         # Data that the example left out were not seen to run over the groups.
         for name, array in call.arrays.items():
-            if name not in [*dims, *structure.covariates, *structure.gaps] and self.count in array.shape:
+            if (
+                name not in [*dims, *structure.covariates, *structure.mask_arguments]
+                and self.count in array.shape
+            ):
                 dims[name] = array.shape.index(self.count)
         arrays = {name: call.arrays[name].to(device) for name in dims}
         rows = torch.arange(size, device=device) % self.count
@@ -80,7 +83,7 @@ class Groups:
         self.pool = {
             name: array.movedim(self.axis.arguments[name], 0)
             for name, array in arrays.items()
-            if name in structure.covariates or name in structure.gaps
+            if name in structure.covariates or name in structure.mask_arguments
         }
         self.global_sites = self.template.layout.global_sites
 
@@ -107,7 +110,7 @@ class Groups:
         leaves = {}
         for name, pool in self.pool.items():
             leaf = pool[picks]
-            if vary and name not in self.program.structure.gaps:
+            if vary and name not in self.program.structure.mask_arguments:
                 known = pool[:: math.ceil(len(pool) / MAX_KNOWN)]
                 leaf = variation.vary_columns(
                     known.reshape(len(known), -1), leaf.reshape(*picks.shape, -1)

@@ -102,8 +102,11 @@ def _require_supported(program: Program, axis: Axis) -> None:
         refuse(plate, f"it needs simulations, and {obstacle}.")
     if structure.carried:
         refuse(plate, f"the model reads its data '{structure.carried[0]}' as an input.")
-    if structure.moving:
-        refuse(plate, f"the support of '{structure.moving[0]}' depends on other values. Reparameterise it.")
+    if structure.dynamic_support:
+        refuse(
+            plate,
+            f"the support of '{structure.dynamic_support[0]}' depends on other values. Reparameterise it.",
+        )
     size = 0
     for name, site in layout.of_kind(*UNKNOWN, Kind.OBSERVED).items():
         if plate in site.plates:

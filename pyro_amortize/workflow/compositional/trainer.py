@@ -89,7 +89,7 @@ class CompositionalTrainer(Trainer):
             self._fit_scalings(self.pilot)
         signal = f"the joint score of {self.scored}" if self.scored else "contrasts between simulations alone"
         self.report.source_detail = f"{GROUPS} groups at a time; a group's score was learned from {signal}"
-        self.report.varied = [name for name in groups.pool if name not in program.structure.gaps]
+        self.report.varied = [name for name in groups.pool if name not in program.structure.mask_arguments]
         self.report.whitening = "none"
 
     def _stages(self) -> Iterator[float]:
