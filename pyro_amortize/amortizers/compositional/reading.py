@@ -10,8 +10,9 @@ from torch import Tensor
 from pyro_amortize.arguments import Arguments
 from pyro_amortize.errors import DataError, UnsupportedModelError
 from pyro_amortize.program.calls import Call
-from pyro_amortize.program.execution import UNKNOWN, Instance, Kind, Model, Values
+from pyro_amortize.program.execution import UNKNOWN, Instance, Kind, Values
 from pyro_amortize.program.layout import Survey
+from pyro_amortize.program.model import Model
 from pyro_amortize.program.probing import density_or_stand_in, has_log_prob, moved
 from pyro_amortize.program.program import Program
 from pyro_amortize.program.structure import Axis, Structure
