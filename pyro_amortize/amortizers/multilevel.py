@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from pyro_amortize.amortizers.base import Amortizer, AmortizerConfig, Conditioned
 from pyro_amortize.density.field import Field
 from pyro_amortize.density.joint import JointDensity
+from pyro_amortize.density.separate import traceable
 from pyro_amortize.errors import DataError
 from pyro_amortize.estimators import Estimator, EstimatorOptions, Regime
 from pyro_amortize.networks.factors import residual_loss
@@ -80,7 +81,7 @@ class MultilevelAmortizer(Amortizer[Conditioned]):
         start = self.start.new_zeros(len(joint), layout.size).index_copy(
             1, split.hyper, self.start.expand(len(joint), -1)
         )
-        return NestedLaplace.fit(joint, split, start.to(layout.dtype))
+        return NestedLaplace.fit(traceable(joint), split, start.to(layout.dtype))
 
     @torch.no_grad()
     def forward(self, joint: JointDensity, steps: int | None = None) -> Conditioned:
@@ -103,7 +104,7 @@ class MultilevelAmortizer(Amortizer[Conditioned]):
         z, log_q = fit.complete(fit.loc[:, None] + noise @ fit.scale.mT)
         residual = torch.cat([fit.whiten(fit.split.part(truth)[0]), noise], 1)
         log_q = torch.cat([fit.conditional_log_prob(truth), log_q], 1) + heavy_log_prob(residual, TAIL_SHARE)
-        log_weights = (joint(torch.cat([truth, z], 1)) - log_q).nan_to_num(-1e30, -1e30, -1e30)
+        log_weights = (fit.target(torch.cat([truth, z], 1)) - log_q).nan_to_num(-1e30, -1e30, -1e30)
         residual = take(residual, torch.multinomial(log_weights.softmax(1), TARGETS, replacement=True))
         examples = {"description": _describe(fit), "residual": residual.float()}
         usable = fit.log_marginal[:, 0].isfinite() & residual.isfinite().flatten(1).all(1)
@@ -190,13 +191,16 @@ def _describe(fit: NestedLaplace) -> Tensor:
 def _summarise(joint: JointDensity, fit: NestedLaplace) -> Tensor:
     """Outliers are known by the fit, and by the moments of the data and of the field's mode."""
     data, field = joint.data, fit.vectors[:, 0, 0]
-    observed = [value.reshape(len(data), -1).to(field) for value in data.observed.values()]
-    parts = [
-        fit.loc,
-        fit.scale.diagonal(dim1=1, dim2=2).log(),
-        fit.log_marginal[:, :1] / data.layout.elements,
-    ]
-    for values in (field, torch.cat([field[:, :0], *observed], 1)):
+    rows = [field[:, :0]]
+    for name, value in data.observed.items():
+        is_present = torch.ones_like(value, dtype=torch.bool)
+        for flags in (given[name] for given in (data.masks, data.weights) if name in given):
+            is_present &= flags.reshape(flags.shape + (1,) * (value.dim() - flags.dim())) != 0
+        rows.append(value.to(field).where(is_present, torch.nan).reshape(len(data), -1))
+    observed = torch.cat(rows, 1)
+    height = fit.log_marginal[:, :1] / observed.isfinite().sum(1, keepdim=True).clamp_min(1)
+    parts = [fit.loc, fit.scale.diagonal(dim1=1, dim2=2).log(), height]
+    for values in (field, observed):
         centred = values - (mean := values.nanmean(1, keepdim=True))
         spread = centred.square().nanmean(1, keepdim=True).sqrt().clamp_min(1e-12)
         parts += [mean.asinh(), spread.log(), *((centred / spread).pow(n).nanmean(1, True) for n in (3, 4))]

@@ -11,6 +11,7 @@ from pyro_amortize.amortizers.multilevel import PROPOSALS, MultilevelAmortizer, 
 from pyro_amortize.amortizers.trained import Trained
 from pyro_amortize.density.field import Field
 from pyro_amortize.density.joint import JointDensity
+from pyro_amortize.density.separate import SeparateDensity, traceable
 from pyro_amortize.estimators import EstimatorOptions
 from pyro_amortize.networks.coverage import Coverage
 from pyro_amortize.networks.tables import plan_tables
@@ -63,7 +64,7 @@ class MultilevelTrainer(Trainer):
             truths = [part.z[:, 0, field.split(part.data.layout, device).hyper] for part in source.held_out]
             self.amortizer.start.copy_((8 * torch.cat(truths).median(0).values).round() / 8)
         self.steps = int(min(steps * self.amortizer.estimator.settings.effort, options.max_steps or math.inf))
-        costs = [self._cost(part) for part in _spread(source.held_out, 4)[:4]]
+        costs = [self._cost(part) for part in source.held_out[:4]]
         self.example_work = sum(costs) / len(costs)
         self.count = max(
             min(int(fitting_work / self.example_work), examples_each_step * min(self.steps, steps)), 32
@@ -113,12 +114,15 @@ class MultilevelTrainer(Trainer):
         """Of simulations in which a fit from a distant start finds mass that the guide does not cover."""
         found = []
         for joint, _ in self._joints(self.source.held_out[:4], count, 0.8):
-            q, fit = self.amortizer(joint).q, self.amortizer.laplace(joint)
+            q = self.amortizer(joint).q
+            fit = q.fit
             z, log_q = q.sample_and_log_prob(assessment.DRAWS)
             total = (joint(z) - log_q).nan_to_num(-math.inf).logsumexp(1)
             is_missed = torch.zeros_like(total, dtype=torch.bool)
             for _ in range(starts):
-                loc, scale, centre = fit_marginal(joint, fit.split, z[:, 0] + 3 * torch.randn_like(z[:, 0]))
+                loc, scale, centre = fit_marginal(
+                    fit.target, fit.split, z[:, 0] + 3 * torch.randn_like(z[:, 0])
+                )
                 mode = fit.split.join(loc, centre.loc)[:, None]
                 is_heavy = centre.log_marginal + scale.logdet() > _log_mass(fit) - negligible
                 is_missed |= is_heavy & (
@@ -144,9 +148,10 @@ class MultilevelTrainer(Trainer):
         joint, many = JointDensity(self.program, part.data[:1], compile=False), 10_000
         joint.expect(100, 100)
         split = self.amortizer.field.split(part.data.layout, self.program.model.device)
-        is_batched = self.program.evaluation.batches(part.data)
-        overhead = 0 if is_batched else 100 * joint.cost(1)
-        return overhead + fitting_cost(split, joint.cost(many) / many, PROPOSALS)
+        # Each batch pays for its own calls and its trace.
+        target = traceable(JointDensity(self.program, part.data[:96]))
+        batches = len(target.members) / len(target) if isinstance(target, SeparateDensity) else 0
+        return batches * (0.1 + 100 * joint.cost(1)) + fitting_cost(split, joint.cost(many) / many, PROPOSALS)
 
     def _coverage(self) -> Coverage:
         program, source = self.program, self.source
