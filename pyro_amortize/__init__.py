@@ -7,6 +7,7 @@ from pyro_amortize.arguments import Arguments
 from pyro_amortize.diagnostics import compare
 from pyro_amortize.errors import DataError, PosteriorWarning, UnsupportedModelError
 from pyro_amortize.guides.families import ConsistencyGuide, FlowGuide, FlowMatchingGuide, ScoreGuide
+from pyro_amortize.guides.likelihood import LearnedLikelihood
 from pyro_amortize.guides.loading import load
 from pyro_amortize.inference import Amortized, split
 from pyro_amortize.program.simulated import Simulated
@@ -22,6 +23,7 @@ __all__ = [
     "DataError",
     "FlowGuide",
     "FlowMatchingGuide",
+    "LearnedLikelihood",
     "PosteriorWarning",
     "ScoreGuide",
     "Simulated",

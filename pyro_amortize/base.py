@@ -249,6 +249,8 @@ class Criteria:
         min_outlier_p: Data more atypical fail, where there is no density to correct them.
         max_missed: The share of held-out simulations whose truth a guide may miss and still be trusted.
         max_tilt_shift: How many of the guide's sds a tilt may move draws that no density corrects.
+        max_disagreement: How many sds an ensemble's member may lie from the members' mixture.
+        max_untrained_share: The share of draws that may use a learned likelihood beyond its trained range.
         max_out_of_reach: The share of a compositional guide's draws that may lie beyond its training.
         max_recentred_shift: How many posterior sds they may lie from where they were recentred.
         max_recentring_noise: The error, in posterior sds, that the recentring's simulations may leave.
@@ -281,6 +283,8 @@ class Criteria:
     min_outlier_p: float = 0.002
     max_missed: float = 0.02
     max_tilt_shift: float = 5.0
+    max_disagreement: float = 0.5
+    max_untrained_share: float = 0.05
 
     max_out_of_reach: float = 0.02
     max_recentred_shift: float = 10.0

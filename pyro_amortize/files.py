@@ -17,6 +17,10 @@ _KEY = "pyro_amortize"
 _LONGEST_HEADER = 100_000_000  # The format's own limit.
 
 
+class OtherKindError(ValueError):
+    """The file is one of ours, but holds something else than was asked for."""
+
+
 def write_tensors(
     path: str | Path, tensors: Mapping[str, Tensor], metadata: dict[str, Any], kind: str, version: int
 ) -> None:
@@ -61,7 +65,7 @@ def read_tensors(
             except (KeyError, TypeError, ValueError):
                 raise ValueError(f"{foreign}: another program wrote it.") from None
             if found_kind != kind:
-                raise ValueError(f"{foreign}: it holds a {found_kind}.")
+                raise OtherKindError(f"{foreign}: it holds a {found_kind}.")
             if version > newest_version:
                 raise ValueError(
                     f"{path} has a newer format (version {version}) than this release reads "

@@ -7,19 +7,21 @@ from typing import Any
 import torch
 from torch import nn
 
-from pyro_amortize.guides.guide import Guide, restored
+from pyro_amortize.files import OtherKindError
+from pyro_amortize.guides.guide import restored
+from pyro_amortize.guides.likelihood import LearnedLikelihood
 from pyro_amortize.serialization.guide_file import read_guide
 from pyro_amortize.workflow.learner import Learner
 
 
 def load(
     path: str | Path,
-    model: Callable[..., Any],
+    model: Callable[..., Any] | None = None,
     *,
     summary: nn.Module | None = None,
     device: torch.device | str | None = None,
-) -> Guide:
-    """Open a file from `guide.save`.
+) -> Any:
+    """Open a file from `guide.save`, or with no `model` one from `LearnedLikelihood.save`.
 
     The model is traced at the guide's first call. One that lacks the guide's sites is then refused, and any
     other change is warned of.
@@ -30,6 +32,11 @@ def load(
         summary: The user's own summary module, if the guide had one, to load its weights into.
         device: Where the guide is to run.
     """
+    if model is None:
+        try:
+            return LearnedLikelihood.load(path, device=device)
+        except OtherKindError as error:
+            raise TypeError(f"{error} A guide needs its model: pa.load(path, model).") from None
     contents = read_guide(path, summary, torch.device(device or "cpu"))
     learner = Learner(model, contents.method, contents.observed, device, summary)
     learner.trained = contents.trained

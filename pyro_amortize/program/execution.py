@@ -21,6 +21,7 @@ from pyro_amortize.errors import UnsupportedModelError
 from pyro_amortize.program import supports
 from pyro_amortize.program.bounds import support_of
 from pyro_amortize.program.calls import Call
+from pyro_amortize.program.learned import Learned, noticing, stacked
 from pyro_amortize.program.model import Model
 from pyro_amortize.program.simulated import Simulated
 from pyro_amortize.program.structure import Structure
@@ -156,10 +157,11 @@ class Instance:
         return self.run_with(Run(self, given, unconstrained))
 
     def run_with(self, handler: "Run") -> Visits:
-        with handler, ExitStack() as stack:
+        with handler, noticing() as handler.learned, ExitStack() as stack:
             if self.plate:
                 stack.enter_context(pyro.plate("_batch", self.plate[0], dim=self.plate[1]))
             self.call.invoke(self.model.function, self.leaves)
+        self.model.has_learned |= bool(handler.learned)
         return handler.visits
 
 
@@ -174,6 +176,7 @@ class Run(Messenger):
         self.given = given
         self.unconstrained = unconstrained
         self.visits: Visits = {}
+        self.learned: list[Learned] = []
 
     def _pyro_sample(self, msg: Any) -> None:
         if site_is_subsample(msg):
@@ -185,9 +188,9 @@ class Run(Messenger):
         kind = _classify(msg, base, mask, self.instance.structure)
         if name in self.instance.structure.declared and mask is False:
             mask = None
+        if isinstance(base, Simulated | Learned) and isinstance(msg["value"], tuple):
+            msg["value"] = stacked(msg["value"])
         if isinstance(base, Simulated):
-            if isinstance(msg["value"], tuple):
-                msg["value"] = torch.stack([torch.as_tensor(part) for part in msg["value"]], -1)
             shape = None if msg["value"] is None else torch.as_tensor(msg["value"]).shape
             base.settle(shape, self.instance.model.memos.setdefault(name, {}))
         event_dim = len(getattr(msg["fn"], "event_shape", ()))

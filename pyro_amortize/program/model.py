@@ -26,6 +26,7 @@ class Model:
         self._own_params: dict[str, tuple[Tensor, Constraint]] = {}  # those that the user's store lacked
         self._is_isolated = False
         self.memos: dict[str, dict[Any, Any]] = {}  # what each `Simulated` site found out about its shapes
+        self.has_learned = False  # whether any run so far has made a learned likelihood
 
     def __getstate__(self) -> dict[str, Any]:
         """A worker has an empty param store, so it is sent the caller's parameters as they are now."""

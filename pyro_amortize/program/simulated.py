@@ -49,6 +49,11 @@ class Simulated(TorchDistribution):
         self._memo: dict[str, Any] = {}
         super().__init__(validate_args=False)
 
+    @classmethod
+    def each(cls, fn: Callable[..., Any], params: list[Tensor], batched: bool) -> Tensor:
+        """One simulation for each row of the parameters, which reaches `fn` whole."""
+        return cls(fn, *params, batched=batched)._draw(params[0].shape[:1], params)
+
     def __repr__(self) -> str:
         return f"Simulated({getattr(self.fn, '__name__', self.fn)})"
 

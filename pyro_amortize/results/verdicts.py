@@ -31,6 +31,8 @@ def _describe_many(run: Run) -> str:
     if "proposal" in checks:
         share = np.mean(checks["proposal"][answered] == "guide")
         lines.append(f"Amortized: {share:.0%} of the answers came from a trained guide.")
+    for caveat, count in Counter(checks["reason"][checks["verdict"] == "unchecked"].tolist()).items():
+        lines += [f"Unchecked ({count:,}): {caveat}"] if caveat else []
     for title, verdict in (("Failed", "fail"), ("Skipped for bad data", "error")):
         if len(found := np.flatnonzero(checks["verdict"] == verdict)):
             lines.append(f"{title}: {run.listed(found)}.")

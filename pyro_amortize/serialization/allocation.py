@@ -11,6 +11,17 @@ from torch.overrides import TorchFunctionMode
 from pyro_amortize.randomness import seeded
 
 FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn, torch.eye)
+MAX_SIZE = 2**24
+DAMAGE = (KeyError, TypeError, AttributeError, IndexError, RuntimeError, ValueError, AssertionError)
+
+
+def require_sizes(config: Any, name: str = "") -> None:
+    """Refuse an encoded config with an absurd size."""
+    if isinstance(config, dict | list):
+        for key, item in config.items() if isinstance(config, dict) else ((name, item) for item in config):
+            require_sizes(item, key)
+    elif isinstance(config, int) and name != "first_label" and not 0 <= config <= MAX_SIZE:
+        raise ValueError(f"the size {name} is {config:,}")
 
 
 def filled(build: Callable[[], nn.ModuleDict], tensors: Mapping[str, Tensor]) -> nn.ModuleDict:

@@ -1,6 +1,5 @@
 """A guide's file: safetensors weights, and JSON that says how to build the networks round them."""
 
-from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -15,11 +14,10 @@ from pyro_amortize.networks.coverage import Coverage
 from pyro_amortize.program.fingerprint import Fingerprint
 from pyro_amortize.program.structure import Structure
 from pyro_amortize.serialization import v1
-from pyro_amortize.serialization.allocation import filled
+from pyro_amortize.serialization.allocation import DAMAGE, filled, require_sizes
 from pyro_amortize.training import Record
 
 KIND, VERSION = "guide", 2
-MAX_SIZE = 2**24
 
 
 @dataclass
@@ -70,15 +68,7 @@ def read_guide(path: str | Path, own: nn.Module | None, device: torch.device) ->
         return _contents(
             *v1.upgraded(tensors, metadata) if version == 1 else (tensors, metadata), own, device
         )
-    except (
-        KeyError,
-        TypeError,
-        AttributeError,
-        IndexError,
-        RuntimeError,
-        ValueError,
-        AssertionError,
-    ) as error:
+    except DAMAGE as error:
         hint = ", or summary= differs from the module that was saved" if has_own else ""
         raise ValueError(
             f"{path} is damaged{hint}: its metadata do not fit its tensors ({error})."
@@ -88,9 +78,7 @@ def read_guide(path: str | Path, own: nn.Module | None, device: torch.device) ->
 def _contents(
     tensors: dict[str, Tensor], metadata: dict[str, Any], own: nn.Module | None, device: torch.device
 ) -> Contents:
-    for name, size in _sizes("", metadata["amortizer"]):
-        if name != "first_label" and not 0 <= size <= MAX_SIZE:
-            raise ValueError(f"the size {name} is {size:,}")
+    require_sizes(metadata["amortizer"])
     if any(torch.Size(shape).numel() > 2**31 for shape in metadata["fingerprint"]["arrays"].values()):
         raise ValueError("the size of an argument")
 
@@ -109,11 +97,3 @@ def _contents(
         Fingerprint(**metadata["fingerprint"]),
     )
     return Contents(metadata["family"], decode(metadata["method"]), metadata["observed"], trained)
-
-
-def _sizes(name: str, value: Any) -> Iterator[tuple[str, int]]:
-    if isinstance(value, dict | list):
-        for key, item in value.items() if isinstance(value, dict) else ((name, item) for item in value):
-            yield from _sizes(key, item)
-    elif isinstance(value, int):
-        yield name, value

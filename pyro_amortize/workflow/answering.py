@@ -29,6 +29,7 @@ from pyro_amortize.workflow.guidance import MIN_PARTICLES, Guidance
 from pyro_amortize.workflow.ladder import check_raw, run_ladder
 from pyro_amortize.workflow.options import Settings
 from pyro_amortize.workflow.reasons import explain_failures
+from pyro_amortize.workflow.reliance import qualified
 
 COMPARED_WITH_PLAIN = 2
 
@@ -164,6 +165,7 @@ class Answerer:
             "reason": np.array(explain_failures(result, data.layout), dtype=object),
         }
         values = {name: values[name] for name in self.returned(data)}
+        checks = qualified(checks, self.target, data, values)
         return Answers(torch.arange(len(data)), values, checks, seen.summaries, result.diverging, result.work)
 
     def _unknown(self, data: Datasets) -> Typicality:

@@ -1,5 +1,6 @@
 """What the user asked of training and of a run."""
 
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -24,6 +25,22 @@ class FitOptions:
     focus: Any = "auto"
     n_jobs: int | None = None
     checkpoint: Path | None = None
+
+    @classmethod
+    def capped(
+        cls, num_simulations: int | None, max_seconds: float | None, max_steps: int | None, **others: Any
+    ) -> "FitOptions":
+        """From the user's caps, which are checked. The clock starts now."""
+        caps = {"num_simulations": num_simulations, "max_seconds": max_seconds, "max_steps": max_steps}
+        for name, cap in caps.items():
+            if cap is not None and not cap > 0:
+                raise ValueError(f"{name} must be positive, not {cap!r}.")
+        return cls(
+            Budget(deadline=None if max_seconds is None else time.monotonic() + max_seconds),
+            None if num_simulations is None else int(num_simulations),
+            None if max_steps is None else int(max_steps),
+            **others,
+        )
 
     @property
     def planning_budget(self) -> Budget:
