@@ -249,7 +249,7 @@ class Criteria:
         min_outlier_p: Data more atypical fail, where there is no density to correct them.
         max_missed: The share of held-out simulations whose truth a guide may miss and still be trusted.
         max_tilt_shift: How many of the guide's sds a tilt may move draws that no density corrects.
-        max_disagreement: How many sds an ensemble's member may lie from the members' mixture.
+        max_disagreement: How many sds apart two members of an ensemble may lie, in any coordinate.
         max_untrained_share: The share of draws that may use a learned likelihood beyond its trained range.
         max_out_of_reach: The share of a compositional guide's draws that may lie beyond its training.
         max_recentred_shift: How many posterior sds they may lie from where they were recentred.

@@ -29,6 +29,7 @@ class FitReport:
         missed: The share of held-out simulations whose true latents lay where the guide has no mass.
         searched: Whether `missed` is instead the share in which a search from distant starts found such mass.
         interrupted: Whether Ctrl-C ended training.
+        members: For an ensemble, the fields that differ between its members. Those above are the first's.
         stale: In a file of version 1, the sites that were known to have changed before it was saved.
     """
 
@@ -44,6 +45,7 @@ class FitReport:
     missed: float | None = None
     searched: bool = False
     interrupted: bool = False
+    members: list[dict[str, Any]] = field(default_factory=list)
     stale: list[str] = field(default_factory=list)
 
     @property

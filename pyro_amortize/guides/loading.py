@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from pyro_amortize.amortizers.ensemble import as_own
 from pyro_amortize.files import OtherKindError
 from pyro_amortize.guides.guide import restored
 from pyro_amortize.guides.likelihood import LearnedLikelihood
@@ -18,7 +19,7 @@ def load(
     path: str | Path,
     model: Callable[..., Any] | None = None,
     *,
-    summary: nn.Module | None = None,
+    summary: nn.Module | list[nn.Module | None] | None = None,
     device: torch.device | str | None = None,
 ) -> Any:
     """Open a file from `guide.save`, or with no `model` one from `LearnedLikelihood.save`.
@@ -29,7 +30,8 @@ def load(
     Args:
         path: The file.
         model: The Pyro model that the guide was trained on.
-        summary: The user's own summary module, if the guide had one, to load its weights into.
+        summary: The user's own summary module, if the guide had one, to load its weights into. For an
+            ensemble, a list with each member's module or None.
         device: Where the guide is to run.
     """
     if model is None:
@@ -37,6 +39,7 @@ def load(
             return LearnedLikelihood.load(path, device=device)
         except OtherKindError as error:
             raise TypeError(f"{error} A guide needs its model: pa.load(path, model).") from None
+    summary = as_own(summary) if isinstance(summary, list) else summary
     contents = read_guide(path, summary, torch.device(device or "cpu"))
     learner = Learner(model, contents.method, contents.observed, device, summary)
     learner.trained = contents.trained

@@ -55,6 +55,10 @@ class Pushforward(ABC):
         """Biased draws (1, n, d) for one data set, which follow the gradient of `tilt`."""
         raise no_diffusion()
 
+    def disagreement(self) -> Tensor | None:
+        """For a mixture, how many sds apart its members lie in each data set."""
+        return None
+
 
 @dataclass(frozen=True)
 class Whitened(Pushforward):

@@ -40,9 +40,10 @@ class Typicality(NamedTuple):
     summaries: Tensor
     outlier_p: Tensor
     in_range: Tensor
+    disagreement: Tensor | None = None  # of an ensemble's members
 
     def select(self, rows: Tensor) -> "Typicality":
-        return Typicality(*(part[rows] for part in self))
+        return Typicality._make(None if part is None else part[rows] for part in self)
 
 
 @dataclass
@@ -156,6 +157,7 @@ class Answerer:
         if values is None:
             values = self.target.complete(data, result.draws)
         numbers = result.diagnostics | {"outlier_p": seen.outlier_p}
+        numbers |= {} if seen.disagreement is None else {"disagreement": seen.disagreement}
         checks = {
             "method": np.array(result.method),
             "verdict": np.where(result.passed.cpu().numpy(), best, "fail"),
@@ -210,9 +212,8 @@ class GuidedAnswerer(Answerer):
         settings, coverage, own = self.settings, self.trained.coverage, self.program.adopt(data, self.target)
         joint = self._joint(self.program, own)
         q, summaries = self.trained.amortizer(joint, settings.solver_steps)
-        seen = Typicality(
-            summaries, coverage.outlier_p(summaries), coverage.in_range(self.trained.structure, own)
-        )
+        in_range = coverage.in_range(self.trained.structure, own)
+        seen = Typicality(summaries, coverage.outlier_p(summaries), in_range, q.disagreement())
         if self.tilt:
             self._require_usable_tilt(self.program, own, q.select(torch.arange(min(len(q), 8))).sample(256))
         if self.has_density and settings.guidance == "corrected":
@@ -230,6 +231,9 @@ class GuidedAnswerer(Answerer):
         result.require(seen.in_range, "the sizes or covariates lie outside the range of training")
         is_typical = ~(seen.outlier_p < CRITERIA.min_outlier_p)
         result.require(is_typical, "the data are unlike the model's simulations (p = {:.1g})", seen.outlier_p)
+        if (gap := seen.disagreement) is not None:
+            reason = "the ensemble's members disagree by {:.2g} sd"
+            result.require(gap <= CRITERIA.max_disagreement, reason, gap)
 
     def _unchecked(self, q: Pushforward, own: Datasets, data: Datasets) -> Result:
         """Draws that owe nothing to the likelihood."""
@@ -263,6 +267,7 @@ class GuidedAnswerer(Answerer):
         is_doubtful |= not (report.is_from_prior or report.searched)
         is_doubtful |= (report.missed or 0) > CRITERIA.max_missed
         suspect = (seen.outlier_p < CRITERIA.suspect_outlier_p) | ~seen.in_range | is_doubtful
+        suspect |= seen.disagreement is not None and seen.disagreement > CRITERIA.max_disagreement
         start = self._guidance(q, own, data, False).as_start() if self.tilt and refine else q
         if self._shares_coordinates(own, data):
             return self._verified(joint, self._ladder(joint, start, suspect), seen)

@@ -1,8 +1,9 @@
 """The text of `guide.explain()`."""
 
+from dataclasses import replace
 from typing import Any
 
-from pyro_amortize.amortizers.trained import Trained
+from pyro_amortize.amortizers.trained import FitReport, Trained
 from pyro_amortize.program.program import Program
 from pyro_amortize.program.structure import Structure
 from pyro_amortize.simulation.variation import RULE
@@ -68,9 +69,7 @@ def _role(structure: Structure, name: str) -> str:
 
 def _training(trained: Trained[Any]) -> list[str]:
     report = trained.report
-    lines = [report.source_detail, f"whitening: {WHITENINGS[report.whitening]}"]
-    for name, gain in report.gains.items():
-        lines.append(f"{TRIED[name]}: {gain:+.2f} nats over the moments, on held-out simulations")
+    lines = [report.source_detail]
     if report.simulations:
         lines.append(
             f"{report.simulations:,} simulations, of which {report.dropped:.1%} were invalid and dropped"
@@ -79,9 +78,18 @@ def _training(trained: Trained[Any]) -> list[str]:
         lines.append(f"{', '.join(report.varied)} varied from the example: {RULE}")
     for name, (least, most) in trained.coverage.lengths.items():
         lines.append(f"length of {name}: {least}" + (f" to {most}" if most > least else ""))
+    for index, own in enumerate(report.members or [{}], 1):
+        lines += [f"member {index}: " * bool(own) + line for line in _findings(replace(report, **own))]
+    return lines + ["stopped by Ctrl-C, with the best weights so far"] * report.interrupted
+
+
+def _findings(report: FitReport) -> list[str]:
+    lines = [f"whitening: {WHITENINGS[report.whitening]}"]
+    for name, gain in report.gains.items():
+        lines.append(f"{TRIED[name]}: {gain:+.2f} nats over the moments, on held-out simulations")
     if report.efficiency is not None:
         lines.append(
             f"on held-out simulations: median importance efficiency {report.efficiency:.0%}; "
             f"the true values were missed in {report.missed:.1%}"
         )
-    return lines + ["stopped by Ctrl-C, with the best weights so far"] * report.interrupted
+    return lines

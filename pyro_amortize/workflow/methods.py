@@ -17,6 +17,7 @@ from pyro_amortize.estimators import EstimatorOptions
 from pyro_amortize.program.checks import check_values
 from pyro_amortize.program.layout import MAX_ELEMENTS
 from pyro_amortize.program.program import Program
+from pyro_amortize.simulation.sources import Source
 from pyro_amortize.summaries import Summary
 from pyro_amortize.workflow.answering import GuidedAnswerer
 from pyro_amortize.workflow.multilevel_trainer import MultilevelTrainer
@@ -65,8 +66,34 @@ class Method(Config, ABC):
         return family
 
 
+class SimulatingMethod(Method):
+    """One that trains on whole data sets from a `Source`, which several trainers can share."""
+
+    def trainer(
+        self,
+        program: Program,
+        example: Arguments,
+        options: FitOptions,
+        own: nn.Module | None,
+        earlier: Trained[Any] | None,
+    ) -> Trainer:
+        if program.has_data:
+            check_values(program, program.example)
+        return self.trainer_on(choose_source(program, options), program, options, own, earlier)
+
+    @abstractmethod
+    def trainer_on(
+        self,
+        source: Source,
+        program: Program,
+        options: FitOptions,
+        own: nn.Module | None,
+        earlier: Trained[Any] | None,
+    ) -> Trainer: ...
+
+
 @dataclass(frozen=True)
-class PosteriorMethod(Method):
+class PosteriorMethod(SimulatingMethod):
     """Neural posterior estimation, with the arguments of `FlowGuide`."""
 
     estimator: EstimatorOptions
@@ -81,18 +108,15 @@ class PosteriorMethod(Method):
         if not isinstance(self.gradients, bool) and self.gradients != "auto":
             raise ValueError(f"gradients must be True, False or 'auto', not {self.gradients!r}.")
 
-    def trainer(
+    def trainer_on(
         self,
+        source: Source,
         program: Program,
-        example: Arguments,
         options: FitOptions,
         own: nn.Module | None,
         earlier: Trained[Any] | None,
     ) -> Trainer:
-        if program.has_data:
-            check_values(program, program.example)
         summary = self.summary if own is None else own
-        source = choose_source(program, options)
         if earlier and isinstance(earlier.amortizer, MultilevelAmortizer):
             return MultilevelTrainer(
                 program, options, source, self.estimator, earlier.amortizer.field, earlier

@@ -10,6 +10,7 @@ REMEDIES = {
     "new prior": "Train on a prior that covers the new one",
     "range of training": "Train with sizes= or design= that cover these data",
     "unlike the model's": "Check the data and their units, and whether the model's priors allow them",
+    "disagree": "Train on more simulations, or for longer",
     "guide's own": "Leave refine=False out, or train longer with resume=True",
     "plain run": "Remove any state or randomness that the model keeps outside pyro.sample",
     "tilt": "Soften the tilt, or write it into the model with pyro.factor and train on that",
