@@ -5,7 +5,9 @@ from importlib.metadata import version as _version
 from pyro_amortize import diagnostics, summaries
 from pyro_amortize.arguments import Arguments
 from pyro_amortize.diagnostics import compare
+from pyro_amortize.diagnostics.model_classifier import ModelClassifier
 from pyro_amortize.errors import DataError, PosteriorWarning, UnsupportedModelError
+from pyro_amortize.guides.ensemble import EnsembleGuide
 from pyro_amortize.guides.families import ConsistencyGuide, FlowGuide, FlowMatchingGuide, ScoreGuide
 from pyro_amortize.guides.likelihood import LearnedLikelihood
 from pyro_amortize.guides.loading import load
@@ -21,9 +23,11 @@ __all__ = [
     "Arguments",
     "ConsistencyGuide",
     "DataError",
+    "EnsembleGuide",
     "FlowGuide",
     "FlowMatchingGuide",
     "LearnedLikelihood",
+    "ModelClassifier",
     "PosteriorWarning",
     "ScoreGuide",
     "Simulated",

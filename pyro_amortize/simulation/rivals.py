@@ -1,0 +1,125 @@
+"""Several models of the same data: one way to read those data, and simulations of all on shared designs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import torch
+
+from pyro_amortize.errors import UnsupportedModelError
+from pyro_amortize.program.execution import Kind, Values
+from pyro_amortize.program.layout import Datasets, Layout, join
+from pyro_amortize.program.program import Program
+from pyro_amortize.program.structure import Axis
+from pyro_amortize.simulation.joint import Simulated, Tally, simulate
+from pyro_amortize.simulation.sources import Simulations
+
+
+class Rivals:
+    """Models that take the same arguments, and observe the same data.
+
+    Attributes:
+        common: The model with the richest structure, which also reads every other's covariates, and takes an
+            axis as exchangeable only if all do.
+    """
+
+    def __init__(self, programs: Mapping[str, Program]) -> None:
+        self.programs, structures = dict(programs), [program.structure for program in programs.values()]
+        first_name, first = next(iter(programs.items()))
+        for name, program in programs.items():
+            if obstacle := program.structure.no_simulator or program.structure.no_prior_draws:
+                raise UnsupportedModelError(
+                    f"The model '{name}' cannot be simulated, because {obstacle}. Compare its log_evidence."
+                )
+            if not _observe_alike(first, program):
+                raise UnsupportedModelError(
+                    f"The models '{first_name}' and '{name}' do not observe the same data, so their "
+                    "probabilities cannot be compared. Give both the same values, and masks, in obs=."
+                )
+        lead = max(programs.values(), key=lambda p: (bool(p.structure.groups), len(p.structure.covariates)))
+        axes = [_merged(axis, [a for s in structures for a in s.axes]) for axis in lead.structure.axes]
+        groups = next((a.name for a in axes if a.exchangeable and a.name == lead.structure.group_axis), None)
+        covariates = list(dict.fromkeys(name for structure in structures for name in structure.covariates))
+        structure = replace(lead.structure, axes=axes, group_axis=groups, covariates=covariates)
+        self.common = Program(
+            lead.model.function, lead.example.call, structure=structure, device=lead.model.device
+        )
+
+    def translated(self, data: Datasets, program: Program, layout: Layout) -> Datasets:
+        """One model's data sets, with the names under which `common` reads them, and its `layout`."""
+        own, observed, leaves, masks = _holders(program), {}, dict(data.leaves), {}
+        for name in program.structure.carried:
+            leaves.pop(name, None)
+        for key, (is_site, name) in _holders(self.common).items():
+            (observed if is_site else leaves)[name] = _value(data, *own[key])
+            masks |= {name: data.masks[own[key][1]]} if own[key][1] in data.masks else {}
+        return replace(data, layout=layout, observed=observed, leaves=leaves, masks=masks)
+
+
+@dataclass(kw_only=True)
+class RivalSimulations(Simulations):
+    """Every model is simulated on each design, so that no design gives one away. `z` is its index."""
+
+    rivals: Rivals
+
+    @property
+    def is_slow(self) -> bool:
+        return not all(program.simulation.is_vectorised for program in self.rivals.programs.values())
+
+    def _chunk(self, attempts: int) -> tuple[list[Simulated], Tally]:
+        tally, parts, programs = Tally(), [], list(self.rivals.programs.values())
+        while attempts - tally.attempted >= len(programs):
+            for design, repeats in self.design.draw((attempts - tally.attempted) // len(programs)):
+                drawn = [
+                    (index, self.rivals.translated(part.data, program, design.layout))
+                    for index, program in enumerate(programs)
+                    for part in simulate(program, program.adopt(design, self.program), repeats, {}, tally)
+                ]
+                parts += [_shuffled(drawn)] if drawn else []
+        return parts, tally
+
+
+def _shuffled(drawn: list[tuple[int, Datasets]]) -> Simulated:
+    z = torch.cat([torch.full((len(data), 1, 1), index) for index, data in drawn])
+    fields: dict[str, Values] = {
+        name: join([getattr(data, name) for _, data in drawn]) for name in ("leaves", "observed", "masks")
+    }
+    data = replace(drawn[0][1], size=len(z), calls=(), origins=None, **fields)  # type: ignore[arg-type]
+    return Simulated(data, z, {})[torch.randperm(len(z))]
+
+
+def _holders(program: Program) -> dict[tuple[str, bool], tuple[bool, str]]:
+    """Whether a site holds each piece of data, and which; by the argument that it is, and whether masked."""
+    example, structure = program.example, program.structure
+    found = {(name, False): (False, name) for name in structure.carried}
+    for name in structure.observed:
+        site = example.layout.sites[name]
+        is_whole = site.holder and example.call.arrays[site.holder].shape == site.shape
+        found[site.holder if is_whole and site.holder else name, name in structure.masked] = True, name
+    return found
+
+
+def _value(data: Datasets, is_site: bool, name: str) -> torch.Tensor:
+    return (data.observed[name] if is_site else data.leaf(name)).double()
+
+
+def _observe_alike(*programs: Program) -> bool:
+    sites = [program.example.layout.of_kind(Kind.OBSERVED).values() for program in programs]
+    counts = {sum(site.shape.numel() for site in own) for own in sites}
+    one, other = ({key: _value(p.example, *place) for key, place in _holders(p).items()} for p in programs)
+    if len(counts) > 1 or {k: v.shape for k, v in one.items()} != {k: v.shape for k, v in other.items()}:
+        return False
+    return not programs[0].has_data or all(one[key].allclose(other[key], equal_nan=True) for key in one)
+
+
+def _merged(axis: Axis, others: list[Axis]) -> Axis:
+    same = [
+        a
+        for a in others
+        if a.arguments.items() & axis.arguments.items() or a.sites.items() & axis.sites.items()
+    ]
+    return replace(
+        axis,
+        exchangeable=all(a.exchangeable for a in same),
+        plated=any(a.plated for a in same),
+        counts=list(dict.fromkeys(name for a in same for name in a.counts)),
+    )
