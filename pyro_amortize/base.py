@@ -64,6 +64,11 @@ class LogDensity(Protocol):
         """Other coordinates for the same posteriors, if some latent's scale depends on another latent."""
         return None
 
+    @property
+    def labels(self) -> "Labels | None":
+        """The labels, such as a mixture's components, whose permutation seems to change no posterior."""
+        return None
+
     def expect(self, calls: int, points: int, gradient: bool = True) -> None:
         """Announce that about so many calls lie ahead, each at `points` over all data sets.
 
@@ -91,6 +96,20 @@ class Centring(Protocol):
 
     def to_original(self, u: Tensor, weights: Tensor) -> Tensor:
         """(B, n, d) -> (B, n, d)."""
+
+
+class Labels(Protocol):
+    """K labels that index some latent sites. An `order` is (B, n, K), with a permutation for each point."""
+
+    @property
+    def coordinates(self) -> Tensor:
+        """(m, K): the places in z of some of each label's values, which a permutation only exchanges."""
+
+    def permuted(self, z: Tensor, order: Tensor) -> Tensor:
+        """The points (B, n, d) in which label k has the values that label `order[k]` had."""
+
+    def is_symmetric(self, z: Tensor, order: Tensor) -> Tensor:
+        """(B,): whether the density of the sites' values stays as it is at all these points."""
 
 
 class Approximation(Protocol):
@@ -267,6 +286,7 @@ class Criteria:
         suspect_efficiency: A guide below it is so wrong that it may have missed a mode as well.
         max_modes: A search that finds more has probably missed others.
         max_mode_gap: Fits to a group that end further apart, in sds, are different modes.
+        max_label_gap: The nats by which permuting labels may change a density that counts as symmetric.
         max_r_hat: Nested R-hat.
         divergent_energy: A larger error in a trajectory's energy is a divergence.
         max_divergent_share: Of all transitions.
@@ -304,6 +324,7 @@ class Criteria:
     suspect_efficiency: float = 0.1
     max_modes: int = 12
     max_mode_gap: float = 2.0
+    max_label_gap: float = 0.01
 
     max_r_hat: float = 1.01
     divergent_energy: float = 1000.0

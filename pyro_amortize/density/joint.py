@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from pyro_amortize.base import Centring
+from pyro_amortize.base import Centring, Labels
 from pyro_amortize.density.graph.kernels import Kernel
+from pyro_amortize.density.labels import SiteLabels
 from pyro_amortize.density.tracing import Compile, Tracer
 from pyro_amortize.program import enumeration
 from pyro_amortize.program.execution import Instance, Kind, Values, Visits, log_probs, values_of
@@ -93,6 +94,16 @@ class JointDensity:
         from pyro_amortize.density.reparameterised import PartialCentring  # its densities are of this class
 
         return PartialCentring.of(self)
+
+    @property
+    def labels(self) -> Labels | None:
+        # A subclass has another density than the program's, which the labels are checked against.
+        found = self._whole._labels if type(self) is JointDensity else None
+        return found and SiteLabels(self.program, self.data, found.axes)
+
+    @cached_property
+    def _labels(self) -> SiteLabels | None:
+        return SiteLabels.of(self.program, self.data)
 
     @torch.no_grad()
     def rounded(self, z: Tensor) -> Tensor:

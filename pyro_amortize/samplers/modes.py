@@ -1,6 +1,7 @@
 """The search for modes: Newton's method from dispersed starts, with a Laplace fit at each end."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from pyro_amortize.base import CRITERIA, LogDensity
 from pyro_amortize.samplers.laplace import differences, keep_finite, newton, sigma_points
 from pyro_amortize.samplers.mixture import StudentMixture, is_resolved
 from pyro_amortize.samplers.starts import candidates, without_artefacts
-from pyro_amortize.samplers.tensors import or_impossible, take
+from pyro_amortize.samplers.tensors import indices, or_impossible, take
 from pyro_amortize.samplers.work import is_slow
 
 _MAX_STEPS = 40
@@ -26,13 +27,16 @@ def affordable_starts(target: LogDensity) -> int:
 
 
 def find_modes(
-    target: LogDensity, known: StudentMixture | None, starts: int
+    target: LogDensity, known: StudentMixture | None, starts: int, relabel: Callable[[Tensor], Tensor] | None = None
 ) -> tuple[StudentMixture, Tensor]:
     """Laplace fits to the modes that hold mass, and whether each data set has too many to list.
 
     `known` is fitted to the best draws so far. Its components are starts, and are kept if they hold mass.
+    `relabel` moves each end to the copy that stands for all its permutations. The heaviest mode comes first.
     """
     loc, scale = _climb(target, *_starts(target, known, starts))
+    if relabel is not None:
+        loc, scale = _climb(target, relabel(loc), scale)
     climbed = loc.shape[1]
     if known is not None:
         loc, scale = torch.cat([loc, known.loc], 1), torch.cat([scale, known.scale], 1)
@@ -51,7 +55,8 @@ def find_modes(
         kept |= torch.zeros_like(kept).scatter(1, pick, True) & waiting
         waiting &= ~take(close, pick)[:, 0] & ~kept
     modes = StudentMixture(loc, scale, kept.to(loc) / kept.sum(1, keepdim=True))
-    return modes.components(modes.weight.topk(int(kept.sum(1).max())).indices), waiting.any(1)
+    order = log_mass.clamp_min(-1e30).masked_fill(~kept, -math.inf).topk(int(kept.sum(1).max())).indices
+    return modes.components(order), waiting.any(1)
 
 
 def _log_masses(target: LogDensity, fits: StudentMixture) -> Tensor:
@@ -82,27 +87,42 @@ def _starts(target: LogDensity, known: StudentMixture | None, count: int) -> tup
 
 
 def _climb(target: LogDensity, loc: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
-    """Take Newton steps from `loc (B, S, d)` until the fits of each data set stop changing."""
-    count, dim = loc.shape[1:]
-    loc, scale = loc.clone(), scale.clone()
-    lengths = loc.new_tensor(_LENGTHS)
-    active = torch.arange(len(loc), device=loc.device)
+    """Take Newton steps from `loc (B, S, d)`. A start ends when its fit stops changing, or it joins another.
+
+    The result has as many places as the data set with the most distinct ends needs.
+    """
+    (batch, count, dim), lengths = loc.shape, loc.new_tensor(_LENGTHS)
+    loc, scale, height = loc.clone(), scale.clone(), torch.full_like(loc[..., 0], -math.inf)
+    moving = torch.ones_like(height, dtype=torch.bool)
+    settled, joined = ~moving, ~moving
     for _ in range(_MAX_STEPS):
-        part, here, frame = target.select(active), loc[active].flatten(0, 1), scale[active].flatten(0, 1)
+        if not len(rows := indices(moving.any(1))):
+            break
+        index = rows[:, None], moving[rows].byte().topk(int(moving.sum(1).max())).indices
+        part = target if len(rows) == batch else target.select(rows)
+        here, frame = loc[index].flatten(0, 1), scale[index].flatten(0, 1)
         log_p, slopes = _slopes(part, sigma_points(here, frame, _PROBE_RADIUS), frame)
         gradient, _, _, curvature = differences(log_p, slopes, _PROBE_RADIUS)
         root, move = newton(curvature, gradient)
         trials = here[:, None] + lengths[:, None] * (move[:, None] @ frame.mT)
-        heights = part(trials.reshape(len(active), -1, dim)).view(len(here), -1)
-        top, best = heights.max(1, keepdim=True)
-        here, frame = keep_finite(here, frame, take(trials, best)[:, 0], frame @ root)
-        loc[active], scale[active] = here.view(-1, count, dim), frame.view(-1, count, dim, dim)
-        resized = root.diagonal(dim1=1, dim2=2).log().abs().amax(1) > 0.5
-        moving = ((top[:, 0] - heights[:, 0] > 0.02) | resized) & top[:, 0].isfinite()
-        active = active[moving.view(-1, count).any(1)]
-        if not len(active):
-            break
-    return loc, scale
+        heights = part(trials.reshape(len(rows), -1, dim)).view(len(here), -1)
+        top, best = heights.max(1)
+        here, frame = keep_finite(here, frame, take(trials, best[:, None])[:, 0], frame @ root)
+        gain, resized = top - heights[:, 0], root.diagonal(dim1=1, dim2=2).log().abs().amax(1) > 0.5
+        shape = index[1].shape
+        loc[index], scale[index], height[index] = here.view(*shape, dim), frame.view(*shape, dim, dim), top.view(shape)
+        moving[index] &= (((gain > 0.02) | resized) & top.isfinite()).view(shape)
+        settled[index] = ((gain < 1) & ~resized).view(shape)
+
+        # Those that have come within the bulk of the highest settled fit would only follow it to its top.
+        peak, leader = height.masked_fill(~settled | joined, -math.inf).max(1, keepdim=True)
+        fit = StudentMixture(take(loc, leader), take(scale, leader), peak)
+        is_near = (fit.whiten(loc)[:, 0].square().sum(-1) < 2 + dim / 2) & peak.isfinite()
+        joined |= is_near.scatter(1, leader, False)
+        moving &= ~joined
+    is_own, ends = (~joined).byte().topk(count - int(joined.sum(1).min()))
+    ends = ends.where(is_own.bool(), ends[:, :1])
+    return take(loc, ends), take(scale, ends)
 
 
 def _slopes(target: LogDensity, z: Tensor, frame: Tensor) -> tuple[Tensor, Tensor]:

@@ -8,7 +8,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from pyro_amortize.base import Budget, Centring, LogDensity
+from pyro_amortize.base import Budget, Centring, Labels, LogDensity
 from pyro_amortize.samplers.tensors import take
 
 
@@ -42,7 +42,7 @@ class Meter:
         self.tick()
         if self.highest is not None and self.budget.seconds_left < 0:
             raise OutOfTimeError
-        self.work[rows] += work / len(rows)
+        self.work.index_add_(0, rows, torch.ones_like(rows, dtype=self.work.dtype), alpha=work / len(rows))
 
     def record(self, rows: Tensor, z: Tensor, log_p: Tensor, kept: int = 64) -> None:
         if self.budget.deadline is None:
@@ -85,6 +85,10 @@ class Metered(LogDensity):
     def centring(self) -> Centring | None:
         centring = self.target.centring
         return None if centring is None else _MeteredCentring(centring, self)
+
+    @property
+    def labels(self) -> Labels | None:
+        return self.target.labels
 
     @property
     def dim(self) -> int:

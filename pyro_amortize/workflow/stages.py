@@ -13,6 +13,7 @@ from pyro_amortize.samplers.chains import chains_in_superchain, run_chains
 from pyro_amortize.samplers.groups import cost_by_groups, sample_by_groups
 from pyro_amortize.samplers.importance import importance_sample
 from pyro_amortize.samplers.kernels import HMC, Metropolis
+from pyro_amortize.samplers.labels import Ordered
 from pyro_amortize.samplers.mixture import StudentMixture, adapt
 from pyro_amortize.samplers.modes import affordable_starts, find_modes
 from pyro_amortize.samplers.starts import candidates, without_artefacts
@@ -128,19 +129,27 @@ class SearchModes:
         known, count = task.guide_fit(), affordable_starts(task.target)
         if self.after_chains and last.starts is not None:
             known = StudentMixture.fit(last.starts.unflatten(1, (SUPERCHAINS, -1)))
-        result, found = self._search(task, known, count)
+        modes, crowded = find_modes(task.target, known, count)
+        several = indices((modes.weight > 0).sum(1) > 1 + (known is not None))
+        if len(several) and (labels := task.target.labels):
+            return self._one_labelling(task, Ordered.at(task.target, labels, modes), count)
+        result = _weigh_modes(task, modes, crowded)
         # Where a few starts found several modes, more starts may find others.
-        if len(rows := indices(found > 2 + (known is not None))) and not is_slow(task.target):
-            again = self._search(task.select(rows), known and known.select(rows), 4 * count)[0]
-            result.overwrite(rows, again)
+        rows = indices((modes.weight > 0).sum(1) > 2 + (known is not None))
+        if len(rows) and not is_slow(task.target):
+            own = task.select(rows)
+            result.overwrite(rows, _weigh_modes(own, *find_modes(own.target, known and known.select(rows), 4 * count)))
         return result
 
-    def _search(self, task: Task, known: StudentMixture | None, count: int) -> tuple[Result, Tensor]:
-        modes, crowded = find_modes(task.target, known, count)
-        result = _weigh(task, modes, 4)
-        result.require(~crowded, "there are more than {} modes", CRITERIA.max_modes)
-        result.starts = modes.sample_by_turns(SUPERCHAINS, HANDED_ON).flatten(1, 2)
-        return result, (modes.weight > 0).sum(1)
+    def _one_labelling(self, task: Task, ordered: Ordered, count: int) -> Result:
+        """Weigh, or else run chains, where the labels are in order. Then permute them at random."""
+        modes = find_modes(task.target, None, count * (1 if is_slow(task.target) else 2), ordered.sorted)
+        task = replace(task, target=ordered, start=None)
+        result = _weigh_modes(task, *modes)
+        if len(rows := indices(~result.passed)):
+            result.overwrite(rows, RunChains(ordered.is_differentiable).run(task.select(rows), result.select(rows)))
+        ordered.shuffle(result)
+        return result
 
 
 class PilotChains:
@@ -218,6 +227,13 @@ def default_work(target: LogDensity) -> float:
 def _weigh(task: Task, mixture: StudentMixture, rounds: int) -> Result:
     mixture = adapt(task.target, mixture, rounds) if rounds else mixture
     return importance_sample(task.target, mixture, task.num_draws, CRITERIA.min_fit_efficiency)
+
+
+def _weigh_modes(task: Task, modes: StudentMixture, crowded: Tensor) -> Result:
+    result = _weigh(task, modes, 4)
+    result.require(~crowded, "there are more than {} modes", CRITERIA.max_modes)
+    result.starts = modes.sample_by_turns(SUPERCHAINS, HANDED_ON).flatten(1, 2)
+    return result
 
 
 def _dispersed(target: LogDensity, members: int) -> Tensor:
