@@ -129,7 +129,8 @@ def learn(chains: Chains, window: Sequence[State], recentre: bool, growth: float
     if recentre and (centring := chains.target.centring) and chains.weights is not None:
         z = chains.original(torch.cat([state.z for state in (*window, chains.state)], 1))
         loc, scale = centring.location_scale(z)
-        weights = _best_weights(z, loc, scale, chains.weights)
+        gradient = torch.cat([state.gradient for state in (*window, chains.state)], 1)
+        weights = _best_weights(z, gradient if kernel.uses_gradient else None, loc, scale, chains.weights)
         if is_new := not weights.equal(chains.weights):
             density, u = centring.density(weights), _partly_centred(z, loc, scale, weights[:, None])
             *window, state = (kernel.init(part.contiguous(), density) for part in u.chunk(len(window) + 1, 1))
@@ -197,18 +198,22 @@ def _partly_centred(z: Tensor, loc: Tensor, scale: Tensor, weights: Tensor | flo
     return (z - loc) * ((weights - 1) * scale.log()).exp() + weights * loc
 
 
-def _best_weights(z: Tensor, loc: Tensor, scale: Tensor, old: Tensor, gain: float = 0.02) -> Tensor:
-    """The weights c under which independent normals fit best: they minimise log sd(u) + (1 - c) E log scale.
+def _best_weights(
+    z: Tensor, gradient: Tensor | None, loc: Tensor, scale: Tensor, old: Tensor, gain: float = 0.02
+) -> Tensor:
+    """The weights that minimise `sd(u) sd(gradient in u)`, which is 1 for independent normals, and else more.
 
-    A weight changes only for a `gain` in nats.
+    The `gradient` is under the `old` weights. A weight changes only for a `gain` in the logarithm.
     """
-    log_scale = scale.log().mean(1)
+    log_scale = scale.log()
 
     def loss(weights: Tensor) -> Tensor:
         u = _partly_centred(z, loc, scale, weights[:, None])
-        spread = (u - u.mean(1, keepdim=True)).square().mean(1).log() / 2
-        return (spread + (1 - weights) * log_scale).nan_to_num(math.inf, math.inf, math.inf)
+        slopes = (-weights[:, None] * log_scale).exp() * non_centred
+        spreads = (u - u.mean(1, keepdim=True)).square().mean(1).log() + slopes.square().mean(1).log()
+        return (spreads / 2).nan_to_num(math.inf, math.inf, math.inf)
 
+    non_centred = 1 if gradient is None else gradient * (old[:, None] * log_scale).exp()
     grid = torch.stack([old, *(torch.full_like(old, weight / 5) for weight in range(6))])
     losses = torch.stack([loss(weights) for weights in grid])
     losses[0] -= gain

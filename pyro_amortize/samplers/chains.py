@@ -1,7 +1,8 @@
 """Running many short Markov chains until they pass."""
 
 import math
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -14,7 +15,9 @@ from pyro_amortize.samplers.tensors import indices, spaced
 from pyro_amortize.samplers.work import OutOfTimeError, is_slow, point_cost
 
 _FIRST_DRAWS = 2048  # over all of a data set's chains
-_MAX_VALUES = 2**26  # that an attempt keeps; beyond, it is thinned
+_MAX_STEPS = (64, 64, 128, 128, 256, 256, 512, 512, 1024, 1024)  # of a transition, in each further attempt
+_RETUNING = 10  # transitions before each of those
+_UNMIXED = 1.1  # an R-hat above which they must make progress
 
 
 def chains_in_superchain(target: LogDensity) -> int:
@@ -41,74 +44,83 @@ def run_chains(
     count, steps = starts.shape[1] * starts.shape[2], WARMUP_STEPS if warmup_steps is None else warmup_steps
     length = max(math.ceil(max(num_draws, _FIRST_DRAWS // (1 + is_slow(target))) / count), 16)
     chains = warm_up(Chains.start(kernel, target, starts.flatten(1, 2), 6 * (steps + length)), steps)
-    rows = torch.arange(len(target), device=starts.device)
-    acceptance = starts.new_full((len(rows), 1), kernel.acceptance)
-    last_r_hat = starts.new_full((len(rows),), math.inf)
-    result, last_sd, spent, max_steps = None, torch.zeros_like(starts[:, 0, 0]), 0.0, 32
-    try:
-        while True:
-            num_steps = chains.num_steps(max_steps)
-            chains, attempt, window, sd, length = _attempt(
-                chains, num_steps, length, num_draws, last_sd, work > 0
-            )
-            if result is None:
-                result, length_before = attempt, steps
-            else:
-                result.overwrite(rows, attempt)
-            spent += (length + length_before) * num_steps * chains.density.cost(len(rows) * count) / len(rows)
-            r_hat, diverged = attempt.diagnostics["r_hat"], attempt.diagnostics["divergences"][:, None] > 0
-            stuck = (r_hat > 1.1) & (r_hat - 1 > 0.7 * (last_r_hat - 1)) | r_hat.isinf()
-            if not len(again := indices(~attempt.passed & ~stuck & (acceptance[:, 0] < 0.995))):
+    attempt = _attempt(chains, length, 32, num_draws, torch.zeros_like(starts[:, 0, 0]), extend=work > 0)
+    result, rows = attempt.result, torch.arange(len(target), device=starts.device)
+    rejection = starts.new_full((len(rows), 1), 1 - kernel.acceptance)
+    last_r_hat, spent = starts.new_full((len(rows),), math.inf), _cost(chains, steps + length, 32)
+    with suppress(OutOfTimeError):
+        for max_steps in _MAX_STEPS:
+            found = attempt.result.diagnostics
+            is_stuck = (found["r_hat"] > _UNMIXED) & ~(found["r_hat"] - 1 < 0.7 * (last_r_hat - 1))
+            if not len(again := indices(~attempt.result.passed & ~is_stuck)):
                 break
-            chains, rows, last_sd, last_r_hat = chains.select(again), rows[again], sd[again], r_hat[again]
-            acceptance = acceptance.where(~diverged, 1 - (1 - acceptance) / 3)[again]
-            length, length_before = length * (2 if (last_r_hat > CRITERIA.max_r_hat).any() else 1), 12
-            max_steps = min(2 * max_steps, 256)
-            ahead = (length + length_before) * chains.num_steps(max_steps)
-            if spent + ahead * chains.density.cost(len(rows) * count) / len(rows) > work:
+            chains, rows, last_r_hat = attempt.chains.select(again), rows[again], found["r_hat"][again]
+            diverged = found["divergences"][again, None] > 0
+            rejection = rejection[again] / (1 + 2 * diverged)
+            chains = replace(chains, step_size=chains.step_size * (1 - 0.3 * diverged))
+            # R-hat - 1 falls as one over the length, unless the chains are far from mixing.
+            lack = float(last_r_hat.median() - 1) / (CRITERIA.max_r_hat - 1)
+            length = max(length, math.ceil(attempt.length * (min(lack, 3) if lack < 100 else 1)))
+            if (spent := spent + _cost(chains, _RETUNING + length, max_steps)) > work:
                 for row in rows.tolist():
                     result.reason[row] += ", and the budget is spent"
                 break
-            chains.density.expect(round(ahead), len(rows) * count, kernel.uses_gradient)
-            chains = learn(chains, [State(*(part[again] for part in state)) for state in window], True)
-            chains = replace(
-                chains, step_size=chains.step_size.where(~diverged[again], 0.7 * chains.step_size)
-            )
-            chains = tune(chains, length_before, acceptance, max_steps)[0]
-    except OutOfTimeError:
-        if result is None:
-            raise
+            calls = round((_RETUNING + length) * chains.num_steps(max_steps))
+            chains.density.expect(calls, len(rows) * count, kernel.uses_gradient)
+            chains = learn(chains, [State(*(part[again] for part in state)) for state in attempt.window], True)
+            chains = tune(chains, _RETUNING, 1 - rejection, max_steps)[0]
+            attempt = _attempt(chains, length, max_steps, num_draws, attempt.sd[again])
+            spent += _cost(chains, attempt.length - length, max_steps)
+            result.overwrite(rows, attempt.result)
     return result
 
 
+@dataclass(frozen=True)
+class _Attempt:
+    """The chains after `length` transitions, their verdict, some of their states, and the sd `(B, d)`."""
+
+    chains: Chains
+    length: int
+    result: Result
+    window: list[State]
+    sd: Tensor
+
+
+def _cost(chains: Chains, transitions: int, max_steps: int) -> float:
+    """For one data set."""
+    log_p = chains.state.log_p
+    return transitions * chains.num_steps(max_steps) * chains.density.cost(log_p.numel()) / len(log_p)
+
+
 def _attempt(
-    chains: Chains, num_steps: float, length: int, num_draws: int, last_sd: Tensor, extend: bool
-) -> tuple[Chains, Result, list[State], Tensor, int]:
-    """Sample with the tuning fixed, and go on for a while if that is all that most data sets lack."""
-    thinning = math.ceil(3 * length * chains.state.z.numel() / _MAX_VALUES)
-    thinning = min(thinning, max(1, length * chains.state.z.shape[1] // max(num_draws, _FIRST_DRAWS)))
-    draws: list[Tensor] = []
-    window, flags, total = [], [], 0
-    for size in (length, length // 2, length // 2, length):
+    chains: Chains, length: int, max_steps: int, num_draws: int, last_sd: Tensor, extend: bool = True
+) -> _Attempt:
+    """Sample with the tuning fixed, and go on for a while if that is all that many of the data sets lack."""
+    num_steps, count = chains.num_steps(max_steps), chains.state.z.shape[1]
+    thinning = max(1, length * count // max(num_draws, 2 * _FIRST_DRAWS))
+    size, total = math.ceil(length / thinning), 0
+    states, draws, flags = [], [], []
+    for extension in (size, size // 2, size // 2, size):
         points = []
-        for index in range(math.ceil(size / thinning)):
+        for _ in range(extension):
             diverged = torch.zeros_like(chains.state.log_p)
             for _ in range(thinning):
                 chains, info = chains.step(num_steps, total := total + 1)
                 diverged += info.diverged
             points.append(chains.state.z)
             flags.append(diverged)
-            if size == length and not draws and index % math.ceil(size / thinning / 32) == 0:
-                window.append(chains.state)
+            if len(flags) <= size and len(flags) % math.ceil(size / 32) == 0:
+                states.append(chains.state)
         u = torch.stack(points, 2)
         draws.append(chains.original(u.flatten(1, 2)).view_as(u))
         result, sd = _judge(chains, torch.cat(draws, 2), torch.stack(flags, 2), total, num_draws, last_sd)
         r_hat, divergences = result.diagnostics["r_hat"], result.diagnostics["divergences"]
         is_near = (r_hat - 1) * total < 3 * length * (CRITERIA.max_r_hat - 1)
-        is_near &= ~(divergences > 0) | (last_sd[:, 0] > 0) & (r_hat > CRITERIA.max_r_hat)
+        is_rare = divergences <= 2 * CRITERIA.max_divergent_share * count * total
+        is_near &= ~(divergences > 0) | (is_rare & (last_sd[:, 0] > 0))
         if not extend or (~result.passed & is_near).float().mean() < 0.4:
             break
-    return chains, result, window, sd, total
+    return _Attempt(chains, total, result, states, sd)
 
 
 def _judge(

@@ -21,7 +21,7 @@ def point_cost(target: LogDensity) -> float:
     return (target.cost(1025 * len(target)) - target.cost(len(target))) / (1024 * len(target))
 
 
-def is_slow(target: LogDensity, limit: float = 3e-4) -> bool:
+def is_slow(target: LogDensity, limit: float = 1e-3) -> bool:
     """Whether points are so dear that they must be rationed, as when each is a run of the model."""
     return point_cost(target) > limit
 
