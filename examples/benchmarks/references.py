@@ -12,10 +12,10 @@ RESULTS = Path(os.environ.get("PYRO_AMORTIZE_RESULTS", Path(__file__).resolve().
 FUNNELS = {"growth_groups": ["own"], "seeds": ["b"], "centred_walk": ["steps"]}
 
 
-def reference(workload, seed: int = 0, num_samples: int = 10_000) -> dict[str, np.ndarray]:
+def reference(workload, seed: int = 0, long: bool = False) -> dict[str, np.ndarray]:
     """Draws by site for one data set, with short steps. They are kept on disk."""
     name = workload if isinstance(workload, str) else workload.__name__
-    path = RESULTS / "references" / f"{name}_{seed}.npz"
+    path = RESULTS / "references" / f"{name}_{seed}{'_long' * long}.npz"
     if not path.exists():
         import jax
         from numpyro import handlers, infer
@@ -24,7 +24,7 @@ def reference(workload, seed: int = 0, num_samples: int = 10_000) -> dict[str, n
         model, data = load(workload, "numpyro")
         config = {site: LocScaleReparam(0.0) for site in FUNNELS.get(name, ())}
         kernel = infer.NUTS(handlers.reparam(model, config), target_accept_prob=0.95)
-        mcmc = infer.MCMC(kernel, num_warmup=1000, num_samples=num_samples, progress_bar=False)
+        mcmc = infer.MCMC(kernel, num_warmup=1000, num_samples=60_000 if long else 10_000, progress_bar=False)
         mcmc.run(jax.random.key(0), *data(seed))
         path.parent.mkdir(parents=True, exist_ok=True)
         np.savez(path, **{site: x for site, x in mcmc.get_samples().items() if "_decentered" not in site})

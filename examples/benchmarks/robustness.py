@@ -8,8 +8,6 @@ from typing import Any
 import pyro
 import pyro.distributions as dist
 import torch
-from pyro_amortize.guides.targets import posterior_target
-from pyro_amortize.refinement import Proposal, refine
 from torch import Tensor
 
 import pyro_amortize as pa
@@ -23,7 +21,6 @@ from examples.benchmarks.problems import (
 )
 from examples.benchmarks.problems import exact_regression as exact
 from pyro_amortize.guides.guide import Guide
-from pyro_amortize.program.program import Program
 
 REPEATS = 4
 
@@ -83,33 +80,24 @@ def centred(y: Tensor, sigma: Tensor = SCHOOL_ERRORS) -> None:
         pyro.sample("y", dist.Normal(pyro.sample("theta", dist.Normal(mu, tau)), sigma), obs=y)
 
 
-def centred_walk(y: Tensor) -> None:
-    """A funnel whose coordinates do not form independent groups."""
-    tau = pyro.sample("tau", dist.HalfCauchy(5.0))
-    level = pyro.sample("steps", dist.Normal(torch.zeros(len(y)), tau).to_event(1)).cumsum(-1)
-    pyro.sample("y", dist.Normal(level, SCHOOL_ERRORS).to_event(1), obs=y)
-
-
-def whole_ladder(model: Any) -> dict[str, Any]:
-    """With a standard normal in the guide's place."""
-    program = Program(model, pa.Arguments(SCHOOL_EFFECTS))
-    target, size = posterior_target(program, program.example), program.example.layout.size
-    proposal = Proposal(lambda rows, n: torch.randn(len(rows), n, size), None)
-    result, seconds = timed(lambda: refine(target, proposal, torch.tensor([True]), 1000))
-    verdict = "pass" if result.passed[0] else "fail"
-    row = {"model": model.__name__, "verdict": verdict, "method": result.method[0], "seconds": seconds}
+def untrained(model: Any) -> dict[str, Any]:
+    mcmc = pa.Amortized(model, seed=0, disable_progbar=True)
+    seconds = timed(lambda: mcmc.run(SCHOOL_EFFECTS))[1]
+    row = {"model": model.__name__, "seconds": seconds}
+    row |= {name: mcmc.diagnostics()[name] for name in ("verdict", "method")}
     if model is not centred:
         return row | {"mean error": ""}
     reference = exact_schools(SCHOOL_ERRORS, SCHOOL_EFFECTS, 20_000)
-    top = torch.stack([reference["mu"], reference["tau"].log()], 1)
-    return row | {"mean error": mean_error({"top": result.draws[0, :, :2]}, {"top": top})}
+    return row | {
+        "mean error": mean_error(mcmc.get_samples(), {site: reference[site] for site in ("mu", "tau")})
+    }
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    models = (unidentified, centred, centred_walk)
-    print_table([cached("robustness", m.__name__, lambda m=m: whole_ladder(m)) for m in models])
+    models = (unidentified, centred)
+    print_table([cached("robustness", m.__name__, lambda m=m: untrained(m)) for m in models])
     print()
     print_table([cached("robustness", "evidence", evidence)])
     for family in (pa.FlowGuide, pa.ConsistencyGuide):

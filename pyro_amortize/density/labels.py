@@ -23,12 +23,18 @@ class SiteLabels:
 
     @classmethod
     @torch.no_grad()
-    def of(cls, program: Program, data: Datasets, max_labels: int = 20, tries: int = 16) -> "SiteLabels | None":
-        """The largest set of axes of one length whose joint permutation keeps the first data set's density."""
+    def of(
+        cls, program: Program, data: Datasets, max_labels: int = 20, tries: int = 16
+    ) -> "SiteLabels | None":
+        """The largest set of axes of one length whose permutation keeps the first data set's density."""
         latent, first = data.layout.latent, data[:1]
         z = trial_points(program, first, 5)[:, 1:]
-        for count in sorted({size for site in latent.values() for size in site.shape if 1 < size <= max_labels}):
-            axes = [(name, dim) for name in latent for dim, size in enumerate(latent[name].shape) if size == count]
+        for count in sorted(
+            {size for site in latent.values() for size in site.shape if 1 < size <= max_labels}
+        ):
+            axes = [
+                (name, dim) for name in latent for dim, size in enumerate(latent[name].shape) if size == count
+            ]
             subsets = (own for size in range(len(axes), 0, -1) for own in itertools.combinations(axes, size))
             # A swap and a cycle generate all permutations.
             order = torch.tensor([[1, 0, *range(2, count)], [*range(1, count), 0]] * 2, device=z.device)[None]

@@ -67,7 +67,9 @@ def run_chains(
                 break
             calls = round((_RETUNING + length) * chains.num_steps(max_steps))
             chains.density.expect(calls, len(rows) * count, kernel.uses_gradient)
-            chains = learn(chains, [State(*(part[again] for part in state)) for state in attempt.window], True)
+            chains = learn(
+                chains, [State(*(part[again] for part in state)) for state in attempt.window], True
+            )
             chains = tune(chains, _RETUNING, 1 - rejection, max_steps)[0]
             attempt = _attempt(chains, length, max_steps, num_draws, attempt.sd[again])
             spent += _cost(chains, attempt.length - length, max_steps)

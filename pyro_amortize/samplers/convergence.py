@@ -17,12 +17,17 @@ def nested_r_hat(values: Tensor) -> Tensor:
 def chain_ess(values: Tensor) -> Tensor:
     """The effective sample size of `values (B, chains, draws, d)`.
 
-    With many chains, the spread of their means measures the Monte Carlo error directly.
+    The chains' autocorrelations about their common mean are summed in pairs while these stay positive (Geyer
+    1992). Chains that stand apart stay correlated at all lags, so each then counts as one draw.
     """
     chains, draws = values.shape[1:3]
-    centred = values - values.mean((1, 2), keepdim=True)
-    ratio = centred.square().mean((1, 2)) / centred.mean(2).var(1)
-    return (chains * ratio).clamp_max(chains * draws).nan_to_num(0.0)
+    spectrum = torch.fft.rfft((values - values.mean((1, 2), keepdim=True)).mT, 2 * draws)
+    covariance = torch.fft.irfft(torch.view_as_real(spectrum).square().mean(1).sum(-1))[
+        ..., : draws + draws % 2
+    ]
+    pairs = covariance.unflatten(2, (-1, 2)).sum(3) / covariance[..., :1]
+    time = 2 * (pairs * (pairs > 0).cumprod(2)).sum(2) - 1
+    return (chains * draws / time.clamp_min(1)).nan_to_num(0.0)
 
 
 def diagnose(draws: Tensor) -> tuple[Tensor, Tensor]:

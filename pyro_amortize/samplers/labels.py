@@ -36,7 +36,9 @@ class Ordered(LogDensity):
         directions = torch.cat([torch.eye(sd.shape[1]).to(sd), sd.new_empty(64, sd.shape[1]).normal_()])
         directions = directions / directions.norm(dim=1, keepdim=True) / sd[:, None]
         gaps = (directions @ mode.loc[:, 0, coordinates]).sort(2).values.diff().clamp_max(8).log().sum(2)
-        return cls(target, labels, coordinates, sharpness * take(directions, gaps.argmax(1, keepdim=True))[:, 0])
+        return cls(
+            target, labels, coordinates, sharpness * take(directions, gaps.argmax(1, keepdim=True))[:, 0]
+        )
 
     def sorted(self, z: Tensor) -> Tensor:
         """Points `(B, n, d)`, relabelled so that their scores ascend."""

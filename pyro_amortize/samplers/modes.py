@@ -27,7 +27,10 @@ def affordable_starts(target: LogDensity) -> int:
 
 
 def find_modes(
-    target: LogDensity, known: StudentMixture | None, starts: int, relabel: Callable[[Tensor], Tensor] | None = None
+    target: LogDensity,
+    known: StudentMixture | None,
+    starts: int,
+    relabel: Callable[[Tensor], Tensor] | None = None,
 ) -> tuple[StudentMixture, Tensor]:
     """Laplace fits to the modes that hold mass, and whether each data set has too many to list.
 
@@ -110,7 +113,11 @@ def _climb(target: LogDensity, loc: Tensor, scale: Tensor) -> tuple[Tensor, Tens
         here, frame = keep_finite(here, frame, take(trials, best[:, None])[:, 0], frame @ root)
         gain, resized = top - heights[:, 0], root.diagonal(dim1=1, dim2=2).log().abs().amax(1) > 0.5
         shape = index[1].shape
-        loc[index], scale[index], height[index] = here.view(*shape, dim), frame.view(*shape, dim, dim), top.view(shape)
+        loc[index], scale[index], height[index] = (
+            here.view(*shape, dim),
+            frame.view(*shape, dim, dim),
+            top.view(shape),
+        )
         moving[index] &= (((gain > 0.02) | resized) & top.isfinite()).view(shape)
         settled[index] = ((gain < 1) & ~resized).view(shape)
 

@@ -17,7 +17,7 @@ REMEDIES = {
     "not finite": "Check that the data are possible under the model",
     "float32": "Centre and scale the data, or call torch.set_default_dtype(torch.float64)",
     "diverged": "Give these sites tighter priors, or reparameterise them",
-    "modes": "If the modes differ only by labels, order the sites; otherwise tighten the priors",
+    "modes": "Tighten the priors, or constrain the sites so that one mode is left",
     "": "Raise budget= to let the chains run longer, or tighten the priors of these sites",
 }
 

@@ -130,15 +130,17 @@ class SearchModes:
         if self.after_chains and last.starts is not None:
             known = StudentMixture.fit(last.starts.unflatten(1, (SUPERCHAINS, -1)))
         modes, crowded = find_modes(task.target, known, count)
-        several = indices((modes.weight > 0).sum(1) > 1 + (known is not None))
-        if len(several) and (labels := task.target.labels):
-            return self._one_labelling(task, Ordered.at(task.target, labels, modes), count)
-        result = _weigh_modes(task, modes, crowded)
+        found = (modes.weight > 0).sum(1) - int(known is not None)
+        if (found > 1).any() and (labels := task.target.labels):
+            result = self._one_labelling(task, Ordered.at(task.target, labels, modes), count)
+            rows = indices(~result.passed & result.diagnostics["r_hat"].isnan())  # they were not symmetric
+        else:
+            result = _weigh_modes(task, modes, crowded)
+            rows = indices((found > 2) & (not is_slow(task.target)))
         # Where a few starts found several modes, more starts may find others.
-        rows = indices((modes.weight > 0).sum(1) > 2 + (known is not None))
-        if len(rows) and not is_slow(task.target):
-            own = task.select(rows)
-            result.overwrite(rows, _weigh_modes(own, *find_modes(own.target, known and known.select(rows), 4 * count)))
+        if len(rows):
+            own, known = task.select(rows), None if known is None else known.select(rows)
+            result.overwrite(rows, _weigh_modes(own, *find_modes(own.target, known, 4 * count)))
         return result
 
     def _one_labelling(self, task: Task, ordered: Ordered, count: int) -> Result:
@@ -147,7 +149,9 @@ class SearchModes:
         task = replace(task, target=ordered, start=None)
         result = _weigh_modes(task, *modes)
         if len(rows := indices(~result.passed)):
-            result.overwrite(rows, RunChains(ordered.is_differentiable).run(task.select(rows), result.select(rows)))
+            result.overwrite(
+                rows, RunChains(ordered.is_differentiable).run(task.select(rows), result.select(rows))
+            )
         ordered.shuffle(result)
         return result
 

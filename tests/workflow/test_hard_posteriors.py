@@ -1,0 +1,103 @@
+"""The ladder with no guide, on models that defeat plain NUTS."""
+
+import math
+
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+
+import pyro_amortize as pa
+from pyro_amortize.density.joint import JointDensity
+from pyro_amortize.program.program import Program
+from pyro_amortize.samplers.labels import Ordered
+from pyro_amortize.samplers.mixture import StudentMixture
+from pyro_amortize.workflow.ladder import run_ladder
+from pyro_amortize.workflow.stages import RunChains, SearchModes
+from tests.toys import assert_right
+
+
+def density(model, *arguments):
+    program = Program(model, pa.Arguments(*arguments))
+    return JointDensity(program, program.example)
+
+
+def moments(log_density, grid):
+    weights = log_density.softmax(0)
+    mean = weights @ grid
+    return mean, (weights @ (grid - mean) ** 2).sqrt()
+
+
+def test_each_coordinate_learns_its_own_centring():
+    """As written, the first scale has a funnel. Non-centred, the second has a ridge."""
+    noise = torch.tensor([[1.0], [0.001]])
+
+    def model(y):
+        scale = pyro.sample("scale", dist.LogNormal(torch.zeros(2, 1), 2.0).to_event(2))
+        effect = pyro.sample("effect", dist.Normal(torch.zeros(2, 12), scale).to_event(2))
+        pyro.sample("y", dist.Normal(effect, noise).to_event(2), obs=y)
+
+    y, grid = torch.randn(2, 12), torch.linspace(-10, 5, 3000)[:, None]
+    marginal = (
+        dist.Normal(0, (noise**2 + (2 * grid[..., None]).exp()).sqrt()).log_prob(y).sum(2) - grid**2 / 8
+    )
+    mean, sd = torch.tensor([moments(own, grid[:, 0]) for own in marginal.T]).T
+    result = run_ladder(density(model, y), None, None, 2000, stages=[RunChains(gradients=True)])
+    assert result.passed.all()
+    assert result.work < 2
+    assert_right(result.draws[..., :2], mean, sd, sd_error=0.1)
+
+
+@pytest.mark.parametrize("stage", [SearchModes(), RunChains(gradients=True)], ids=["search", "chains"])
+def test_a_plateau_of_rounding_far_in_the_prior_is_no_mode(stage):
+    def model(y):
+        size = pyro.sample("size", dist.LogNormal(0.0, 30.0))
+        with pyro.plate("rows", len(y)):
+            pyro.sample("y", dist.BetaBinomial(size, size, 400), obs=y)
+
+    target = density(model, dist.BetaBinomial(5.0, 5.0, 400).sample((30,)))
+    grid = torch.linspace(-1, 5, 500)
+    heights = target(grid[None, :, None])[0]
+    assert target(torch.tensor([[[46.0]]])) > heights.max() + 100
+    result = run_ladder(target, None, None, 1000, stages=[stage])
+    assert result.passed.all()
+    assert_right(result.draws, *moments(heights, grid))
+
+
+def mixture(y, prior_loc):
+    weight = pyro.sample("weight", dist.Dirichlet(torch.ones(4)))
+    centre = pyro.sample("centre", dist.Normal(prior_loc, 10.0).to_event(1))
+    with pyro.plate("rows", len(y)):
+        pyro.sample("y", dist.MixtureSameFamily(dist.Categorical(weight), dist.Normal(centre, 1.0)), obs=y)
+
+
+COUNTS, CENTRES = torch.tensor([5, 10, 15, 20]), torch.tensor([-15.0, -5, 5, 15])
+CLUSTERS = CENTRES.repeat_interleave(COUNTS)
+
+
+def test_all_24_labellings_of_a_mixture_are_weighed_rightly():
+    target = density(mixture, CLUSTERS, torch.zeros(4))
+    result = run_ladder(target, None, None, 4000)
+    assert result.passed.all()
+    values = target.program.complete(target.data, result.draws)
+    centre, order = values["centre"].sort(2)
+    shares = order[0].unique(dim=0, return_counts=True)[1] / 4000
+    assert len(shares) == 24 and (24 * shares - 1).abs().max() < 0.3
+    assert_right(centre, CENTRES * COUNTS / (COUNTS + 0.01), (COUNTS + 0.01) ** -0.5)
+    weight = dist.Dirichlet(COUNTS + 1.0)
+    assert_right(values["weight"].gather(2, order), weight.mean, weight.stddev)
+
+    centres = dist.Normal(0, (100 + 1 / COUNTS).sqrt()).log_prob(CENTRES)
+    clusters = centres - (COUNTS - 1) / 2 * math.log(2 * math.pi) - COUNTS.log() / 2 + (COUNTS + 1).lgamma()
+    log_evidence = clusters.sum() + math.log(24 * 6) - math.lgamma(54)
+    assert abs(result.diagnostics["log_evidence"] - log_evidence) < 0.05
+
+
+def test_labels_that_are_not_exchangeable_are_neither_found_nor_believed():
+    symmetric, tilted = (density(mixture, CLUSTERS, loc) for loc in (torch.zeros(4), CENTRES))
+    assert tilted.labels is None
+    wrong = type(symmetric.labels)(tilted.program, tilted.data, symmetric.labels.axes)
+    ordered = Ordered.at(tilted, wrong, StudentMixture.fit(torch.randn(1, 1, 50, 7)))
+    result = pa.base.Result.of(ordered.dispersed(100), "hmc", "none")
+    ordered.shuffle(result)
+    assert "labels" in result.reason[0]
