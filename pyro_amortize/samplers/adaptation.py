@@ -129,8 +129,8 @@ def learn(chains: Chains, window: Sequence[State], recentre: bool, growth: float
     if recentre and (centring := chains.target.centring) and chains.weights is not None:
         z = chains.original(torch.cat([state.z for state in (*window, chains.state)], 1))
         loc, scale = centring.location_scale(z)
-        gradient = torch.cat([state.gradient for state in (*window, chains.state)], 1)
-        weights = _best_weights(z, gradient if kernel.uses_gradient else None, loc, scale, chains.weights)
+        slopes = torch.cat([state.gradient for state in (*window, chains.state)], 1)
+        weights = _best_weights(z, slopes if kernel.uses_gradient else None, loc, scale, chains.weights)
         if is_new := not weights.equal(chains.weights):
             density, u = centring.density(weights), _partly_centred(z, loc, scale, weights[:, None])
             *window, state = (kernel.init(part.contiguous(), density) for part in u.chunk(len(window) + 1, 1))

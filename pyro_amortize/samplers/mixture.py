@@ -21,11 +21,13 @@ class StudentMixture(Approximation):
         loc: `(B, K, d)`.
         scale: Cholesky factors `(B, K, d, d)`.
         weight: `(B, K)`, zero for the places that a data set does not use.
+        wide_share: Of the draws that are stretched about their component's centre, for `defensive`.
     """
 
     loc: Tensor
     scale: Tensor
     weight: Tensor
+    wide_share: float = 0.0
 
     @classmethod
     def fit(cls, draws: Tensor) -> Self:
@@ -56,10 +58,10 @@ class StudentMixture(Approximation):
         return len(self.loc)
 
     def select(self, rows: Tensor) -> "StudentMixture":
-        return StudentMixture(self.loc[rows], self.scale[rows], self.weight[rows])
+        return StudentMixture(self.loc[rows], self.scale[rows], self.weight[rows], self.wide_share)
 
     def defensive(self) -> Self:
-        return self
+        return replace(self, wide_share=0.1)
 
     def sample(self, n: int) -> Tensor:
         return self._unwhiten(self._noise((len(self), 1, n)))
@@ -106,14 +108,29 @@ class StudentMixture(Approximation):
     def _noise(self, shape: tuple[int, ...]) -> Tensor:
         half = self.loc.new_tensor(self.degrees_of_freedom / 2)
         precision = torch.distributions.Gamma(half, half, validate_args=False).sample((*shape, 1))
+        if self.wide_share:
+            precision = precision.where(
+                torch.rand_like(precision) > self.wide_share, precision / self._stretch**2
+            )
         return self.loc.new_empty((*shape, self.loc.shape[-1])).normal_() * precision.rsqrt()
+
+    @property
+    def _stretch(self) -> float:
+        return 1 + 4 / math.sqrt(self.loc.shape[-1])
 
     def _log_student(self, white: Tensor) -> Tensor:
         dim, freedom = self.loc.shape[-1], self.degrees_of_freedom
         power = (freedom + dim) / 2
         constant = math.lgamma(power) - math.lgamma(freedom / 2) - dim / 2 * math.log(freedom * math.pi)
         log_volume = self.scale.diagonal(dim1=-2, dim2=-1).log().sum(-1, keepdim=True)
-        return constant - log_volume - power * (white.square().sum(-1) / freedom).log1p()
+        squares = white.square().sum(-1) / freedom
+        log_q = -power * squares.log1p()
+        if self.wide_share:
+            wide = (
+                math.log(self.wide_share / self._stretch**dim) - power * (squares / self._stretch**2).log1p()
+            )
+            log_q = wide.logaddexp(log_q + math.log1p(-self.wide_share))
+        return constant - log_volume + log_q
 
 
 def is_resolved(loc: Tensor, scale: Tensor) -> Tensor:
@@ -125,12 +142,12 @@ def is_resolved(loc: Tensor, scale: Tensor) -> Tensor:
     return (scale.diagonal(dim1=-2, dim2=-1) > CRITERIA.min_floats_in_sd * rounding).all(-1)
 
 
-def adapt(target: LogDensity, mixture: StudentMixture, rounds: int) -> StudentMixture:
+def adapt(target: LogDensity, mixture: StudentMixture, rounds: int, enough: float = 0.6) -> StudentMixture:
     """Match each component to the moments of its share of the target.
 
     This is mixture population Monte Carlo (Cappé et al. 2008, https://arxiv.org/abs/0710.4242), with
     truncated weights (Ionides 2008). Every component keeps some weight, so that a mode which is fitted badly
-    at first is not lost.
+    at first is not lost. The `rounds` end early once nine in ten data sets have `enough` efficiency.
     """
     dim = target.dim
     count = 600 if is_slow(target) else 1000 + 20 * dim + 250 * mixture.loc.shape[1]
@@ -159,4 +176,6 @@ def adapt(target: LogDensity, mixture: StudentMixture, rounds: int) -> StudentMi
         moved = mixture.loc + (trust * mean @ mixture.scale.mT)[:, :, 0]
         loc, scale = keep_finite(mixture.loc, mixture.scale, moved, mixture.scale @ root)
         mixture = StudentMixture(loc, scale, (mass + even) / 2)
+        if (1 / (count * log_shares.logsumexp(1).softmax(1).square().sum(1))).quantile(0.1) > enough:
+            break
     return replace(mixture, weight=0.9 * mass + 0.1 * even)

@@ -230,7 +230,7 @@ def default_work(target: LogDensity) -> float:
 
 def _weigh(task: Task, mixture: StudentMixture, rounds: int) -> Result:
     mixture = adapt(task.target, mixture, rounds) if rounds else mixture
-    return importance_sample(task.target, mixture, task.num_draws, CRITERIA.min_fit_efficiency)
+    return importance_sample(task.target, mixture.defensive(), task.num_draws, CRITERIA.min_fit_efficiency)
 
 
 def _weigh_modes(task: Task, modes: StudentMixture, crowded: Tensor) -> Result:
