@@ -121,10 +121,12 @@ def _climb(target: LogDensity, loc: Tensor, scale: Tensor) -> tuple[Tensor, Tens
         moving[index] &= (((gain > 0.02) | resized) & top.isfinite()).view(shape)
         settled[index] = ((gain < 1) & ~resized).view(shape)
 
-        # Those that have come within the bulk of the highest settled fit would only follow it to its top.
+        # Those within the bulk of the highest settled fit, at about the height that it predicts, would only
+        # follow it to its top.
         peak, leader = height.masked_fill(~settled | joined, -math.inf).max(1, keepdim=True)
         fit = StudentMixture(take(loc, leader), take(scale, leader), peak)
-        is_near = (fit.whiten(loc)[:, 0].square().sum(-1) < 2 + dim / 2) & peak.isfinite()
+        squares = fit.whiten(loc)[:, 0].square().sum(-1)
+        is_near = (squares < 2 + dim / 2) & ((peak - squares / 2 - height).abs() < 1 + squares)
         joined |= is_near.scatter(1, leader, False)
         moving &= ~joined
     is_own, ends = (~joined).byte().topk(count - int(joined.sum(1).min()))
