@@ -133,6 +133,7 @@ class Design:
                 picks[axis.name] = torch.randint(axis.length, (count, length), device=device)
             else:
                 picks[axis.name] = (torch.arange(length, device=device) % axis.length).expand(count, -1)
+                picks[f"{axis.name} in runs"] = variation.block_rows(count, length, axis.length, device)
         groups, rows = self._long_form()
         if not groups or not rows or not rows.exchangeable:
             return picks, {}
@@ -200,6 +201,10 @@ class Design:
             rows = variation.vary_columns(known, rows)
             if not axes[0].exchangeable and (times := variation.is_sorted(known)).any():
                 rows = torch.where(times, variation.vary_times(known, count, rows.shape[1]), rows)
+            if not axes[0].exchangeable and not any(name in axis.labels for axis in self.structure.axes):
+                runs = picks[f"{axes[0].name} in runs"]
+                if known.shape == (axes[0].length, rows.shape[2]):
+                    rows = torch.where(variation.is_schedule(known), known[runs], rows)
         return rows.reshape(moved.shape).movedim(1, dim + 1).contiguous()
 
 

@@ -120,14 +120,23 @@ class FreshSource(Source):
     def __init__(self, simulations: Simulations, budget: Budget) -> None:
         self.simulations = simulations
         self.pool_size = max(min(POOL, POOL_ELEMENTS // simulations.program.example.elements), MIN_POOL)
-        held_out = simulations.draw(min(MAX_HELD_OUT, self.pool_size // 2), budget.share(0.03))
-        super().__init__(
-            simulations.draw(self.pool_size, budget.share(0.05)), held_out, simulations.tally, None
-        )
-        self.epochs = 1 if simulations.design.shares_runs else 4
+        # A series that is simulated step by step costs about the same for any number of simulations.
+        is_stepwise, count = simulations.program.structure.stepwise, min(MAX_HELD_OUT, self.pool_size // 2)
+        self._least, self._spare = (self.pool_size + count if is_stepwise else 0), list[Simulated]()
+        held_out = self._take(count, budget.share(0.03))
+        super().__init__(self.next_pool(budget), held_out, simulations.tally, None)
+        self.epochs = 1 if simulations.design.shares_runs and not is_stepwise else 4
 
     def next_pool(self, budget: Budget, limit: int | None = None) -> list[Simulated]:
-        return self.simulations.draw(limit or self.pool_size, budget.share(0.05))
+        return self._take(limit or self.pool_size, budget.share(0.05))
+
+    def _take(self, count: int, budget: Budget) -> list[Simulated]:
+        if 2 * sum(map(len, self._spare)) < count:
+            self._spare += self.simulations.draw(
+                max(count, self._least if budget.deadline is None else 0), budget
+            )
+        taken, self._spare = split(self._spare, count)
+        return taken
 
 
 def split(parts: list[Simulated], count: int) -> tuple[list[Simulated], list[Simulated]]:

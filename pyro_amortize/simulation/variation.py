@@ -5,12 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-RULE = (
-    "rows are resampled; each real column is blended with normal noise, shifted (sd: half its own) and "
-    "stretched (log sd: 0.3), on the log scale if it is positive; whole numbers are only resampled; sorted "
-    "columns of a series have their gaps resampled; masks keep 30% to 100% of the rows"
-)
+RULE = "rows are resampled, and real columns are also blurred, shifted and stretched"
 SHIFT, LOG_STRETCH, MIN_PRESENT = 0.5, 0.3, 0.3
+MIN_SCHEDULE = 8  # rows; a shorter array is more likely a table of constants
 
 
 def vary_columns(example: Tensor, rows: Tensor) -> Tensor:
@@ -49,6 +46,22 @@ def vary_times(example: Tensor, count: int, length: int) -> Tensor:
     steps = gaps[picks]
     steps[:, 0] = 0
     return (example[0] + steps.cumsum(1)).to(example.dtype)
+
+
+def is_schedule(example: Tensor) -> Tensor:
+    """Which columns of a series (N, C) hold whole numbers that go up and down, as stimuli do."""
+    steps = example.double().diff(dim=0)
+    return (steps % 1 == 0).all(0) & (steps > 0).any(0) & (steps < 0).any(0) & (len(example) >= MIN_SCHEDULE)
+
+
+def block_rows(count: int, length: int, rows: int, device: torch.device) -> Tensor:
+    """Row numbers (count, length) in runs: the stationary bootstrap (Politis and Romano 1994).
+
+    Each series has its own mean length of a run, between one row and all of them.
+    """
+    steps = torch.arange(length, device=device)
+    jumps = torch.rand(count, length, device=device) < length ** -torch.rand(count, 1, device=device)
+    return (steps + (jumps * torch.randint(rows, jumps.shape, device=device)).cumsum(1)) % rows
 
 
 def vary_masks(rows: Tensor, is_data: bool) -> Tensor:
