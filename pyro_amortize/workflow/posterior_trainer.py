@@ -42,7 +42,9 @@ class Policy:
         first_work: Of the first run of the optimiser. Each later run is twice as long as the one before.
         min_gain: A run that gains less is the last; gradient whitening that gains less is not kept.
         good_efficiency: Above this, gradients have little to add.
-        decisive_gain: Where the Laplace fit alone gains this much, the moments are not trained further.
+        fair_efficiency: Below this, a residual that was kept is trained for longer.
+        decisive_gain: Where the Laplace fit alone gains this much, or twice what the last run gained, the
+            moments are not trained further.
         max_fitted: The most coordinates of a Laplace fit.
         laplace_work, laplace_steps, laplace_batch: Of the training of its residual.
         assessed: The held-out simulations on which efficiency is measured.
@@ -51,6 +53,7 @@ class Policy:
     first_work: float = 5.0
     min_gain: float = 0.02
     good_efficiency: float = 0.93
+    fair_efficiency: float = 0.8
     decisive_gain: float = 0.5
     max_fitted: int = 100
     laplace_work: float = 15.0
@@ -159,12 +162,13 @@ class PosteriorTrainer(Trainer):
             if steps == self.planned:
                 break
             after = self._log_densities(self.base)
-            if before is not None and assessment.mean_gain(after, before) < self.policy.min_gain:
+            gain, before = math.inf if before is None else assessment.mean_gain(after, before), after
+            if gain < self.policy.min_gain:
                 break
-            before = after
-            if may_try_gradients and self._laplace_gain() > self.policy.decisive_gain:
+            if may_try_gradients and self._laplace_gain() > min(self.policy.decisive_gain, 2 * gain):
                 yield self.policy.laplace_work
                 if self._try_gradients():
+                    yield from self._more_gradients()
                     return
                 may_try_gradients = False
         if rival:
@@ -172,16 +176,25 @@ class PosteriorTrainer(Trainer):
             self._try_unwhitened(rival)
         if may_try_gradients and self._gradients_may_pay():
             yield self.policy.laplace_work
-            self._try_gradients()
+            if self._try_gradients():
+                yield from self._more_gradients()
+
+    def _more_gradients(self) -> Iterator[float]:
+        """A second and longer run, where the residual is still far from the posterior."""
+        if self._is_open_ended() and (self.report.efficiency or 1) < self.policy.fair_efficiency:
+            yield 2 * self.policy.laplace_work
+            self._train_gradients(self.budget, 2)
+            self._assess()
+
+    def _is_open_ended(self) -> bool:
+        """Whether fresh simulations make a longer run a better one, and the guide is cheap to measure."""
+        options, is_fresh = self.options, self.source.count is None and not self._is_resumed
+        is_measurable = self.regime.is_refined and self.base.main.estimator.has_cheap_density
+        return is_fresh and is_measurable and options.budget.deadline is None and not options.checkpoint
 
     def _run_lengths(self) -> Iterator[int]:
-        """Doubling, where fresh simulations make a longer run a better one and a flow is cheap to measure."""
-        options, steps, left = self.options, int(self.policy.first_work / self.step_work) + 1, self.planned
-        is_open_ended = (
-            self.source.count is None and options.budget.deadline is None and not options.checkpoint
-        )
-        is_measurable = self.regime.is_refined and self.base.main.estimator.has_cheap_density
-        while is_open_ended and is_measurable and not self._is_resumed and 3 * steps < left:
+        steps, left = int(self.policy.first_work / self.step_work) + 1, self.planned
+        while self._is_open_ended() and 3 * steps < left:
             yield steps
             steps, left = 2 * steps, left - steps
         yield left
@@ -314,7 +327,7 @@ class PosteriorTrainer(Trainer):
             )
         return gain > least
 
-    def _train_gradients(self, budget: Budget) -> None:
+    def _train_gradients(self, budget: Budget, length: int = 1) -> None:
         laplace, source, example = self.amortizer, self.source, self.program.example
         assert isinstance(laplace, LaplaceAmortizer)
 
@@ -323,7 +336,7 @@ class PosteriorTrainer(Trainer):
             return merged([laplace.examples(JointDensity(self.program, p.data, False), p.z) for p in pieces])
 
         validation = examples(self._held_out(2))
-        if not self._is_resumed or self.report.whitening != "gradients":
+        if self.report.whitening != "gradients":
             laplace.scaler.fit(torch.cat([part["description"] for part in validation]))
         count = max(min(2048, 2**22 // example.elements, 32_768 // max(example.layout.num_groups, 1)), 32)
         fixed = examples(split(source.pilot, 4 * count)[0]) if source.count else []
@@ -332,7 +345,7 @@ class PosteriorTrainer(Trainer):
             8,
             lambda part: self.policy.laplace_batch * TARGETS // part["residual"].shape[1],
         )
-        steps = self._capped(self.policy.laplace_steps * laplace.estimator.settings.effort)
+        steps = self._capped(length * self.policy.laplace_steps * laplace.estimator.settings.effort)
         with held_still(self.base.parameters()):
             self._optimise(
                 "gradients", laplace, batches, validation, steps, budget, laplace.estimators, source.count
