@@ -11,8 +11,7 @@ import torch
 from scipy import stats
 
 import pyro_amortize as pa
-from pyro_amortize.guides import stored
-from pyro_amortize.simulation import simulator
+from pyro_amortize.simulation import simulator, stored
 from tests.helpers import assert_near, exact_slope, fitted, normal_mean
 
 
