@@ -51,7 +51,7 @@ class SiteLabels:
         rows = [
             places[name][0, 0].movedim(dim, -1).reshape(-1, places[name].shape[2 + dim]).long()
             for name, dim in self.axes
-            if layout.free_shapes[name][dim : dim + 1] == layout.latent[name].shape[dim : dim + 1]
+            if layout.unconstrained_shapes[name][dim : dim + 1] == layout.latent[name].shape[dim : dim + 1]
             and sum(other == name for other, _ in self.axes) == 1
         ]
         return torch.cat(rows) if rows else torch.empty(0)
