@@ -267,6 +267,7 @@ class Criteria:
         suspect_outlier_p: Data this atypical may have a mode that the guide never saw, so modes are searched.
         min_outlier_p: Data more atypical fail, where there is no density to correct them.
         max_missed: The share of held-out simulations whose truth a guide may miss and still be trusted.
+        max_edge_share: The share of uncorrected draws that may lie at the edge of a truncated prior.
         max_tilt_shift: How many of the guide's sds a tilt may move draws that no density corrects.
         max_disagreement: How many sds apart two members of an ensemble may lie, in any coordinate.
         max_untrained_share: The share of draws that may use a learned likelihood beyond its trained range.
@@ -302,6 +303,7 @@ class Criteria:
     suspect_outlier_p: float = 0.005
     min_outlier_p: float = 0.002
     max_missed: float = 0.02
+    max_edge_share: float = 0.03
     max_tilt_shift: float = 5.0
     max_disagreement: float = 0.5
     max_untrained_share: float = 0.05

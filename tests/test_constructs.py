@@ -15,7 +15,6 @@ from pyro.infer.reparam import LocScaleReparam
 from pyro.nn import PyroModule, PyroSample
 
 import pyro_amortize as pa
-from pyro_amortize.guides import truncation
 from tests.helpers import assert_near, exact_slope, fitted, grid_moments, normal_mean, ran
 
 Y = 0.7 + torch.arange(8.0).sin()
@@ -211,11 +210,10 @@ def test_raw_noise_is_simulated_and_left_unchecked():
     assert mcmc.diagnostics()["verdict"] == "unchecked"
 
 
-def test_a_simulator_is_focused_on_an_outlying_example_by_truncation(monkeypatch):
+def test_a_simulator_is_focused_on_an_outlying_example_by_truncation():
     def model(y):
         pyro.sample("y", dist.Delta(mu() + torch.randn(len(y)), event_dim=1), obs=y)
 
-    monkeypatch.setattr(truncation, "SIMULATIONS_EACH_ROUND", 1000)
     guide = fitted(model, Y + 11, steps=400)
     assert "truncated" in guide.explain()
     assert_near(ran(guide, Y + 11).get_samples()["mu"], *exact_slope(1, Y + 11), 0.25, 0.15)

@@ -20,6 +20,7 @@ class FitReport:
         source: Where the examples came from: the "prior", a proposal ("focused"), "stored" simulations, or
             MCMC on the "density".
         source_detail: The same in words, with the reason.
+        rounds: What each round trained on, in words, if the prior was truncated in rounds.
         whitening: By the data's "moments", by the density's "gradients", or "none".
         gains: For each other whitening that was tried, its held-out gain over the moments, in nats.
         varied: The covariates that were varied from the example's.
@@ -35,6 +36,7 @@ class FitReport:
 
     source: Literal["prior", "focused", "stored", "density"] = "prior"
     source_detail: str = ""
+    rounds: list[str] = field(default_factory=list)
     whitening: Literal["moments", "gradients", "none"] = "moments"
     gains: dict[str, float] = field(default_factory=dict)
     varied: list[str] = field(default_factory=list)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping
+from numbers import Integral
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -64,6 +65,7 @@ class Guide:
         design: Callable[[], Any] | None = None,
         simulations: Any = None,
         focus: Any = "auto",
+        rounds: int = 1,
         resume: bool = False,
         seed: int | None = None,
         disable_progbar: bool = False,
@@ -83,6 +85,8 @@ class Guide:
             simulations: What `Simulator.sample` returned, or a folder from `Simulator.write`.
             focus: "auto" trains near the example's posterior where the prior is of no use; False never does.
                 A proposal takes the prior's place: {site: distribution}, or another guide's `posterior`.
+            rounds: Spend `num_simulations` in so many rounds, each on the prior truncated round the example's
+                posterior so far. The guide then serves only data like the example.
             resume: Go on from the present weights, also after `pa.load`, and do not start afresh. The
                 example, `sizes`, `design` and `focus` default to those of the last fit in this process.
             seed: Makes training repeatable, and leaves the global random state alone.
@@ -94,6 +98,8 @@ class Guide:
         for name, cap in caps.items():
             if cap is not None and not cap > 0:
                 raise ValueError(f"{name} must be positive, not {cap!r}.")
+        if not isinstance(rounds, Integral) or rounds < 1:
+            raise ValueError(f"rounds must be a positive integer, not {rounds!r}.")
         learner, example = self._learner, as_arguments(model_args, model_kwargs)
         options = FitOptions(
             Budget(deadline=None if max_seconds is None else time.monotonic() + max_seconds),
@@ -105,6 +111,7 @@ class Guide:
             focus,
             n_jobs,
             None if checkpoint is None else Path(checkpoint),
+            int(rounds),
         )
         if resume and learner.trained:
             options = options.continuing(learner.options, learner.trained.coverage.lengths)

@@ -1,7 +1,7 @@
 """What a guide was trained on, so that data beyond it can be recognised."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from pyro_amortize.configs import Config
 from pyro_amortize.networks.tables import Table, extract
+from pyro_amortize.networks.truncation import Truncation
 from pyro_amortize.program.layout import Datasets
 from pyro_amortize.program.structure import Structure
 from pyro_amortize.summaries.outliers import OutlierScore
@@ -27,6 +28,7 @@ class CoverageConfig(Config):
         features: The length of a data set's summary.
         of_data: For a guide fitted to a density: the data count as covariates, since nothing simulated them.
         reference: The number of simulated summaries that are kept.
+        truncation: The number of ellipsoids and of coordinates, if the prior was truncated.
     """
 
     tables: list[Table]
@@ -34,6 +36,7 @@ class CoverageConfig(Config):
     features: int
     of_data: bool
     reference: int = REFERENCE
+    truncation: list[int] | None = None
 
 
 class Coverage(nn.Module):
@@ -53,6 +56,12 @@ class Coverage(nn.Module):
         self.register_buffer("is_fixed", torch.zeros(columns, dtype=torch.bool))
         self.register_buffer("checksum", torch.zeros((), dtype=torch.float64))
         self.outliers = OutlierScore(config.features, config.reference)
+        self.truncation = Truncation(*config.truncation) if config.truncation else None
+
+    def truncate(self, region: Truncation | None) -> None:
+        """Note that training saw only the latents in `region`."""
+        self.truncation = region
+        self.config = replace(self.config, truncation=list(region.loc.shape) if region else None)
 
     def fit_ranges(self, seen: Sequence[Datasets]) -> None:
         extents = torch.cat([self._extents(data) for data in seen])

@@ -31,7 +31,7 @@ from pyro_amortize.workflow.options import Settings
 from pyro_amortize.workflow.reasons import explain_failures
 from pyro_amortize.workflow.reliance import qualified
 
-COMPARED_WITH_PLAIN = 2
+COMPARED_WITH_PLAIN, EDGE_DRAWS = 2, 1000
 
 
 class Typicality(NamedTuple):
@@ -220,6 +220,10 @@ class GuidedAnswerer(Answerer):
             return self._checked(q, own, joint if own is data else self._joint(self.target, data), seen)
         result = self._unchecked(q, own, data)
         self._require_trustworthy(result, seen)
+        if region := coverage.truncation:
+            share = region.edge_share(result.draws).maximum(region.edge_share(q.sample(EDGE_DRAWS)))
+            reason = "{:.0%} of the draws lie at the edge of the guide's truncated prior"
+            result.require(share <= CRITERIA.max_edge_share, reason, share)
         result.require(result.draws.isfinite().all(1), "some draws are not finite")
         return [self._answers(data, result, seen, "unchecked", self.program.complete(own, result.draws))]
 

@@ -69,7 +69,7 @@ def _role(structure: Structure, name: str) -> str:
 
 def _training(trained: Trained[Any]) -> list[str]:
     report = trained.report
-    lines = [report.source_detail]
+    lines = [report.source_detail, *report.rounds]
     if report.simulations:
         lines.append(
             f"{report.simulations:,} simulations, of which {report.dropped:.1%} were invalid and dropped"

@@ -18,7 +18,7 @@ from pyro_amortize.program.execution import UNKNOWN, Kind
 from pyro_amortize.program.program import Program
 from pyro_amortize.workflow.methods import Method
 from pyro_amortize.workflow.options import FitOptions
-from pyro_amortize.workflow.rounds import truncated
+from pyro_amortize.workflow.rounds import fit_in_rounds
 from pyro_amortize.workflow.tracking import Subject
 from pyro_amortize.workflow.trainer import Trainer
 
@@ -73,8 +73,11 @@ class Learner:
                     return trainer.snapshot()
 
                 if not self.method.serves_any_size:
-                    options = truncated(program, options, run)
-                trained = run(options, earlier)
+                    trained = fit_in_rounds(program, options, run, earlier)
+                elif options.rounds > 1:
+                    raise ValueError("rounds= serves one data set, so it cannot be combined with compose=.")
+                else:
+                    trained = run(options, earlier)
         except BaseException:
             own.load_state_dict(before)
             raise

@@ -25,6 +25,7 @@ class FitOptions:
     focus: Any = "auto"
     n_jobs: int | None = None
     checkpoint: Path | None = None
+    rounds: int = 1
 
     @classmethod
     def capped(

@@ -216,7 +216,7 @@ class PosteriorTrainer(Trainer):
         batches = stream(next_pool, source.epochs, batch_size)
         optimise = partial(self._optimise, batches=batches, validation=validation, num_examples=source.count)
         first = amortizer.main.pretraining()
-        if first and not self._is_resumed:
+        if first and (not self._is_resumed or source is self.options.simulations):  # or a new round
             plain_steps = steps / effort.estimator_effort(amortizer, self.regime)
             optimise("pretraining", first, steps=plain_steps, budget=budget.share(1 / 3))
         with held_still(first.parameters() if first else ()):

@@ -8,6 +8,7 @@ MAX_SITES = 6
 REMEDIES = {
     "has changed": "Train the guide again",
     "new prior": "Train on a prior that covers the new one",
+    "truncated prior": "Train a guide for these data, or add rounds with resume=True",
     "range of training": "Train with sizes= or design= that cover these data",
     "unlike the model's": "Check the data and their units, and whether the model's priors allow them",
     "disagree": "Train on more simulations, or for longer",

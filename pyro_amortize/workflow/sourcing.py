@@ -31,6 +31,8 @@ def choose_source(program: Program, options: FitOptions) -> Source:
             f"the limit for training is {MAX_GLOBAL_LATENTS:,}. Use pa.Amortized(model), SVI or NUTS for it."
         )
     require_size(layout.elements)
+    if isinstance(options.simulations, Source):  # a round's
+        return options.simulations
     if options.simulations is not None:
         if options.sizes is not None or options.design is not None:
             raise ValueError(
@@ -47,8 +49,7 @@ def _simulated(program: Program, options: FitOptions, design: Design) -> Source:
     simulations = Simulations(program, design, None, options.n_jobs)
     if options.has_proposal:
         simulations.proposal, names = proposals.from_user(program, options.focus)
-        origin = getattr(options.focus, "description", "the given proposal")
-        return _source(simulations, options, budget, f"focused: {names} are drawn from {origin}")
+        return _source(simulations, options, budget, f"focused: {names} are drawn from the given proposal")
     may_focus = options.focus is not False and program.has_data and not program.structure.no_density
     if obstacle and not may_focus:
         raise UnsupportedModelError(
