@@ -2,7 +2,8 @@
 
 Along one axis, each argument is lengthened by repeats of its last row, whose terms get a weight of zero. That
 is right only if the model reads neither the length nor a statistic such as `x.mean()`. So the result is
-compared with a plain run on one data set of every length, and any doubt leaves the data sets as they were.
+compared with a plain run on one data set of every length, and for all of them with another padding. Any doubt
+leaves the data sets as they were.
 """
 
 import logging
@@ -186,11 +187,29 @@ class _Bucket:
         )
         origins = torch.arange(len(data), device=z.device)
         data = replace(data, calls=calls, origins=origins, padding=padding)
-        found = program.log_joint(data[origins[list(rows.values())]], z.expand(len(rows), -1, -1))
-        for value, own_terms in zip(found[:, 0].tolist(), terms[1:], strict=True):
+        found, refilled = (
+            program.log_joint(part, z.expand(len(data), -1, -1))[:, 0]
+            for part in (data, self._refilled(data))
+        )
+        for value, own_terms in zip(found[list(rows.values())].tolist(), terms[1:], strict=True):
             if not abs(value - float(own_terms.sum())) <= 1e-4 + 3e-6 * np.abs(own_terms).sum() < np.inf:
                 raise ValueError("Padding changes the density.")
+        if not (torch.isclose(found, refilled, rtol=1e-5, atol=1e-4) | ~refilled.isfinite()).all():
+            raise ValueError("The density depends on what the padding holds.")
         return data
+
+    def _refilled(self, data: Datasets) -> Datasets:
+        """Padded with each data set's rows over again. A last row of zeros would hide an `x.sum()`."""
+        assert data.padding is not None
+        lengths, leaves = data.padding.lengths[:, None], dict(data.leaves)
+        steps = torch.arange(max(self.size, len(data)), device=lengths.device)
+        for name, dim in self.axis.arguments.items() if self.axis else ():
+            if name in leaves:
+                rows = leaves[name].movedim(dim + 1, 1)[
+                    steps[: len(data), None], steps[: self.size] % lengths
+                ]
+                leaves[name] = rows.movedim(1, dim + 1)
+        return replace(data, leaves=leaves, observed={})
 
     def _weights(
         self, padded: dict[str, torch.Size], shapes: list[dict[str, torch.Size]], like: Tensor

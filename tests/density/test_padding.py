@@ -74,6 +74,13 @@ def test_a_model_that_reads_the_length_or_a_statistic_is_not_padded(loc):
     assert assert_as_alone(lambda x, y: observe(normal("a") * loc(x), y), ragged()) == len(set(LENGTHS))
 
 
+def test_a_statistic_that_padding_changes_in_only_one_data_set_is_noticed():
+    datasets = [
+        ((torch.arange(rows) == at).float(), torch.randn(rows)) for rows in (5, 9) for at in (0, 4, 1)
+    ]
+    assert assert_as_alone(lambda x, y: observe(normal("a") + x.sum(), y), datasets) == 2
+
+
 def test_a_series_that_overflows_past_its_end_keeps_its_density():
     def growth(y):
         observe((0.5 * normal("rate") * torch.arange(len(y))).exp(), y)
