@@ -12,6 +12,10 @@ import torch
 
 from pyro_amortize.errors import DataError
 
+ARRAYS = (torch.Tensor, np.ndarray, pd.Series, pd.DataFrame)
+MAX_DEPTH = 3  # to which objects of other classes are copied: they may refer to each other in a circle
+LIBRARIES = ("torch.", "pyro.", "numpy", "pandas", "pyro_amortize.")
+
 
 class Arguments:
     """The arguments of one call of the model, that is, one data set.
@@ -50,26 +54,53 @@ def is_record(value: Any) -> bool:
 
 
 class Copier:
-    """Copies the arrays in one data set after another. A tensor that they all share is copied once."""
+    """Copies the arrays in one data set after another. What they all share is copied once."""
 
     def __init__(self) -> None:
-        self._last: dict[Any, tuple[torch.Tensor, torch.Tensor]] = {}  # by place: an original and its copy
+        self._last: dict[Any, tuple[Any, Any]] = {}  # by place: an original and its copy
 
     def __call__(self, value: Any, place: tuple[Any, ...] = ()) -> Any:
-        if isinstance(value, torch.Tensor):
+        if isinstance(value, torch.Tensor) or (len(place) <= MAX_DEPTH and _holds_arrays(value)):
             last = self._last.get(place)
-            if last is None or last[0] is not value or not torch.equal(last[1], value):
-                last = self._last[place] = value, (value.detach() if value.requires_grad else value).clone()
+            if last is None or last[0] is not value or not _is_equal(last[1], value):
+                last = self._last[place] = value, self._copied(value, place)
             return last[1]
-        if isinstance(value, np.ndarray | pd.Series | pd.DataFrame):
+        if isinstance(value, ARRAYS):
             return value.copy()
         if isinstance(value, Arguments):
             return Arguments(*self(value.args, place), **self(value.kwargs, place))
         if type(value) in (list, tuple) or (isinstance(value, tuple) and hasattr(value, "_make")):
             items = [self(item, (*place, index)) for index, item in enumerate(value)]
             return getattr(value, "_make", type(value))(items)
-        if isinstance(value, dict) or is_record(value):
-            value = copy.copy(value)
-            fields = value if isinstance(value, dict) else vars(value)
-            fields.update({key: self(item, (*place, key)) for key, item in fields.items()})
+        return self._copied(value, place) if isinstance(value, dict) or is_record(value) else value
+
+    def _copied(self, value: Any, place: tuple[Any, ...]) -> Any:
+        if isinstance(value, torch.Tensor):
+            return (value.detach() if value.requires_grad else value).clone()
+        value = copy.copy(value)
+        fields = value if isinstance(value, dict) else vars(value)
+        fields.update({key: self(item, (*place, key)) for key, item in fields.items()})
         return value
+
+
+def _holds_arrays(value: Any) -> bool:
+    """Whether this is an object of the user's own class that has arrays as attributes."""
+    return (
+        hasattr(value, "__dict__")
+        and not (callable(value) or is_record(value) or type(value).__module__.startswith(LIBRARIES))
+        and any(isinstance(field, ARRAYS) for field in vars(value).values())
+    )
+
+
+def _is_equal(copied: Any, value: Any) -> bool:
+    if copied is value or type(copied) is not type(value):
+        return copied is value
+    if isinstance(value, torch.Tensor):
+        return torch.equal(copied, value)
+    if isinstance(value, ARRAYS):
+        return np.array_equal(copied, value) if isinstance(value, np.ndarray) else copied.equals(value)
+    if isinstance(value, list | tuple):
+        return len(copied) == len(value) and all(map(_is_equal, copied, value))
+    if isinstance(value, dict):
+        return _is_equal(list(copied.items()), list(value.items()))
+    return (is_record(value) or _holds_arrays(value)) and _is_equal(vars(copied), vars(value))

@@ -36,9 +36,9 @@ class Call:
     """
 
     def __init__(
-        self, signature: inspect.Signature, values: dict[str, Any], scalars: Collection[str] = ()
+        self, signature: inspect.Signature, values: dict[str, Any], named: Collection[str] = ()
     ) -> None:
-        self.scalars = scalars  # version 1 took a tuple's numbers one by one, and its guides name them so
+        self.named = named  # the example's leaves, which say if a tuple is one array or several numbers
         self.signature = signature
         self.values = values
         self.arrays: dict[str, Tensor] = {}
@@ -52,12 +52,10 @@ class Call:
         self.key = tuple(self._key)
 
     @classmethod
-    def bind(
-        cls, signature: inspect.Signature, arguments: Arguments, scalars: Collection[str] = ()
-    ) -> "Call":
+    def bind(cls, signature: inspect.Signature, arguments: Arguments, named: Collection[str] = ()) -> "Call":
         bound = signature.bind(*arguments.args, **arguments.kwargs)
         bound.apply_defaults()
-        return cls(signature, bound.arguments, scalars)
+        return cls(signature, bound.arguments, named)
 
     def leaf(self, name: str) -> Tensor:
         if name in self.numbers:
@@ -65,7 +63,7 @@ class Call:
         return self.arrays[name]
 
     def replace(self, leaves: Mapping[str, Any]) -> "Call":
-        return Call(self.signature, self._rebuilt(leaves), self.scalars)
+        return Call(self.signature, self._rebuilt(leaves), self.named)
 
     def invoke(self, model: Callable[..., Any], leaves: Mapping[str, Any]) -> Any:
         bound = inspect.BoundArguments(self.signature, self._rebuilt(leaves))  # type: ignore[arg-type]
@@ -82,7 +80,8 @@ class Call:
         return hashlib.sha256(b"".join(parts)).hexdigest()[:16]
 
     def _collect(self, name: str, value: Any) -> None:
-        array = None if f"{name}[0]" in self.scalars else _as_tensor(value)
+        is_array = name in self.named and type(value) is tuple
+        array = None if f"{name}[0]" in self.named else _as_tensor(list(value) if is_array else value)
         if array is not None:
             self.arrays[name] = array
             self._key.append((name, type(value), array.shape, array.dtype))
@@ -93,13 +92,13 @@ class Call:
             if isinstance(value, np.ma.MaskedArray):
                 self._collect(f"{name}['mask']", np.ma.getmaskarray(value))
             elif isinstance(value, pd.Series):
-                self.labels[name] = [value.index, value.name, *_categories(value)]
+                self.labels[name] = [value.index, value.name, repr(value.attrs), *_categories(value)]
         elif isinstance(value, NUMBER):
             self.numbers[name] = value
             self._key.append((name, type(value), value))
         elif isinstance(value, pd.DataFrame):
             self._key.append((name, value.shape, *value.columns))
-            labels = self.labels[name] = [value.index]
+            labels = self.labels[name] = [value.index, repr(value.attrs)]
             for key, column in value.items():
                 labels += _categories(column)
                 if (array := _as_tensor(column)) is None:
@@ -184,10 +183,9 @@ def _rebuild(name: str, value: Any, leaves: Mapping[str, Any], hidden: frozenset
         if stand_ins:
             return FrameStandIn(stand_ins if name in hidden else parts)
         lengths = {len(column) for column in parts.values()} - {len(value)}
-        if not lengths:
-            return pd.DataFrame({key: column.array for key, column in parts.items()}, index=value.index)
-        rows = np.arange(lengths.pop())  # columns that were not replaced repeat themselves
-        return pd.DataFrame({key: column.array[rows % len(column)] for key, column in parts.items()})
+        rows = np.arange(max(lengths, default=len(value)))  # columns that were not replaced repeat themselves
+        columns = {key: column.array[rows % len(column)] for key, column in parts.items()}
+        return _with_attrs(pd.DataFrame(columns, index=None if lengths else value.index), value)
     rebuilt = copy.copy(value) if isinstance(value, dict) else {}
     rebuilt.update(parts)
     return rebuilt
@@ -206,5 +204,10 @@ def _like(original: Any, new: Any) -> Any:
         return type(original)(new.tolist())
     if isinstance(original, pd.Series):
         index = original.index if len(original) == len(new) else None
-        return pd.Series(new.cpu().numpy(), index=index, name=original.name, dtype=original.dtype)
+        return _with_attrs(pd.Series(new.cpu().numpy(), index, original.dtype, original.name), original)
     return new.cpu().numpy()
+
+
+def _with_attrs(new: Any, original: Any) -> Any:
+    new.attrs = original.attrs
+    return new

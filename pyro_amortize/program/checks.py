@@ -23,7 +23,10 @@ def check_arguments(program: Program, call: Call, leaves: Values) -> list[str]:
     used = {*structure.data, *structure.covariates, *structure.mask_arguments}
     for name in [*structure.covariates, *structure.mask_arguments, *structure.carried]:
         if name not in call.arrays and name not in call.numbers:
-            return [f"The argument '{name}' is missing or not numeric, and the guide reads it."]
+            return [
+                f"The argument '{name}' is missing or not numeric, unlike in the example or the first data "
+                "set. Give all data sets the same form."
+            ]
     problems = []
     for axis in structure.axes:
         members = {name: dim for name, dim in axis.arguments.items() if name in used and name in call.arrays}

@@ -31,6 +31,12 @@ def categorical(x, y, k):
     return pd.DataFrame({"g": pd.Categorical.from_codes((x > 0).astype(int), levels), "y": y})
 
 
+def with_attrs(x, y, k):
+    frame = pd.DataFrame({"y": y})
+    frame.attrs["k"] = k
+    return frame
+
+
 # How the k-th data set is held, and how the model takes x and y out of it.
 CONTAINERS = {
     "tensors": (lambda x, y, k: (T(x), T(y)), lambda d: d),
@@ -45,6 +51,7 @@ CONTAINERS = {
     ),
     "index": (lambda x, y, k: pd.Series(y, index=x + k), lambda d: (T(d.index), T(d))),
     "name": (lambda x, y, k: pd.Series(y, name=k), lambda d: (T(d.name), torch.tensor(d.values).float())),
+    "attrs": (with_attrs, lambda d: (T(d.attrs["k"]), torch.tensor(d.y.values).float())),
     "categories": (categorical, lambda d: (T(d.g == "b"), T(d.y))),
     "strings": (
         lambda x, y, k: pd.DataFrame({"g": np.where(x > 0, "a", "b"), "y": y}),
@@ -106,6 +113,35 @@ def test_data_are_copied_as_they_come():
 
     ((_, data),) = read(Program(normal_mean, pa.Arguments(Y)), datasets(Y.clone()), many=True)
     assert torch.equal(data.observed["y"], Y + torch.arange(3)[:, None])
+
+
+class Unit:
+    def __init__(self, y):
+        self.y, self.whole = y, self
+
+
+def test_an_object_of_any_class_is_copied_and_one_that_all_share_keeps_them_in_one_batch():
+    def datasets(unit):
+        for shift in range(3):
+            unit.y = Y + shift
+            yield (unit,)
+
+    program = Program(lambda unit: normal_mean(unit.y), pa.Arguments(Unit(Y)))
+    found = [data.observed["y"] for _, data in read(program, datasets(Unit(Y)), many=True)]
+    assert torch.equal(torch.cat(found), Y + torch.arange(3)[:, None])
+    shared = Unit(Y)
+    program = Program(lambda unit, y: line(unit.y, y), pa.Arguments(shared, Y))
+    assert len(read(program, [(shared, Y), (shared, -Y)], many=True)) == 1
+
+
+def test_a_tuple_may_mix_whole_and_real_numbers_where_the_examples_did_not():
+    def model(prior, y):
+        pyro.sample("y", dist.Normal(pyro.sample("mu", dist.Normal(*prior)), 1.0), obs=y)
+
+    program = Program(model, pa.Arguments((1.0, 0.3), Y))
+    batches = read(program, [((2, 0.5), Y), ((2.0, 0.5), Y)], many=True)
+    first, second = torch.cat([program.log_joint(data, torch.ones(len(data), 1, 1)) for _, data in batches])
+    assert first == second
 
 
 def test_bad_data_sets_are_reported_and_left_out():
