@@ -4,12 +4,15 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-MISTAKES = (LookupError, NameError, AttributeError, TypeError, ImportError, NotImplementedError, MemoryError)
+MISTAKES = (
+    *(LookupError, NameError, AttributeError, TypeError, ImportError, NotImplementedError, SyntaxError),
+    *(MemoryError, RecursionError, StopIteration, FileNotFoundError, PermissionError, ConnectionError),
+)
 # torch and NumPy report mistakes of shape and type with the same classes as numerical failures.
 _MISMATCH = re.compile(
     "must match|mismatch|broadcast|invalid for input|cannot be multiplied|cannot reshape|inconsistent tensor|"
     "dimension|out of bounds|dtype|scalar type|ambiguous|converted to (Python )?scalar|to unpack|"
-    "allocate memory",
+    "allocate memory|invalid literal|convert string|not in list|same device|does not require grad",
     re.IGNORECASE,
 )
 
