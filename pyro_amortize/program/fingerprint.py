@@ -2,8 +2,9 @@
 
 import math
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyro.distributions as dist
 import torch
@@ -20,8 +21,30 @@ from pyro_amortize.randomness import seeded
 Sums = dict[str, list[float]]  # by site
 EXAMPLE = "example"
 MULTINOMIALS = (torch.distributions.Multinomial, dist.DirichletMultinomial)
-# The phase and the amplitude of the sites' values, for each kind of argument that the model is run on.
-PATTERNS = {"positive": (0.0, 1.0), "signed": (2.0, 3.0), EXAMPLE: (4.0, 2.0)}
+
+
+class Pattern(NamedTuple):
+    """The values that one trial gives to the sites: a wave, in unconstrained coordinates.
+
+    Attributes:
+        signed: Whether the made-up arguments take both signs.
+        tail: If not zero, a site is moved this many of its distribution's sds from the mean. That reaches a
+            threshold on the model's own scale.
+    """
+
+    phase: float
+    amplitude: float
+    signed: bool = False
+    tail: float = 0.0
+
+
+PATTERNS = {
+    "positive": Pattern(0.0, 1.0),
+    "signed": Pattern(2.0, 3.0, signed=True),
+    EXAMPLE: Pattern(4.0, 2.0),
+    "low": Pattern(1.0, 0.3, tail=-2.5),
+    "high": Pattern(1.0, 0.3, tail=2.5),
+}
 
 
 @dataclass
@@ -59,9 +82,10 @@ class Fingerprint:
             example=program.digest,
         )
         for trial in PATTERNS:
-            first, second = (fingerprint._trial(program, call, trial) for _ in range(2))
-            if first:  # a site whose noise no seed controls is known by its name alone
-                fingerprint.trials[trial] = first | {name: [] for name in _differing(first, second)}
+            if sums := fingerprint._trial(program, call, trial):
+                again = fingerprint._trial(program, call, trial) if program.structure.no_density else sums
+                # A site whose noise no seed controls is known by its name alone.
+                fingerprint.trials[trial] = sums | {name: [] for name in _differing(sums, again)}
         return fingerprint
 
     def changed_sites(self, program: Program, call: Call | None = None) -> list[str]:
@@ -75,13 +99,15 @@ class Fingerprint:
             return self._changed_since_version_1(program, call)
         changed: dict[str, None] = {}
         for trial, before in self.trials.items():
+            if changed and PATTERNS[trial].tail:
+                break  # one site's tail moves the sites after it, and would blame them too
             if trial != EXAMPLE or self.example == program.digest:
                 changed |= dict.fromkeys(_differing(before, self._trial(program, call, trial)))
         return list(changed)
 
     def _trial(self, program: Program, call: Call, trial: str) -> Sums:
         with seeded(0, program.model.generators(call) if program.structure.no_density else []):
-            visits = self._run(program, call, trial, *PATTERNS[trial])
+            visits = self._run(program, call, trial, PATTERNS[trial])
         return {
             name: [_total(terms), 0.0 if visit.kind is Kind.FACTOR else _total(visit.value)]
             for name, (visit, terms) in visits.items()
@@ -90,7 +116,10 @@ class Fingerprint:
     def _changed_since_version_1(self, program: Program, call: Call) -> list[str]:
         def measure(counts_all: bool) -> Sums:
             with seeded(0):
-                runs = [self._run(program, call, "positive", phase, 1.0, counts_all) for phase in (0.0, 2.0)]
+                runs = [
+                    self._run(program, call, "positive", Pattern(phase, 1.0), counts_all)
+                    for phase in (0.0, 2.0)
+                ]
             return {name: [_total(run[name][1]) for run in runs] for name in runs[0] if name in runs[1]}
 
         # That release counted deterministic sites in the phase, and this model may have gained some.
@@ -103,13 +132,7 @@ class Fingerprint:
         ]
 
     def _run(
-        self,
-        program: Program,
-        call: Call,
-        trial: str,
-        phase: float,
-        amplitude: float,
-        counts_all: bool = False,
+        self, program: Program, call: Call, trial: str, pattern: Pattern, counts_all: bool = False
     ) -> dict[str, tuple[Visit, Tensor]]:
         """Each site with its pointwise density. Empty if the model does not run on these arguments."""
         model = Model(program.model.function, program.model.device)  # its own parameters start afresh
@@ -121,9 +144,7 @@ class Fingerprint:
                 warnings.catch_warnings(action="ignore"),
             ):
                 instance = replace(instance, leaves=self._leaves(program, call, trial))
-                visits = instance.run_with(
-                    _MadeUp(instance, program, self.observed, phase, amplitude, counts_all)
-                )
+                visits = instance.run_with(_MadeUp(instance, program, self.observed, pattern, counts_all))
                 return {
                     name: (visit, density_or_stand_in(visit))
                     for name, visit in visits.items()
@@ -151,7 +172,7 @@ class Fingerprint:
             else:
                 shape = self.arrays.get(name, [resized.get(size, size) for size in like.shape])
                 is_mask = name in structure.mask_arguments
-                leaves[name] = _argument(shape, like, labels.get(name), is_mask, trial == "signed")
+                leaves[name] = _argument(shape, like, labels.get(name), is_mask, PATTERNS[trial].signed)
         return leaves
 
 
@@ -163,13 +184,12 @@ class _MadeUp(Run):
         instance: Instance,
         program: Program,
         shapes: dict[str, list[int]],
-        phase: float,
-        amplitude: float,
+        pattern: Pattern,
         counts_all: bool,
     ) -> None:
         super().__init__(instance, {})
         self.sites, self.shapes = program.example.layout.sites, shapes
-        self.phase, self.amplitude, self.counts_all = phase, amplitude, counts_all
+        self.pattern, self.counts_all = pattern, counts_all
         self.count = 0
 
     def observe(self, name: str, visit: Visit) -> Tensor:
@@ -184,7 +204,7 @@ class _MadeUp(Run):
 
     def _value(self, visit: Visit, shape: torch.Size, dtype: torch.dtype) -> Tensor:
         self.count += 1
-        phase = self.phase + (len(self.visits) if self.counts_all else self.count)
+        phase = self.pattern.phase + (len(self.visits) if self.counts_all else self.count)
         if self.counts_all and isinstance(visit.base, MULTINOMIALS):  # as version 1 had it
             support = torch.distributions.constraints.integer_interval(None, visit.base.total_count)
             return supports.constrain(support, wave(shape, phase))[0].to(dtype)
@@ -192,7 +212,23 @@ class _MadeUp(Run):
             shape = supports.unconstrained_shape(visit.support, shape)
         except NotImplementedError:  # counts with a fixed total, and the like
             return torch.ones(shape, dtype=dtype)
-        return supports.constrain(visit.support, self.amplitude * wave(shape, phase))[0].to(dtype)
+        values = self.pattern.amplitude * wave(shape, phase)
+        if self.pattern.tail:
+            values = values + _tail(visit, self.pattern.tail)
+        return supports.constrain(visit.support, values)[0].to(dtype)
+
+
+def _tail(visit: Visit, sds: float) -> Tensor | float:
+    """The unconstrained point so many sds from the mean of a continuous scalar site, or else zero."""
+    support = visit.support
+    with suppress(NotImplementedError, AttributeError):
+        if not (support.is_discrete or support.event_dim):
+            mean, sd = visit.base.mean.double(), visit.base.stddev.double()
+            centre, upper = (supports.unconstrain(support, x, x.dtype) for x in (mean, mean + sd))
+            is_real = all(end is None for end in supports.bounds(support))
+            step = sd if is_real else (upper - centre).clamp_max(1)  # a heavy tail's sd overshoots
+            return (centre + sds * step).nan_to_num(0, 0, 0)
+    return 0.0
 
 
 def wave(shape: Any, phase: float) -> Tensor:

@@ -237,10 +237,10 @@ def _cropped(values: Values, rows: slice, like: Mapping[str, Tensor | Site]) -> 
     return {name: x[(rows, *map(slice, like[name].shape))] for name, x in values.items() if name in like}
 
 
-def require_size(elements: float, limit: float = MAX_ELEMENTS) -> None:
+def require_size(elements: float, limit: float = MAX_ELEMENTS, holder: str = "sites") -> None:
     if elements > limit:
         raise UnsupportedModelError(
-            f"The model's sites hold {elements:,.0f} values, and the limit for training is {limit:,}. "
+            f"The model's {holder} hold {elements:,.0f} values, and the limit for training is {limit:,}. "
             "Fit the guide on fewer rows, or use pa.Amortized(model) or ScoreGuide(compose=)."
         )
 

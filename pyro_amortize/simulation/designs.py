@@ -19,6 +19,7 @@ from pyro_amortize.simulation import variation
 
 Sizes = tuple[int, int] | Mapping[str, tuple[int, int]]
 
+MAX_COVARIATE_ELEMENTS = 2_000_000  # in one data set. Each simulation holds its own.
 EXAMPLE_SHARE = 0.25  # of the simulations keep the example's own arguments, where its size is drawn
 REPEATS_WHEN_BATCHED, REPEATS_WHEN_NOT = 4, 48  # simulations on one design, to spread the cost of making it
 
@@ -36,12 +37,29 @@ class Design:
         inputs = [*structure.covariates, *structure.mask_arguments]
         self.varied = [] if function else [name for name in dict.fromkeys(inputs) if name in on_axes]
         self.changes_shape = bool(self.sizes)
+        self._require_size()
         if function:
             trial = self._from_function(8)
             self.changes_shape = any(data.layout.key != program.example.layout.key for data in trial)
             self.shares_runs = len(trial) == 1 and program.simulation.batches(trial[0])
         else:
             self.shares_runs = not self.sizes
+
+    def _require_size(self) -> None:
+        """Refuse designs whose largest simulation would not leave room for a batch of them."""
+        example, axes = self.program.example, self.structure.axes
+        growth = [(axis, self.sizes[axis.name][1] / axis.length) for axis in axes if axis.name in self.sizes]
+        require_size(
+            sum(
+                site.shape.numel() * math.prod(factor for axis, factor in growth if name in axis.sites)
+                for name, site in example.layout.sites.items()
+            )
+        )
+        covariates = sum(
+            example.call.arrays[name].numel() * math.prod(f for axis, f in growth if name in axis.arguments)
+            for name in self.varied
+        )
+        require_size(covariates, MAX_COVARIATE_ELEMENTS, "covariates")
 
     def draw(self, count: int) -> list[tuple[Datasets, int]]:
         """Designs, and how often to simulate on each, for at most `count` simulations in all."""
@@ -232,13 +250,6 @@ def _size_ranges(program: Program, sizes: Sizes | None) -> dict[str, tuple[int, 
             raise ValueError(f"sizes= names the plate '{name}', but the data's axes are {list(axes)}.")
         if not isinstance(pair, tuple | list) or len(pair) != 2 or not 1 <= pair[0] <= pair[1]:
             raise ValueError(f"sizes= takes (least, most) with 1 <= least <= most, not {pair!r}.")
-    growth = [(axes[name], pair[1] / axes[name].length) for name, pair in ranges.items()]
-    require_size(
-        sum(
-            site.shape.numel() * math.prod(factor for axis, factor in growth if name in axis.sites)
-            for name, site in program.example.layout.sites.items()
-        )
-    )
     return {name: (int(least), int(most)) for name, (least, most) in ranges.items()}
 
 

@@ -16,6 +16,7 @@ from pyro_amortize.program.fingerprint import Fingerprint
 from pyro_amortize.program.identity import require_owner
 from pyro_amortize.program.program import Program
 from pyro_amortize.randomness import seeded
+from pyro_amortize.simulation.designs import Design
 from tests.helpers import line, normal_mean
 
 X = torch.linspace(0.1, 1, 6)
@@ -52,6 +53,22 @@ def test_a_change_of_the_model_is_noticed_and_other_data_are_none(change, sites)
         pyro.param("noise", torch.tensor(change["noise"]))
     call = program.bind(pa.Arguments(torch.randn(9), torch.randn(9), now["kind"]))
     assert fingerprint.changed_sites(program, call) == sites
+
+
+@pytest.mark.parametrize(
+    "prior, cap", [(dist.Normal(100.0, 50.0), 150), (dist.Gamma(50.0, 0.1), 600), (dist.Normal(0.0, 5.0), -8)]
+)
+def test_a_change_in_a_tail_of_the_prior_is_noticed(prior, cap):
+    shift = torch.zeros(())
+
+    def model(y):
+        mu = pyro.sample("mu", prior)
+        pyro.sample("y", dist.Normal(mu + shift * (mu / cap > 1), 1.0), obs=y)
+
+    program = Program(model, pa.Arguments(Y))
+    fingerprint = Fingerprint.of(program)
+    shift += 3
+    assert fingerprint.changed_sites(program) == ["y"]
 
 
 def noisy(rng):
@@ -137,6 +154,15 @@ def test_too_many_rows_are_refused_after_one_run():
     with pytest.raises(pa.UnsupportedModelError, match="the limit"):
         Program(lambda y: model(y), pa.Arguments(Y), max_elements=5)
     assert model.call_count == 1
+
+
+def test_covariates_count_towards_the_limit_on_sizes():
+    program = Program(lambda x, y: line(x.sum(1), y), pa.Arguments(torch.randn(6, 300), Y))
+    Design(program, (10, 1000), None)
+    with pytest.raises(pa.UnsupportedModelError, match="covariates hold 30,000,000"):
+        Design(program, (10, 100_000), None)
+    with pytest.raises(pa.UnsupportedModelError, match="sites hold 1,000,001"):
+        Design(program, (10, 10**6), None)
 
 
 def test_private_names_of_torch_and_pyro_are_used_in_one_module():
