@@ -1,6 +1,5 @@
 """One simulation: the model run forward, with its observed sites drawn."""
 
-import math
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
@@ -13,6 +12,8 @@ from pyro_amortize.program import supports
 from pyro_amortize.program.batching import Outputs
 from pyro_amortize.program.execution import UNKNOWN, Instance, Kind, Run, Values, Visit, Visits, values_of
 from pyro_amortize.program.layout import Layout
+
+TEST_STEPS = 8
 
 
 class Forward(Run):
@@ -57,7 +58,7 @@ def simulate(
     """Outputs are keyed by (what, name), where `what` is value, unconstrained, mask, leaf, log_prob or valid.
 
     With `num_steps`, a series that is simulated step by step gets only so many new steps, half at each end.
-    The others keep their values, and their log density is NaN.
+    That is enough for a test, and each step takes a run of the model.
     """
     structure = instance.structure
     zero = 0 if instance.zero is None else instance.zero
@@ -104,17 +105,18 @@ def _row_by_row(
     latents = values_of(first, *UNKNOWN)
     given = {**given, **latents}
     dim = min(instance.structure.stepwise, 0)
-    rows: dict[str, list[Tensor]] = {name: [] for name in written}
+    drawn: dict[int, Values] = {}
     length, visits = max(layout.sites[name].shape[dim] for name in written), first
     for row in range(length):
-        is_skipped = num_steps is not None and num_steps <= 2 * min(row, length - 1 - row)
-        if not is_skipped:
+        if num_steps is None or 2 * min(row, length - 1 - row) < num_steps:
             visits = instance.run_with(Forward(instance, given, (), written, row))
-            terms = {name: visits[name].log_prob() for name in written}
-        for name in written:
-            rows[name].append(terms[name][_step(instance, row)] * (math.nan if is_skipped else 1))
+            drawn[row] = {name: visits[name].log_prob()[_step(instance, row)].clone() for name in written}
+    log_probs = {}
     for name in written:
         visits[name].value = visits[name].argument  # type: ignore[assignment]
+        final = visits[name].log_prob()
+        rows = [drawn[row][name] if row in drawn else final[_step(instance, row)] for row in range(length)]
+        log_probs[name] = torch.cat(rows, dim)
     # The latents' densities are those under which they were drawn.
     visits.update({name: first[name] for name in latents})
-    return visits, {name: torch.cat(terms, dim) for name, terms in rows.items()}
+    return visits, log_probs

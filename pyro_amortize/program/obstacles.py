@@ -8,7 +8,7 @@ from torch import Tensor
 from pyro_amortize.program import supports
 from pyro_amortize.program.bounds import support_of
 from pyro_amortize.program.execution import UNKNOWN, Kind, Values, Visit, is_library
-from pyro_amortize.program.forward import simulate
+from pyro_amortize.program.forward import TEST_STEPS, simulate
 from pyro_amortize.program.layout import Layout
 from pyro_amortize.program.probing import Probe, has_log_prob, moved
 from pyro_amortize.program.simulated import Simulated
@@ -128,7 +128,7 @@ def _writing_back_is_faithful(probe: Probe, layout: Layout) -> bool:
     instance = probe.instance
     for point in probe.points[:2]:
         try:
-            outputs = simulate(instance, point, layout, num_steps=8)
+            outputs = simulate(instance, point, layout, num_steps=TEST_STEPS)
             leaves = {name: outputs["leaf", name] for name in instance.structure.carried}
             observed = {name: outputs["value", name] for name in layout.of_kind(Kind.OBSERVED)}
             unwritten = {
@@ -144,9 +144,7 @@ def _writing_back_is_faithful(probe: Probe, layout: Layout) -> bool:
             return False
         for name, term in replay.terms.items():
             drawn = outputs.get(("log_prob", name), term)
-            if not torch.allclose(
-                drawn.where(~drawn.isnan(), term), term, rtol=1e-4, atol=1e-5, equal_nan=True
-            ):
+            if not torch.allclose(drawn, term, rtol=1e-4, atol=1e-5, equal_nan=True):
                 return False
     return True
 

@@ -46,7 +46,7 @@ class Program:
         self.structure = structure or Structure(declared=list(observed))
         # A copy, since the experiments must tell arguments apart by their memory and may write into them.
         call = example if isinstance(example, Call) else self.bind(example)
-        call = Call(self.model.signature, Copier()(call.values), call.scalars)
+        call = Call(self.model.signature, Copier()(call.values), call.named)
         with seeded(0), torch.no_grad(), self.model.isolated():
             self.probe = probe = Probe(Instance(self.model, self.structure, call), max_elements)
             if for_inference:
@@ -143,7 +143,7 @@ class Program:
         """How the model is batched when it draws."""
         if self.structure.no_simulator and not self.structure.no_density:
             return self.prior
-        task = partial(forward.simulate, layout=self.example.layout)
+        task = partial(forward.simulate, layout=self.example.layout, num_steps=forward.TEST_STEPS)
         batching = self._fastest(partial(verification.simulation_agrees, task, self.probe))
         simulators = [v.base for v in self.probe.visits.values() if isinstance(v.base, Simulated)]
         return replace(batching, has_python_loop=not all(site.batched for site in simulators))

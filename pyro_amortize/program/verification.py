@@ -106,9 +106,11 @@ def simulation_agrees(task: Task, probe: Probe, batching: Batching, data: Datase
         outputs = simulate()
     if moved(outputs, simulate()):
         return False  # noise from outside torch, of which the whole batch would share one draw
-    values = {name: value for (what, name), value in outputs.items() if what == "value"}
-    if any(value.isnan().reshape(size, -1).any(1).all() for value in values.values()):
-        return False
+    for (what, name), value in outputs.items():
+        # The steps of a series that the test skips keep the example's gaps.
+        may_stay = structure.stepwise and name in data.observed and data.observed[name].isnan().any()
+        if what == "value" and not may_stay and value.isnan().reshape(size, -1).any(1).all():
+            return False
     return bool(structure.no_density) or all(
         _replays(probe.instance, data, take(outputs, row)) for row in REPLAYED
     )

@@ -94,6 +94,17 @@ def test_an_autoregression_reads_its_own_simulated_past(model):
     assert torch.equal(y, before)
 
 
+def test_a_long_autoregression_is_read_in_fewer_runs_than_one_simulation_takes():
+    runs = []
+
+    def model(y):
+        runs.append(None)
+        rho = pyro.sample("rho", dist.Uniform(-1.0, 1.0))
+        pyro.sample("y", dist.Normal(rho * y[:-1], 1.0), obs=y[1:])
+
+    assert pa.Simulator(model, (torch.randn(300),)).batching == "vmap" and len(runs) < 150
+
+
 def test_invalid_simulations_are_dropped_and_reported():
     def model(y, least):
         rate = pyro.sample("rate", dist.Uniform(least, least + 4))
