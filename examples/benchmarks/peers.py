@@ -1,49 +1,39 @@
-"""The timed models again in NumPyro, with its NUTS compiled over many data sets."""
+"""NumPyro's NUTS on a workload, compiled over many data sets of one size."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import numpy as np
-import numpyro
-import numpyro.distributions as dist
-import torch
-from numpyro.infer import MCMC, NUTS
-from torch import Tensor
+from numpyro import handlers, infer
+from numpyro.infer.reparam import LocScaleReparam
 
-
-def regression(x: Any, y: Any) -> None:
-    beta = numpyro.sample("beta", dist.Normal(np.array([2.0, 0.0]), np.array([3.0, 1.0])).to_event(1))
-    sigma = numpyro.sample("sigma", dist.Gamma(1.0, 1.0))
-    numpyro.sample("y", dist.Normal(beta[0] + beta[1] * x, sigma), obs=y)
-
-
-def logistic(x: Any, y: Any) -> None:
-    beta = numpyro.sample("beta", dist.Normal(np.zeros(x.shape[1]), 1.0).to_event(1))
-    numpyro.sample("y", dist.Bernoulli(logits=x @ beta), obs=y)
-
-
-def eight_schools(sigma: Any, y: Any) -> None:
-    mu = numpyro.sample("mu", dist.Normal(0.0, 5.0))
-    tau = numpyro.sample("tau", dist.HalfCauchy(5.0))
-    theta_trans = numpyro.sample("theta_trans", dist.Normal(np.zeros(len(sigma)), 1.0))
-    numpyro.sample("y", dist.Normal(mu + tau * theta_trans, sigma), obs=y)
-
-
-MODELS = {"regression": regression, "logistic": logistic, "eight schools": eight_schools}
+from examples.benchmarks.references import FUNNELS
+from examples.benchmarks.workloads import load
 
 
 def compiled_nuts(
-    name: str, datasets: Sequence[tuple[Any, ...]], num_draws: int, warmup_steps: int
-) -> Callable[[], dict[str, Tensor]]:
-    """A function, already compiled, that gives draws of shape (draw, data set, *site)."""
+    name: str, seeds: Sequence[int], as_reference: bool = False
+) -> Callable[[], dict[str, np.ndarray]]:
+    """A function, already compiled, that gives draws of shape (draw, data set, *site).
 
-    def fit(inputs: tuple[Any, ...]) -> Any:
-        mcmc = MCMC(NUTS(MODELS[name]), num_warmup=warmup_steps, num_samples=num_draws, progress_bar=False)
+    By default it runs 1,000 + 1,000 steps on the model as written. A reference is longer, takes shorter
+    steps, and draws a funnel non-centred.
+    """
+    model, data = load(name, "numpyro")
+    kernel, num_draws = infer.NUTS(model), 1000
+    if as_reference:
+        model = handlers.reparam(model, {site: LocScaleReparam(0.0) for site in FUNNELS.get(name, ())})
+        kernel, num_draws = (
+            infer.NUTS(model, target_accept_prob=0.9, init_strategy=infer.init_to_median),
+            4000,
+        )
+
+    def fit(inputs):
+        mcmc = infer.MCMC(kernel, num_warmup=1000, num_samples=num_draws, progress_bar=False)
         mcmc.run(*inputs)
-        return mcmc.get_samples()
+        return {site: x for site, x in mcmc.get_samples().items() if "_decentered" not in site}
 
-    columns = [column for column in zip(*datasets, strict=True) if isinstance(column[0], Tensor)]
-    inputs = (jax.random.split(jax.random.key(0), len(datasets)), *(torch.stack(c).numpy() for c in columns))
+    columns = zip(*map(data, seeds), strict=True)
+    inputs = (jax.random.split(jax.random.key(0), len(seeds)), *map(np.stack, columns))
     fit_all = jax.jit(lambda inputs: jax.lax.map(fit, inputs)).lower(inputs).compile()
-    return lambda: {site: torch.tensor(np.asarray(v)).movedim(0, 1) for site, v in fit_all(inputs).items()}
+    return lambda: {site: np.asarray(x).swapaxes(0, 1) for site, x in fit_all(inputs).items()}

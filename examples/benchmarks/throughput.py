@@ -1,104 +1,212 @@
-"""Effective draws a second against NumPyro's compiled NUTS, and the data sets from which training pays.
+"""Effective draws a second on 300 data sets, against NumPyro's NUTS under `jit(lax.map)`.
 
-    taskset -c 0 python -m examples.benchmarks.throughput
+    python -m examples.benchmarks.throughput [workload ...] [--compiled]
 
-It needs the `benchmarks` extra. Both sides run warm, in one process on one core, timed in CPU seconds.
+It needs the `benchmarks` extra. Both sides run warm on one thread, and are timed in CPU seconds.
 """
 
+import argparse
+import itertools
 import statistics
+import time
 import warnings
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
 from numpyro.diagnostics import effective_sample_size
-from pyro.infer import MCMC, NUTS
 
 import pyro_amortize as pa
 from examples.benchmarks import peers
-from examples.benchmarks.harness import Draws, cached, mean_error, print_table, timed, trained
-from examples.benchmarks.problems import PROBLEMS, exact_regression, exact_schools
+from examples.benchmarks.harness import cached, print_table, timed
+from examples.benchmarks.references import RESULTS, quartile_error
+from examples.benchmarks.workloads import MANY, load
+from pyro_amortize.density.joint import JointDensity
+from pyro_amortize.networks.whitening import Whitened
+from pyro_amortize.program.program import Program
+from pyro_amortize.program.reading import read
+from pyro_amortize.running import Runner
+from pyro_amortize.running.automatic import AutomaticGuide
+from pyro_amortize.running.named import Policy
+from pyro_amortize.workflow.answering import Answerer
 
-COUNTS = {"regression": 500, "logistic": 200, "eight schools": 200}
-DRAWS, WARMUP = 1000, 1000
+COUNT, DRAWS = 300, 1000
+SIZES = {"ragged_logistic": {"rows": (30, 400)}, "dose_curve": {"times": (6, 14)}}
+# The time in each of these counts for the innermost one.
+PARTS = [
+    ("reading", Runner, "read"),
+    ("network", Answerer, "__call__"),
+    ("sampler", Answerer, "_ladder"),
+    ("results", Answerer, "_verified"),
+    ("flow", Whitened, "sample_and_log_prob"),
+    ("densities", JointDensity, "__call__"),
+    ("gradients", JointDensity, "value_and_grad"),
+    ("tracing", JointDensity, "_kernel"),
+]
+PEER_COUNT = 24  # `lax.map` fits one data set after another, so fewer give the same rate
 
 
-def least_ess(draws: Draws) -> np.ndarray:
+def least_ess(draws: dict[str, Any]) -> np.ndarray:
     """For each data set, of its worst parameter. Repeats from resampling are neighbours, so they count."""
-    each = [effective_sample_size(value.double().numpy()[None]) for value in draws.values()]
-    return np.concatenate([ess.reshape(len(ess), -1) for ess in each], 1).min(1)
+    each = [effective_sample_size(np.asarray(value, float)[None]) for value in draws.values()]
+    return np.nan_to_num(np.concatenate([ess.reshape(len(ess), -1) for ess in each], 1).min(1)).clip(0)
 
 
-def row(draws: Draws, index: int) -> Draws:
-    return {site: value[:, index] for site, value in draws.items()}
+@cache
+def median_seeds(name: str, count: int) -> list[int]:
+    """The first seeds whose data sets have the median size."""
+    data = load(name)[1]
+    size = statistics.median_low(len(data(seed)[-1]) for seed in range(COUNT))
+    return list(itertools.islice((seed for seed in itertools.count() if len(data(seed)[-1]) == size), count))
 
 
-def against_numpyro(name: str) -> dict[str, Any]:
-    datasets = PROBLEMS[name].simulate(COUNTS[name], seed=2)[0]
-    mcmc = pa.Amortized(trained(name)[0], DRAWS, seed=0, disable_progbar=True)
-    mcmc.run_many(datasets[:5])
-    nuts, compiling = timed(lambda: peers.compiled_nuts(name, datasets, DRAWS, WARMUP))
-    theirs, their_seconds = timed(nuts)
-    seconds = timed(lambda: mcmc.run_many(datasets))[1]
-    ours, checks = mcmc.get_samples(), mcmc.to_arviz().checks
-    passed = np.flatnonzero(checks["verdict"] == "pass")
+def references(name: str) -> dict[str, np.ndarray]:
+    path = RESULTS / "references" / f"{name}_many.npz"
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        np.savez(path, **peers.compiled_nuts(name, median_seeds(name, PEER_COUNT), as_reference=True)())
+    return dict(np.load(path))
 
-    def reference(index: int) -> Draws:
-        if name == "regression":
-            return exact_regression(*datasets[index][1:], 4000)[0]
-        return exact_schools(*datasets[index], 4000) if name == "eight schools" else row(theirs, index)
 
-    return {
-        "seconds": seconds,
-        "ess": np.minimum(least_ess(ours), checks["ess"].values).sum(),
-        "their seconds": their_seconds,
-        "their ess": least_ess(theirs).sum(),
-        "compiling": compiling,
-        "passed": len(passed),
-        "by chains": int((checks["method"] != "importance").sum()),
-        "worst error": max(mean_error(row(ours, index), reference(index)) for index in passed),
+def guide_for(name: str) -> tuple[Any, float]:
+    """A flow guide with default options, and the CPU seconds that its training took."""
+    (model, data), path = load(name), RESULTS / f"guide_{name}.safetensors"
+
+    def train() -> float:
+        guide = pa.FlowGuide(model)
+        seconds = timed(lambda: guide.fit(data(0), sizes=SIZES.get(name), seed=0, disable_progbar=True))[1]
+        guide.save(path)
+        return seconds
+
+    seconds = cached("throughput_training", name, train, RESULTS)
+    return pa.load(path, model), seconds
+
+
+def run(guide: Any, datasets: list[Any], **options: Any) -> tuple[pa.Amortized, dict[str, float]]:
+    mcmc = pa.Amortized(guide, DRAWS, seed=0, disable_progbar=True, **options)
+    mcmc.run_many(datasets[:2])  # reads the model
+    seconds, checks = timed(lambda: mcmc.run_many(datasets))[1], mcmc.diagnostics()
+    ess = np.fmin(least_ess(mcmc.get_samples()), checks["ess"]) * (checks["verdict"] == "pass")
+    return mcmc, {
+        "ms": 1000 * seconds / len(datasets),
+        "rate": ess.sum() / seconds,
+        "passed": np.mean(checks["verdict"] == "pass"),
+        "by the guide": np.mean(checks["proposal"] == "guide"),
     }
 
 
-def against_pyro(name: str) -> dict[str, float]:
-    problem = PROBLEMS[name]
-    datasets = problem.simulate(21, seed=2)[0]
-    mcmc = pa.Amortized(trained(name)[0], DRAWS, seed=0, disable_progbar=True)
-    seconds = statistics.median(timed(lambda data=data: mcmc.run(*data))[1] for data in datasets)
-    kernel = NUTS(problem.model, jit_compile=True, ignore_jit_warnings=True)
-    nuts = MCMC(kernel, DRAWS, WARMUP, disable_progbar=True)
-    return {"seconds": seconds, "their seconds": timed(lambda: nuts.run(*datasets[0]))[1]}
+@contextmanager
+def profiled() -> Iterator[Counter[str]]:
+    """The CPU seconds in each of `PARTS`."""
+    seconds: Counter[str] = Counter()
+    inside = ["results"]
+
+    def counted(part: str, method: Any) -> Any:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            inside.append(part)
+            began = time.process_time()
+            try:
+                return method(*args, **kwargs)
+            finally:
+                spent = time.process_time() - began
+                seconds[inside.pop()] += spent
+                seconds[inside[-1]] -= spent
+
+        return call
+
+    with ExitStack() as stack:
+        for part, owner, name in [("results", pa.Amortized, "run_many"), *PARTS]:
+            stack.enter_context(mock.patch.object(owner, name, counted(part, getattr(owner, name))))
+        inside[0] = "outside"
+        yield seconds
+    del seconds["outside"]
+
+
+def bare_ms(model: Any, datasets: list[Any]) -> float:
+    """The traced density alone, at `DRAWS` points for each data set."""
+    program = Program(model, pa.Arguments(*datasets[0]))
+    ((_, data),) = read(program, datasets, many=True)
+    density, z = JointDensity(program, data, compile=False), torch.randn(len(data), DRAWS, data.layout.size)
+    density.expect(100, len(data) * DRAWS, gradient=False)
+    return 1000 * min(timed(lambda: density(z))[1] for _ in range(3)) / len(data)
+
+
+def worst_error(name: str, guide: Any) -> float:
+    """Of the quartiles of any data set that passed, in sds of a long run of NumPyro's."""
+    seeds, expected = median_seeds(name, PEER_COUNT), references(name)
+    mcmc = run(guide, list(map(load(name)[1], [*seeds, *range(PEER_COUNT)])))[0]
+    sides = mcmc.get_samples(), expected
+    return max(
+        quartile_error(*({site: x[:, row] for site, x in side.items()} for side in sides))
+        for row in np.flatnonzero(mcmc.diagnostics()["verdict"][:PEER_COUNT] == "pass")
+    )
+
+
+def measure(name: str, compiled: bool) -> dict[str, Any]:
+    """The sides take turns, so that a busy machine slows them alike, and each keeps its best time."""
+    (model, data), (guide, training) = load(name), guide_for(name)
+    datasets, nuts = list(map(data, range(COUNT))), peers.compiled_nuts(name, median_seeds(name, PEER_COUNT))
+    equal = list(map(data, median_seeds(name, COUNT))) if name in SIZES else datasets
+
+    def numpyro() -> dict[str, float]:
+        draws, seconds = timed(nuts)
+        return {"ms": 1000 * seconds / PEER_COUNT, "rate": least_ess(draws).sum() / seconds}
+
+    sides = {"NumPyro": numpyro, "guide": lambda: run(guide, datasets, compile=False)[1]}
+    if compiled:
+        sides["compiled"] = lambda: run(guide, datasets, compile=True)[1]
+    elif name in SIZES:
+        sides["equal sizes"] = lambda: run(guide, equal, compile=False)[1]
+    rounds = [{side: work() for side, work in sides.items()} for _ in range(3)]
+    result: dict[str, Any] = {side: min((r[side] for r in rounds), key=lambda r: r["ms"]) for side in sides}
+    if compiled:
+        return result | {"compiling": COUNT * (rounds[0]["compiled"]["ms"] - result["compiled"]["ms"]) / 1000}
+    with mock.patch.object(AutomaticGuide, "next_round", Policy.next_round):  # never trains
+        result["no network"] = run(model, datasets[:100], compile=False)[1]
+    mcmc = pa.Amortized(guide, DRAWS, seed=0, disable_progbar=True, compile=False)
+    with profiled() as seconds:
+        mcmc.run_many(datasets)
+    shares = {part: spent / seconds.total() for part, spent in seconds.items()}
+    extra = {"training": training, "error": worst_error(name, guide), "bare": bare_ms(model, equal[:100])}
+    return result | extra | {"shares": shares}
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", default=MANY)
+    parser.add_argument("--compiled", action="store_true", help="compare compile=True; it takes minutes each")
+    options = parser.parse_args()
     torch.set_num_threads(1)
-    torch.manual_seed(0)
     warnings.simplefilter("ignore", pa.PosteriorWarning)  # the table counts the failures
-    speeds, costs = [], []
-    for name, count in COUNTS.items():
-        many = cached("throughput", f"{name}, NumPyro", lambda name=name: against_numpyro(name))
-        one = cached("throughput", f"{name}, Pyro", lambda name=name: against_pyro(name))
-        ours, theirs = many["ess"] / many["seconds"], many["their ess"] / many["their seconds"]
-        speeds.append(
-            {"model": name, "data sets": count, "seconds": many["seconds"]}
-            | {"NumPyro seconds": many["their seconds"], "ESS/s": ours, "NumPyro ESS/s": theirs}
-            | {"ratio": ours / theirs, **{key: many[key] for key in ("passed", "by chains", "worst error")}}
-        )
-        training, each = trained(name)[1], many["seconds"] / count
-        saving = many["their seconds"] / count - each
-        costs.append(
-            {"model": name, "training seconds": training, "one run, ms": 1000 * one["seconds"]}
-            | {"Pyro seconds": one["their seconds"], "ratio": one["their seconds"] / one["seconds"]}
-            | {"beats Pyro from": int(training // (one["their seconds"] - each)) + 1}
-            | {
-                "beats NumPyro from": int((training - many["compiling"]) // saving) + 1
-                if saving > 0
-                else None
+    speeds, times = [], []
+    for name in options.workloads:
+        key = f"{name}, compiled" if options.compiled else name
+        found = cached("throughput", key, partial(measure, name, options.compiled), RESULTS)
+        ours, theirs = found["guide"], found["NumPyro"]
+        row = {"workload": name, "NumPyro, ms": theirs["ms"], "ms": ours["ms"]}
+        row["times NumPyro"] = ours["rate"] / theirs["rate"]
+        if options.compiled:
+            row |= {
+                "compiled": found["compiled"]["rate"] / theirs["rate"],
+                "compiling, s": found["compiling"],
             }
-        )
+        else:
+            row["no network"] = found["no network"]["rate"] / theirs["rate"]
+            row |= {key: ours[key] for key in ("passed", "by the guide")}
+            row |= {"worst error": found["error"], "training, s": found["training"]}
+            row["ragged / equal"] = ours["ms"] / found["equal sizes"]["ms"] if name in SIZES else ""
+            parts = {part: ours["ms"] * found["shares"].get(part, 0.0) for part, *_ in PARTS}
+            times.append({"workload": name, **parts, "bare densities": found["bare"]})
+        speeds.append(row)
     print_table(speeds)
-    print()
-    print_table(costs)
+    print(f"\nGeometric mean: {statistics.geometric_mean(row['times NumPyro'] for row in speeds):.0f}\n")
+    if times:
+        print_table(times)
 
 
 if __name__ == "__main__":
