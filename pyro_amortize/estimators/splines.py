@@ -5,8 +5,6 @@ So a CPU's vector units run over the draws, and not over a handful of bins.
 
 import math
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 BOUND = 5.0
@@ -25,17 +23,16 @@ def spline(x: Tensor, parameters: Tensor, inverse: bool) -> tuple[Tensor, Tensor
     """
     bins = (len(parameters) + 1) // 3
     sizes, slopes = parameters.split([2 * bins, bins - 1])
-    knots = _knots(sizes.reshape(2, bins, -1)).view(2, bins + 1, *parameters.shape[1:])
-    slopes = F.pad(slopes, (0, 0) * x.dim() + (1, 1))
+    sizes = _soft_exp(sizes, LOG_STEEPEST / 2).unflatten(0, (2, bins))
+    totals = sizes.sum(1)
 
     # Work on the unit square. Points outside land on its corners, where the slope is 1.
-    inside = x.clamp(-BOUND, BOUND)
-    position = inside / (2 * BOUND) + 0.5
-    index = (knots[int(inverse), 1:-1] < position).sum(0, dtype=torch.int16).long()
-    ends = torch.stack([index, index + 1])
-    corners = knots.expand(2, -1, *x.shape).gather(1, ends.expand(2, *ends.shape))
-    x0, x1, y0, y1 = corners.flatten(0, 1).unbind()
-    d0, d1 = _soft_exp(slopes.expand(-1, *x.shape).gather(0, ends), LOG_STEEPEST).unbind()
+    position = x.clamp(-BOUND, BOUND) / (2 * BOUND) + 0.5
+    # Masked sums pick each point's bin. They are faster than `gather`, and a compiler fuses them.
+    passed = _passed(sizes[int(inverse)].detach(), (position * totals[int(inverse)]).detach())
+    (x0, y0), (x1, y1) = (((sizes * mask).sum(1) / totals).unbind() for mask in (passed[1:], passed[:-1]))
+    own = passed[:-1] - passed[1:]
+    d0, d1 = (_soft_exp((slopes * mask).sum(0), LOG_STEEPEST) for mask in (own[1:], own[:-1]))
 
     width, height = x1 - x0, y1 - y0
     s = height / width
@@ -64,10 +61,10 @@ def _soft_exp(raw: Tensor, limit: float) -> Tensor:
     return (raw / raw.abs().mul(math.log(2) / limit).add_(math.log(2))).exp2()
 
 
-def _knots(sizes: Tensor) -> Tensor:
-    """Knots in [0, 1], (2, bins + 1, m), from unconstrained sizes (2, bins, m)."""
-    bins = sizes.shape[1]
+def _passed(sizes: Tensor, x: Tensor) -> Tensor:
+    """For each of the knots around bins of these sizes, 1 if it lies before the bin of x, or starts it."""
     # A product with a triangle of ones is far faster than cumsum along a leading axis.
-    triangle = sizes.new_ones(2, bins + 1, bins).tril(-1)
-    totals = torch.bmm(triangle, _soft_exp(sizes, LOG_STEEPEST / 2))
-    return totals / totals[:, -1:]
+    triangle = sizes.new_ones(len(sizes) + 1, len(sizes)).tril(-1)
+    passed = (x - (triangle @ sizes.flatten(1)).unflatten(1, sizes.shape[1:])).sign_().relu_()
+    passed[0], passed[-1] = 1, 0
+    return passed
