@@ -151,9 +151,14 @@ class JointDensity:
         points, trace = z.shape[0] * z.shape[1], self._tracer
         if not points or not (kernel := self._kernel(1, points, gradient)):
             return None
-        if kernel not in self._prepared:
-            self._prepared[kernel] = kernel.prepare(len(self), trace.inputs(self.data, self.extra))
-        value, *rest = kernel(z.to(self.data.layout.dtype), self._prepared[kernel], trace.compiles(gradient))
+        try:
+            if kernel not in self._prepared:
+                self._prepared[kernel] = kernel.prepare(len(self), trace.inputs(self.data, self.extra))
+            value, *rest = kernel(
+                z.to(self.data.layout.dtype), self._prepared[kernel], trace.compiles(gradient)
+            )
+        except (RuntimeError, IndexError):  # a singular matrix, say: the eager path finds the points at fault
+            return None
         return [value.to(z.dtype).nan_to_num(-math.inf, -math.inf, -math.inf), *rest]
 
     @cached_property

@@ -75,11 +75,12 @@ class Trace:
     def verified(self, data: Datasets, extra: Values, gradient: bool) -> Kernel:
         """The kernel, if it agrees with a plain run of the model on another data set at another point."""
         kernel = self.kernels.gradient if gradient else self.kernels.value
-        inputs = [x[-1:] for x in self.inputs(data, extra)]
-        z = trial_points(self.program, data, 3)[0, 2].clone()
-        found = kernel(z[None, None], kernel.prepare(1, inputs))
+        inputs = [x[[0, -1] if len(x) > 1 else [0]] for x in self.inputs(data, extra)]
+        points = trial_points(self.program, data, 3)[:2]
+        found = [x[-1:, -1:] for x in kernel(points, kernel.prepare(len(points), inputs))]
+        z = points[0, -1].clone()
         with torch.set_grad_enabled(gradient), self.program.model.isolated():
-            expected = self._run(z.requires_grad_(gradient), *(x[0].clone() for x in inputs))
+            expected = self._run(z.requires_grad_(gradient), *(x[-1].clone() for x in inputs))
             if gradient:
                 expected += torch.autograd.grad(expected[0].requires_grad_(), z, materialize_grads=True)
         if not agree(found, [x.detach()[None, None] for x in expected]):

@@ -1,6 +1,7 @@
 """A normalizing flow of affine and spline couplings."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -8,10 +9,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .base import Estimator, EstimatorOptions, Regime, check_count, in_chunks, standard_normal_log_prob
+from pyro_amortize.compiling import Compiled, compiles_draws
+
+from .base import (
+    ACCELERATOR_CHUNK,
+    Estimator,
+    EstimatorOptions,
+    Regime,
+    check_count,
+    in_chunks,
+    standard_normal_log_prob,
+)
 from .splines import spline
 
-CPU_CHUNK = 4096
+CPU_CHUNK = 8192
 # Networks read their inputs clamped to this, so that far-out noise meets bounded shifts and scales.
 INPUT_LIMIT = 8.0
 MAX_LOG_SCALE = math.log(100)
@@ -90,13 +101,14 @@ class Coupling(nn.Module):
     def forward(self, values: Tensor, projected: Tensor, inverse: bool) -> tuple[Tensor, Tensor]:
         """New values and the log determinant (B, n), given the projected context (width, B, 1)."""
         kept, moved = values.index_select(0, self.order).split(self.sizes)
-        hidden = projected
-        if self.first is not None:
+        if self.first is None:
+            hidden = F.hardswish(projected)
+        else:
             inputs = kept.clamp(-INPUT_LIMIT, INPUT_LIMIT).flatten(1)
-            hidden = (self.first.weight @ inputs).unflatten(1, kept.shape[1:]) + projected
+            hidden = _activate((self.first.weight @ inputs).unflatten(1, kept.shape[1:]), projected)
         shape = hidden.shape[1:]
-        hidden = torch.addmm(self.second.bias[:, None], self.second.weight, F.hardswish(hidden).flatten(1))
-        parameters = torch.addmm(self.last.bias[:, None], self.last.weight, F.hardswish(hidden))
+        hidden = _activate(self.second.weight @ hidden.flatten(1), self.second.bias[:, None])
+        parameters = torch.addmm(self.last.bias[:, None], self.last.weight, hidden)
         parameters = parameters.unflatten(1, shape).unflatten(0, (-1, len(moved)))
         if self.affine:
             shift, raw = parameters.unbind()
@@ -106,6 +118,13 @@ class Coupling(nn.Module):
         else:
             moved, log_slope = spline(moved, parameters, inverse)
         return torch.cat([kept, moved]).index_select(0, self.restore), log_slope.sum(0)
+
+
+def _activate(hidden: Tensor, bias: Tensor) -> Tensor:
+    """In place where no gradient is wanted, so that a block's hidden units stay in the cache."""
+    if torch.is_grad_enabled():
+        return F.hardswish(hidden + bias)
+    return F.hardswish(hidden.add_(bias), inplace=True)
 
 
 class Flow(Estimator):
@@ -130,7 +149,29 @@ class Flow(Estimator):
         return -self.log_prob(z, context).mean(1)
 
     def push(self, noise: Tensor, context: Tensor, steps: int | None = None) -> tuple[Tensor, Tensor]:
+        if compiles_draws.get() and noise[..., 0].numel() >= CPU_CHUNK and not torch.is_grad_enabled():
+            return self._push_compiled(noise, context)
         z, log_det = in_chunks(lambda x, c: self._transform(x, c, False), noise, context, CPU_CHUNK)
+        return z, log_det
+
+    def _push_compiled(self, noise: Tensor, context: Tensor, length: int = 256) -> tuple[Tensor, Tensor]:
+        """Code is made for one shape, so the draws are laid out in equal blocks of rows of this `length`."""
+        (size, n, _), rows = noise.shape, (CPU_CHUNK if noise.is_cpu else ACCELERATOR_CHUNK) // length
+        noise = F.pad(noise, (0, 0, 0, -n % length)).reshape(-1, length, self.features)
+        count, context = len(noise), context.repeat_interleave(len(noise) // size, 0)
+        noise, context = (
+            F.pad(noise, (0, 0, 0, 0, 0, -count % rows)),
+            F.pad(context, (0, 0, 0, -count % rows)),
+        )
+        kind = noise.device, *(weight.shape for weight in self.parameters())
+        blocks = [
+            _COMPILED(kind, self, *own, False)
+            for own in zip(noise.split(rows), context.split(rows), strict=True)
+        ]
+        z, log_det = (
+            torch.cat(x)[:count].unflatten(0, (size, -1)).flatten(1, 2)[:, :n]
+            for x in zip(*blocks, strict=True)
+        )
         return z, log_det
 
     def log_prob(self, z: Tensor, context: Tensor, steps: int | None = None) -> Tensor:
@@ -146,6 +187,13 @@ class Flow(Estimator):
             values, log_det = coupling(values, own, inverse)
             total = total + log_det
         return values.permute(1, 2, 0).contiguous(), total
+
+
+def _agree(found: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
+    return all(torch.allclose(a, b, 1e-3, 1e-3, equal_nan=True) for a, b in zip(found, expected, strict=True))
+
+
+_COMPILED = Compiled(Flow._transform, Flow._transform, _agree, dynamic=False)
 
 
 def _moved_features(features: int, layer: int) -> list[bool]:

@@ -59,6 +59,7 @@ class Runner:
                 f"{type(guide).__name__}."
             )
         self.policy: Policy = NamedGuide(guide) if isinstance(guide, Guide) else AutomaticGuide(guide)
+        self._windows = 1  # about how many times as many data sets as were last read the run has left
 
     @property
     def guide(self) -> Guide | None:
@@ -81,6 +82,7 @@ class Runner:
             on_error: It is handed each bad data set, which is then left out.
             upcoming: How many more data sets the same call will bring.
         """
+        self._windows = 1 + upcoming // max(len(datasets), 1)
         example, program = self._first_readable(datasets, settings, on_error)
         batches = self._batches(program, datasets, many, settings, on_error)
         if not batches:
@@ -111,7 +113,7 @@ class Runner:
                 own, taken = self.policy.adapted(answerer, data), int(min(count, len(data)))
                 step, count = _chunk_size(data, own), count - taken
                 rows = [slice(start, min(start + step, taken)) for start in range(0, taken, step)]
-                own = replace(own, chunks_ahead=len(rows))
+                own = replace(own, chunks_ahead=len(rows) * self._windows)
                 chunks += [(positions[some], own, data[some]) for some in rows]
                 pending.extendleft([(positions[taken:], data[taken:])] if taken < len(data) else [])
             seed = draw_seed()

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from pyro_amortize.amortizers.trained import Trained
 from pyro_amortize.base import CRITERIA, Approximation, Budget, LogDensity, Result
+from pyro_amortize.compiling import compiling_draws
 from pyro_amortize.density.joint import JointDensity, prior_draws
 from pyro_amortize.density.priors import log_prior_ratio
 from pyro_amortize.density.tilted import Tilt, TiltedDensity
@@ -32,6 +33,7 @@ from pyro_amortize.workflow.reasons import explain_failures
 from pyro_amortize.workflow.reliance import qualified
 
 COMPARED_WITH_PLAIN, EDGE_DRAWS = 2, 1000
+MIN_COMPILED_DRAWS = 2e8  # from here a flow's draws at half their cost repay a minute of compiling
 
 
 class Typicality(NamedTuple):
@@ -101,7 +103,12 @@ class Answerer:
 
     @torch.no_grad()
     def __call__(self, data: Datasets) -> list[Answers]:
-        with placed(self.target.model.device), silenced(self.settings.disable_progbar):
+        draws, wanted = self.chunks_ahead * len(data) * self.num_draws, self.settings.compile
+        with (
+            placed(self.target.model.device),
+            silenced(self.settings.disable_progbar),
+            compiling_draws(draws >= MIN_COMPILED_DRAWS if wanted == "auto" else bool(wanted)),
+        ):
             return self._answer(data)
 
     def _answer(self, data: Datasets) -> list[Answers]:

@@ -285,5 +285,6 @@ def test_the_compiled_density_is_the_models(monkeypatch):
     monkeypatch.setattr("pyro_amortize.density.tracing._kept", {})
     density = density_of(learning, pairs(5), compile=True)
     assert_same(density, torch.randn(5, 7, 1))
-    assert kernel_of(density).is_compiled
+    assert kernel_of(density).compiled.verified
     assert_same(density.select(torch.arange(3)), torch.randn(3, 11, 1))
+    assert not kernel_of(density).compiled.has_failed

@@ -1,12 +1,12 @@
 """A recorded log density as batched functions for its value and its gradient."""
 
-import logging
 from collections.abc import Callable, Sequence
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from pyro_amortize.compiling import Compiled
 from pyro_amortize.density.graph.algebra import Algebra
 from pyro_amortize.density.graph.loops import Vectorised
 from pyro_amortize.density.graph.lowering import lower
@@ -14,9 +14,7 @@ from pyro_amortize.density.graph.nodes import Graph, Level
 from pyro_amortize.density.graph.recording import record
 from pyro_amortize.internals import mark_dynamic
 
-logger = logging.getLogger(__name__)
-
-Body = Callable[..., tuple[Tensor, ...]]
+Body = Callable[..., Sequence[Tensor]]
 CHUNK_ELEMENTS, GPU_CHUNK_ELEMENTS = (
     2**18,
     2**26,
@@ -70,12 +68,17 @@ class Kernel:
         computed = [node for node in nodes if hasattr(node.op, "is_view") and not node.op.is_view]
         self.operations, self.elements = len(nodes), sum(node.size for node in computed)
         self.width = max(node.size for node in (z, *computed))
-        self._compiled: Body | None = None
-        self._verified: set[tuple[bool, bool]] = set()
 
-    @property
-    def is_compiled(self) -> bool:
-        return bool(self._verified) and self._compiled is not self.body
+    @cached_property
+    def compiled(self) -> Compiled:
+        def plain(z: Tensor, *prepared: Tensor) -> Sequence[Tensor]:
+            return self.body(*z.shape[-2:], z, *prepared)
+
+        def same(*sides: Sequence[Tensor]) -> bool:
+            found, expected = ([_by_point(x, *side[0].shape) for x in side] for side in sides)
+            return agree(found, expected, share=0.99)
+
+        return Compiled(lower(*self._parts, for_compiler=True), plain, same)
 
     def cost(self, points: int, compiled: bool = False) -> float:
         """About the seconds of one call."""
@@ -92,32 +95,17 @@ class Kernel:
         """The outputs at `z` (B, n, d), as (B, n, ...)."""
         chunk = CHUNK_ELEMENTS if z.is_cpu else GPU_CHUNK_ELEMENTS
         with torch.no_grad():
-            if not compiled or self._compiled is self.body:
+            if not compiled or self.compiled.has_failed:
                 return self._run(self.body, z, prepared, chunk)
             return self._run(self._run_compiled, z, prepared, 8 * chunk)
 
-    def _run_compiled(self, b: int, n: int, z: Tensor, *prepared: Tensor) -> tuple[Tensor, ...]:
-        """torch makes code of its own for one data set and for one point, and each is verified."""
-        inputs, kind = [z, *(tensor.contiguous() for tensor in prepared)], (b == 1, n == 1)
-        if self._compiled is not self.body:
-            try:
-                if self._compiled is None:
-                    self._compiled = torch.compile(lower(*self._parts, for_compiler=True), fullgraph=True)
-                mark_dynamic(z, z.dim() - 1)
-                for node, tensor in zip(self._parts[0], inputs, strict=True):
-                    if node.level >= Level.DATA:
-                        mark_dynamic(tensor, tensor.dim() - 2)
-                found = self._compiled(*inputs)
-                if kind not in self._verified:
-                    expected = [_by_point(x, b, n) for x in self.body(b, n, *inputs)]
-                    if not agree([_by_point(x, b, n) for x in found], expected, share=0.99):
-                        raise ValueError("The compiled code does not compute what the graph does.")
-                    self._verified.add(kind)
-                return found
-            except Exception as error:  # no C++ compiler, for one
-                logger.info("The density is not compiled: %r", error)
-                self._compiled = self.body
-        return self.body(b, n, *inputs)
+    def _run_compiled(self, b: int, n: int, *tensors: Tensor) -> Sequence[Tensor]:
+        inputs = [tensor.contiguous() for tensor in tensors]
+        for node, tensor in zip(self._parts[0], inputs, strict=True):
+            if node.level >= Level.DATA:
+                mark_dynamic(tensor, tensor.dim() - 2)
+        mark_dynamic(inputs[0], inputs[0].dim() - 1)
+        return self.compiled((b == 1, n == 1), *inputs)
 
     def _run(self, body: Body, z: Tensor, prepared: Sequence[Tensor], chunk: int) -> list[Tensor]:
         """In chunks whose tensors hold about `chunk` numbers."""
