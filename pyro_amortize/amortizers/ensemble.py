@@ -151,6 +151,7 @@ def separated(ensemble: Trained[EnsembleAmortizer]) -> list[Trained[Any]]:
             report=replace(ensemble.report, members=[], **findings),
             history=[replace(r, stage=r.stage.removeprefix(_prefix(k))) for r in history],
         )
+        member.coverage.truncate(ensemble.coverage.truncation)
         members.append(member)
     return members
 

@@ -1,6 +1,5 @@
 """What all guides share."""
 
-import time
 from collections.abc import Callable, Mapping
 from numbers import Integral
 from pathlib import Path
@@ -9,7 +8,6 @@ from typing import Any, ClassVar, Self
 from torch import Tensor
 
 from pyro_amortize.arguments import Arguments, as_arguments
-from pyro_amortize.base import Budget
 from pyro_amortize.density.joint import JointDensity
 from pyro_amortize.errors import UnsupportedModelError
 from pyro_amortize.guides.posterior import Posterior
@@ -94,24 +92,20 @@ class Guide:
             n_jobs: Workers, as in joblib, for a model that runs in a loop.
             checkpoint: A folder that training keeps its state in. The same call resumes from it.
         """
-        caps = {"num_simulations": num_simulations, "max_seconds": max_seconds, "max_steps": max_steps}
-        for name, cap in caps.items():
-            if cap is not None and not cap > 0:
-                raise ValueError(f"{name} must be positive, not {cap!r}.")
         if not isinstance(rounds, Integral) or rounds < 1:
             raise ValueError(f"rounds must be a positive integer, not {rounds!r}.")
         learner, example = self._learner, as_arguments(model_args, model_kwargs)
-        options = FitOptions(
-            Budget(deadline=None if max_seconds is None else time.monotonic() + max_seconds),
-            None if num_simulations is None else int(num_simulations),
-            None if max_steps is None else int(max_steps),
-            sizes,
-            design,
-            simulations,
-            focus,
-            n_jobs,
-            None if checkpoint is None else Path(checkpoint),
-            int(rounds),
+        options = FitOptions.capped(
+            num_simulations,
+            max_seconds,
+            max_steps,
+            sizes=sizes,
+            design=design,
+            simulations=simulations,
+            focus=focus,
+            n_jobs=n_jobs,
+            checkpoint=None if checkpoint is None else Path(checkpoint),
+            rounds=int(rounds),
         )
         if resume and learner.trained:
             options = options.continuing(learner.options, learner.trained.coverage.lengths)

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from itertools import count
+from typing import Any
 
 import torch
 
@@ -87,14 +89,18 @@ def _shuffled(drawn: list[tuple[int, Datasets]]) -> Simulated:
     return Simulated(data, z, {})[torch.randperm(len(z))]
 
 
-def _holders(program: Program) -> dict[tuple[str, bool], tuple[bool, str]]:
-    """Whether a site holds each piece of data, and which; by the argument that it is, and whether masked."""
-    example, structure = program.example, program.structure
-    found = {(name, False): (False, name) for name in structure.carried}
-    for name in structure.observed:
+def _holders(program: Program) -> dict[tuple[str | int, bool], tuple[bool, str]]:
+    """The site or argument that holds each piece of data, as (whether a site, its name).
+
+    The keys do not depend on the names of sites: they are the argument that is observed, or a running number
+    for data that are computed from arguments; and whether there is a mask.
+    """
+    example, structure, numbers = program.example, program.structure, count()
+    found: dict[Any, tuple[bool, str]] = {(name, False): (False, name) for name in structure.carried}
+    for name in sorted(structure.observed):
         site = example.layout.sites[name]
         is_whole = site.holder and example.call.arrays[site.holder].shape == site.shape
-        found[site.holder if is_whole and site.holder else name, name in structure.masked] = True, name
+        found[site.holder if is_whole else next(numbers), name in structure.masked] = True, name
     return found
 
 

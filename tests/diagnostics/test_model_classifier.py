@@ -1,5 +1,7 @@
 """Model probabilities against exact evidences, for models that read their arguments differently."""
 
+from functools import partial
+
 import pyro
 import pyro.distributions as dist
 import pytest
@@ -59,6 +61,21 @@ def test_order_counts_if_one_model_has_it_and_a_support_rules_a_model_out():
     classifier = pa.ModelClassifier(models).fit((y.exp(),), num_simulations=1500, max_steps=60, **QUIET)
     ordered, shuffled = (classifier.probabilities(y[rows]) for rows in (..., [0, 5, 2, 7, 1, 4, 3, 6]))
     assert ordered["sticky"] > 0.7 and shuffled["plain"] > 0.7 and ordered["positive"] == 0
+
+
+def test_simulators_of_several_values_may_name_their_sites_differently():
+    def trial(rng, skill):
+        return rng.logistic(skill) > 0, rng.exponential(size=len(skill))
+
+    def model(name, skill, choice, time):
+        skill = pyro.sample("skill", dist.Normal(skill, 0.1))
+        with pyro.plate("trials", len(time)):
+            pyro.sample(name, pa.Simulated(trial, skill, batched=True), obs=(choice, time))
+
+    models = {name: partial(model, name, skill) for name, skill in {"good": 2.0, "bad": -2.0}.items()}
+    data = (X[0] < 0.8).long(), X[1].exp() / 2
+    classifier = pa.ModelClassifier(models).fit(data, num_simulations=400, max_steps=30, **QUIET)
+    assert classifier.probabilities(*data)["good"] > 0.8
 
 
 def test_mistakes_are_named():

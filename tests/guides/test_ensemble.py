@@ -10,6 +10,7 @@ from pyro.infer import Importance
 from torch import nn
 
 import pyro_amortize as pa
+from pyro_amortize.guides.guide import learner_of
 from tests.helpers import assert_near, exact_slope, fitted, normal_mean, ran
 
 Y = 0.7 + torch.arange(12.0).sin()
@@ -77,6 +78,12 @@ def test_members_share_their_simulations_and_are_saved_and_resumed(tmp_path):
     assert torch.equal(*(guide.posterior(Y).sample(9, seed=1)["mu"] for guide in (ensemble, loaded)))
     loaded.fit((Y,), num_simulations=100, max_steps=2, resume=True, **QUIET)
     assert "700 simulations" in loaded.explain()
+
+
+def test_after_rounds_each_member_knows_its_truncation():
+    members = [pa.FlowGuide(hidden, **SMALL) for _ in range(2)]
+    pa.EnsembleGuide(members).fit((Y,), num_simulations=400, rounds=2, max_steps=5, **QUIET)
+    assert all(learner_of(guide).trained.coverage.truncation for guide in members)
 
 
 def test_mistakes_are_named():
