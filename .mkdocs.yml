@@ -7,6 +7,7 @@ nav:
   - Choosing a guide: choosing-a-guide.md
   - Supported models: models.md
   - Data shapes: data-shapes.md
+  - Simulators: simulators.md
   - Diagnostics: diagnostics.md
   - Guidance and composition: guidance-and-composition.md
   - Saving and scaling: scaling.md

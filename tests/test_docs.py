@@ -5,6 +5,7 @@ Blocks marked `py` need a cluster or a launcher, and are only compiled.
 
 import copy
 import re
+from contextlib import ExitStack, contextmanager
 from functools import partialmethod
 from pathlib import Path
 from unittest import mock
@@ -13,14 +14,19 @@ import matplotlib.pyplot as plt
 import pyro
 import pytest
 
+from pyro_amortize import LearnedLikelihood, ModelClassifier
 from pyro_amortize.guides.guide import Guide
 
 DOCS = Path(__file__).parents[1] / "docs"
 
 
+@contextmanager
 def short_training(steps):
     """The pages' own calls, with `max_steps` added."""
-    return mock.patch.object(Guide, "fit", partialmethod(Guide.fit, max_steps=steps))
+    with ExitStack() as stack:
+        for kind in (Guide, LearnedLikelihood, ModelClassifier):
+            stack.enter_context(mock.patch.object(kind, "fit", partialmethod(kind.fit, max_steps=steps)))
+        yield
 
 
 def blocks(page, language="python"):
