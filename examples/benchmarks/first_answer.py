@@ -1,9 +1,10 @@
 """The first answer for one data set, beside NUTS with 1,000 + 1,000 steps.
 
-    python -m examples.benchmarks.first_answer [--pyro] [workload ...]
+    python -m examples.benchmarks.first_answer [workload ...] [--pyro workload ...]
 
 Each run has a new process on one core. Its CPU seconds are counted from after the imports, so they include
 reading, tracing and compiling the model. Results are kept, so a stopped benchmark goes on where it was.
+It writes the table to first_answer.md, and a line for each run to first_answer.jsonl, in the results' folder.
 """
 
 import argparse
@@ -13,6 +14,8 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import redirect_stdout
+from functools import partial
 
 import numpy as np
 
@@ -54,6 +57,7 @@ def pyro_nuts(name: str) -> dict:
     arguments, began = data(0), cpu_seconds()
     signal.setitimer(signal.ITIMER_PROF, PYRO_SECONDS)
     pyro.infer.MCMC(pyro.infer.NUTS(model), 1000, 1000, disable_progbar=True).run(*arguments)
+    signal.setitimer(signal.ITIMER_PROF, 0)
     return {"seconds": cpu_seconds() - began}
 
 
@@ -63,43 +67,50 @@ def cpu_seconds() -> float:
 
 
 def in_new_process(sampler, name: str) -> dict:
-    """What `sampler(name)` returns, or infinite seconds if its CPU timer ended it."""
+    """What `sampler(name)` returns, or no seconds if its CPU timer ended it."""
     command = [sys.executable, "-m", __spec__.name, name, "--child", sampler.__name__]
     done = subprocess.run(command, stdout=subprocess.PIPE, text=True)
     if done.returncode == -signal.SIGPROF:
-        return {"seconds": np.inf}
+        return {"seconds": None}
     done.check_returncode()
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def main(names: list[str], samplers: list) -> None:
-    from examples.benchmarks import harness  # here, since NumPyro's processes need no torch
+def main(names: list[str], for_pyro: list[str]) -> None:
+    from examples.benchmarks.harness import cached, print_table  # here, since NumPyro's runs need no torch
 
-    rows = []
+    lines, rows = [], []
     for name in names:
         reference(name)
-        ours, *others = (
-            harness.cached(
-                f"first_answer_{s.__name__}", name, lambda s=s, n=name: in_new_process(s, n), RESULTS
+        runs = {
+            sampler.__name__: cached(
+                f"first_answer_{sampler.__name__}", name, partial(in_new_process, sampler, name), RESULTS
             )
-            for s in samplers
+            for sampler in (amortized, numpyro_nuts, *[pyro_nuts] * (name in for_pyro))
+        }
+        lines += [json.dumps({"workload": name, "sampler": key} | run) for key, run in runs.items()]
+        ours, peer = runs["amortized"], runs["numpyro_nuts"]
+        rows.append(
+            {"workload": name, "verdict": ours["verdict"], "method": ours["method"], "ESS": ours["ess"]}
+            | {"error": ours["error"], "NumPyro's error": peer["error"], "seconds": ours["seconds"]}
+            | {"NumPyro's": peer["seconds"], "Pyro's": runs.get("pyro_nuts", {}).get("seconds") or ""}
         )
-        seconds = {s.__name__: other["seconds"] for s, other in zip(samplers[1:], others, strict=True)}
-        rows.append({"workload": name} | ours | seconds | {"NumPyro's error": others[0]["error"]})
-    harness.print_table(rows)
-    for sampler in samplers[1:]:
-        ratios = np.array([row[sampler.__name__] / row["seconds"] for row in rows])
-        ratios = ratios[np.isfinite(ratios)]
-        print(
-            f"{sampler.__name__} takes {np.exp(np.log(ratios).mean()):.1f} times as long in the geometric "
-            f"mean of {len(ratios)} workloads, and {ratios.min():.1f} times at least."
-        )
+    (RESULTS / "first_answer.jsonl").write_text("\n".join(lines) + "\n")
+    with (table := RESULTS / "first_answer.md").open("w") as file, redirect_stdout(file):
+        print_table(rows)
+        for peer in ("NumPyro's", "Pyro's"):
+            if ratios := [row[peer] / row["seconds"] for row in rows if row[peer]]:
+                print(
+                    f"\n{peer} NUTS takes {np.exp(np.log(ratios).mean()):.1f} times as long in the geometric "
+                    f"mean of {len(ratios)} workloads, and at least {min(ratios):.1f} times."
+                )
+    print(table.read_text())
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=list(WORKLOADS))
-    parser.add_argument("--pyro", action="store_true", help="also run Pyro's NUTS, for five minutes at most")
+    parser.add_argument("--pyro", nargs="*", default=[], help="for Pyro's NUTS, five minutes each at most")
     parser.add_argument("--child", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.child:
@@ -108,4 +119,4 @@ if __name__ == "__main__":
         print(json.dumps(globals()[options.child](options.names[0]), default=float))
     else:
         os.environ["OMP_NUM_THREADS"] = "1"
-        main(options.names, [amortized, numpyro_nuts, *([pyro_nuts] if options.pyro else [])])
+        main(options.names, options.pyro)
