@@ -286,6 +286,7 @@ class Criteria:
         doubtful_efficiency: A pass below it, with no search for modes, gets a second opinion.
         suspect_efficiency: A guide below it is so wrong that it may have missed a mode as well.
         max_modes: A search that finds more has probably missed others.
+        min_mode_visits: If fewer starts reached the best mode, the search is repeated with more.
         max_mode_gap: Fits to a group that end further apart, in sds, are different modes.
         max_label_gap: The nats by which permuting labels may change a density that counts as symmetric.
         max_r_hat: Nested R-hat.
@@ -325,6 +326,7 @@ class Criteria:
     doubtful_efficiency: float = 1 / 3
     suspect_efficiency: float = 0.1
     max_modes: int = 12
+    min_mode_visits: int = 5
     max_mode_gap: float = 2.0
     max_label_gap: float = 0.01
 

@@ -18,6 +18,7 @@ _FIRST_DRAWS = 2048  # over all of a data set's chains
 _MAX_STEPS = (64, 64, 128, 128, 256, 256, 512, 512, 1024, 1024)  # of a transition, in each further attempt
 _RETUNING = 10  # transitions before each of those
 _UNMIXED = 1.1  # an R-hat above which they must make progress
+VAST_SD = 1e4  # failing chains that spread further than this, and go on spreading, will never settle
 
 
 def chains_in_superchain(target: LogDensity) -> int:
@@ -35,7 +36,7 @@ def run_chains(
 
     A data set passes if nested R-hat, the effective sample size and the share of divergent transitions meet
     `Criteria`. Those that fail are tuned again on their draws, with shorter steps if they diverged, and run
-    for longer. That ends when they stop improving, or would take more than `work` for one data set.
+    for longer. That ends when they stop improving, drift away, or would cost a data set more than `work`.
 
     Chains that never enter a funnel's neck agree with each other, and a handful of divergences is the only
     sign. So an attempt with any divergence passes only if its shorter steps found no wider posterior than the
@@ -48,12 +49,18 @@ def run_chains(
     result, rows = attempt.result, torch.arange(len(target), device=starts.device)
     rejection = starts.new_full((len(rows), 1), 1 - kernel.acceptance)
     last_r_hat, spent = starts.new_full((len(rows),), math.inf), _cost(chains, steps + length, 32)
+    last_sd = torch.full_like(attempt.sd, math.inf)
     with suppress(OutOfTimeError):
         for max_steps in _MAX_STEPS:
             found = attempt.result.diagnostics
             is_stuck = (found["r_hat"] > _UNMIXED) & ~(found["r_hat"] - 1 < 0.7 * (last_r_hat - 1))
-            if not len(again := indices(~attempt.result.passed & ~is_stuck)):
+            has_drifted = ~(attempt.sd < (1.5 * last_sd).clamp_min(VAST_SD)).all(1) & last_sd.isfinite().any(
+                1
+            )
+            _add_cause(result, rows[has_drifted], "the draws drift without bound")
+            if not len(again := indices(~attempt.result.passed & ~is_stuck & ~has_drifted)):
                 break
+            last_sd = attempt.sd[again]
             chains, rows, last_r_hat = attempt.chains.select(again), rows[again], found["r_hat"][again]
             diverged = found["divergences"][again, None] > 0
             rejection = rejection[again] / (1 + 2 * diverged)
@@ -62,8 +69,7 @@ def run_chains(
             lack = float(last_r_hat.median() - 1) / (CRITERIA.max_r_hat - 1)
             length = max(length, math.ceil(attempt.length * (min(lack, 3) if lack < 100 else 1)))
             if (spent := spent + _cost(chains, _RETUNING + length, max_steps)) > work:
-                for row in rows.tolist():
-                    result.reason[row] += ", and the budget is spent"
+                _add_cause(result, rows, f"the budget of {work:.3g} s is spent")
                 break
             calls = round((_RETUNING + length) * chains.num_steps(max_steps))
             chains.density.expect(calls, len(rows) * count, kernel.uses_gradient)
@@ -71,7 +77,7 @@ def run_chains(
                 chains, [State(*(part[again] for part in state)) for state in attempt.window], True
             )
             chains = tune(chains, _RETUNING, 1 - rejection, max_steps)[0]
-            attempt = _attempt(chains, length, max_steps, num_draws, attempt.sd[again])
+            attempt = _attempt(chains, length, max_steps, num_draws, last_sd)
             spent += _cost(chains, attempt.length - length, max_steps)
             result.overwrite(rows, attempt.result)
     return result
@@ -86,6 +92,11 @@ class _Attempt:
     result: Result
     window: list[State]
     sd: Tensor
+
+
+def _add_cause(result: Result, rows: Tensor, cause: str) -> None:
+    for row in rows[~result.passed[rows]].tolist():
+        result.reason[row] += f", and {cause}"
 
 
 def _cost(chains: Chains, transitions: int, max_steps: int) -> float:
@@ -158,10 +169,24 @@ def _judge(
         f"{name} is too coarse for a log density of {{:.3g}}",
         log_p.amax(1),
     )
+    # This only words a failure of R-hat better.
+    if (is_apart := r_hat > 1.5).any():
+        own_ess = chain_ess(draws.reshape(-1, count // SUPERCHAINS, *draws.shape[2:]))
+        is_settled = own_ess.unflatten(0, (-1, SUPERCHAINS)).median(1).values > 2 * count / SUPERCHAINS
+        result.require(
+            ~(is_apart & (is_settled | ~is_apart).all(1, keepdim=True)),
+            "the chains settled in separate modes, with an R-hat of {:.1f}",
+            r_hat.amax(1),
+        )
+    limit, is_smooth = CRITERIA.max_divergent_share, ~_where_diverged(draws, diverged, sd)
+    result.require(
+        (share <= limit)[:, None] | is_smooth,
+        "{:.2%} of the transitions diverged, above {:.1%}",
+        share,
+        limit,
+    )
     limit = CRITERIA.max_r_hat
     result.require(r_hat <= limit, "R-hat is {:.3f}, above {}", r_hat.amax(1), limit)
-    limit = CRITERIA.max_divergent_share
-    result.require(share <= limit, "{:.2%} of the transitions diverged, above {:.1%}", share, limit)
     limit = CRITERIA.min_ess
     result.require(ess >= limit, "the effective sample size is {:.0f}, under {:.0f}", ess.amin(1), limit)
     result.require(
@@ -173,3 +198,10 @@ def _judge(
     sums = result.starts.double().cumsum(1)[:, [count // 2, -1]].prod(1).sort(1).values
     result.require((sums.diff() != 0).all(1), f"{name} is too coarse to tell two coordinates apart")
     return result, sd
+
+
+def _where_diverged(draws: Tensor, diverged: Tensor, sd: Tensor) -> Tensor:
+    """`(B, d)`: the coordinates in which the divergences lie furthest off centre. There is at least one."""
+    weights = diverged - diverged.mean((1, 2), keepdim=True)
+    offsets = ((weights.flatten(1)[:, None] @ draws.flatten(1, 2))[:, 0] / sd).abs().nan_to_num(0.0, 0.0)
+    return offsets >= 0.7 * offsets.amax(1, keepdim=True)

@@ -52,7 +52,7 @@ def sample_by_groups(target: LogDensity, draws: Tensor, num_draws: int, max_nois
 
 
 def _sample(groups: "_Groups", known: StudentMixture, num_draws: int) -> Result:
-    modes, crowded = find_modes(groups.marginal(fixed=True), known, _GLOBAL_STARTS)
+    modes, _, crowded, _ = find_modes(groups.marginal(fixed=True), known, _GLOBAL_STARTS)
     mixture = adapt(groups.marginal(), modes, 3)
 
     def draw(rows: Tensor, n: int) -> tuple[Tensor, Tensor]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +19,28 @@ _LENGTHS = (0.0, 1 / 512, 1 / 64, 1 / 12, 1 / 3, 1.0, 2.5, 8.0, 40.0)
 _PROBE_RADIUS = 0.5
 
 
+class Modes(NamedTuple):
+    """What a search found.
+
+    Attributes:
+        fits: Laplace fits to the modes that hold mass, the heaviest first.
+        count: `(B,)`, how many of them the starts found.
+        crowded: `(B,)`, whether there are too many to list.
+        visits: `(B,)`, how many starts reached the highest mode. If few did, others like it may be missing.
+    """
+
+    fits: StudentMixture
+    count: Tensor
+    crowded: Tensor
+    visits: Tensor
+
+
+def search_cost(target: LogDensity, starts: int) -> float:
+    """About the work of a search for one data set."""
+    probes = (2 * target.dim + 1) ** (1 if target.is_differentiable else 2) + len(_LENGTHS)
+    return _MAX_STEPS / 2 * target.cost(len(target) * starts * probes) / len(target)
+
+
 def affordable_starts(target: LogDensity) -> int:
     """How many starts the search may use; zero where it would cost too much."""
     probes = (2 * target.dim + 1) ** (1 if target.is_differentiable else 2)
@@ -31,15 +54,19 @@ def find_modes(
     known: StudentMixture | None,
     starts: int,
     relabel: Callable[[Tensor], Tensor] | None = None,
-) -> tuple[StudentMixture, Tensor]:
-    """Laplace fits to the modes that hold mass, and whether each data set has too many to list.
+    earlier: StudentMixture | None = None,
+) -> Modes:
+    """Climb from so many `starts`, and from the modes of an `earlier` search.
 
     `known` is fitted to the best draws so far. Its components are starts, and are kept if they hold mass.
-    `relabel` moves each end to the copy that stands for all its permutations. The heaviest mode comes first.
+    `relabel` moves each end to the copy that stands for all its permutations.
     """
-    loc, scale = _climb(target, *_starts(target, known, starts))
+    loc, scale = _starts(target, known, starts)
+    if earlier is not None:
+        loc, scale = torch.cat([loc, earlier.loc], 1), torch.cat([scale, earlier.scale], 1)
+    loc, scale, joined = _climb(target, loc, scale)
     if relabel is not None:
-        loc, scale = _climb(target, relabel(loc), scale)
+        loc, scale, _ = _climb(target, relabel(loc), scale)
     climbed = loc.shape[1]
     if known is not None:
         loc, scale = torch.cat([loc, known.loc], 1), torch.cat([scale, known.scale], 1)
@@ -59,7 +86,8 @@ def find_modes(
         waiting &= ~take(close, pick)[:, 0] & ~kept
     modes = StudentMixture(loc, scale, kept.to(loc) / kept.sum(1, keepdim=True))
     order = log_mass.clamp_min(-1e30).masked_fill(~kept, -math.inf).topk(int(kept.sum(1).max())).indices
-    return modes.components(order), waiting.any(1)
+    visits = 1 + joined[:, :starts].sum(1)
+    return Modes(modes.components(order), kept[:, :climbed].sum(1), waiting.any(1), visits)
 
 
 def _log_masses(target: LogDensity, fits: StudentMixture) -> Tensor:
@@ -89,10 +117,11 @@ def _starts(target: LogDensity, known: StudentMixture | None, count: int) -> tup
     return torch.cat([nearby, loc[:, :rest]], 1), torch.cat(scales, 1)
 
 
-def _climb(target: LogDensity, loc: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+def _climb(target: LogDensity, loc: Tensor, scale: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Take Newton steps from `loc (B, S, d)`. A start ends when its fit stops changing, or it joins another.
 
-    The result has as many places as the data set with the most distinct ends needs.
+    The fits have as many places as the data set with the most distinct ends needs. The mask `(B, S)` is of
+    the starts that joined another.
     """
     (batch, count, dim), lengths = loc.shape, loc.new_tensor(_LENGTHS)
     loc, scale, height = loc.clone(), scale.clone(), torch.full_like(loc[..., 0], -math.inf)
@@ -131,7 +160,7 @@ def _climb(target: LogDensity, loc: Tensor, scale: Tensor) -> tuple[Tensor, Tens
         moving &= ~joined
     is_own, ends = (~joined).byte().topk(count - int(joined.sum(1).min()))
     ends = ends.where(is_own.bool(), ends[:, :1])
-    return take(loc, ends), take(scale, ends)
+    return take(loc, ends), take(scale, ends), joined
 
 
 def _slopes(target: LogDensity, z: Tensor, frame: Tensor) -> tuple[Tensor, Tensor]:

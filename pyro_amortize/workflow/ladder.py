@@ -5,6 +5,7 @@ It follows Li et al. (2024), "Amortized Bayesian workflow", https://arxiv.org/ab
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -71,13 +72,14 @@ def run_ladder(
     with progress_bar("Sampling") as bar:
         meter = Meter(len(target), budget, lambda: bar.update(0))
         metered = Metered(target, meter, torch.arange(len(target), device="cpu"))
-        task, result = Task(metered, start, suspect, num_draws, warmup_steps, budget), _blank(target, suspect)
-        is_open = torch.ones_like(suspect)
+        announce = partial(bar.set_description_str, refresh=False)
+        task = Task(metered, start, suspect, num_draws, warmup_steps, budget, announce)
+        result, is_open = _blank(target, suspect), torch.ones_like(suspect)
         try:
             for stage in stages:
                 if not is_open.any():
                     break
-                bar.set_description_str(stage.description, refresh=False)
+                announce(stage.description)
                 chosen = indices(is_open & stage.applies(task, result) & (stage.searches | ~suspect))
                 size = max(num_draws, 8192) * target.dim if stage.searches else 1
                 for rows in chunks(chosen, size):

@@ -17,9 +17,13 @@ REMEDIES = {
     "tilt": "Soften the tilt, or write it into the model with pyro.factor and train on that",
     "not finite": "Check that the data are possible under the model",
     "float32": "Centre and scale the data, or call torch.set_default_dtype(torch.float64)",
+    "members disagree": "Train on more simulations, and check that the model can produce such data",
+    "learned likelihood": "Train longer with resume=True, or on more simulations",
+    "drift": "The posterior may be improper, so give these sites proper priors",
+    "modes": "Constrain these sites so that one mode is left, as a positive or an ordered prior does",
     "diverged": "Give these sites tighter priors, or reparameterise them",
-    "modes": "Tighten the priors, or constrain the sites so that one mode is left",
-    "": "Raise budget= to let the chains run longer, or tighten the priors of these sites",
+    "budget": "Raise budget= to let the chains run longer, or tighten the priors of these sites",
+    "": "Longer chains did not help, so tighten the priors of these sites, or reparameterise them",
 }
 
 
@@ -31,12 +35,13 @@ def explain_failures(result: Result, layout: Layout) -> list[str]:
         if result.at_fault.shape[1] == layout.size:
             by_site = layout.unpack(result.at_fault[row, None, None].to(layout.dtype))
             sites = [f"'{name}'" for name, flags in by_site.items() if flags.any()]
-        where = (
-            f", at {', '.join(sites[:MAX_SITES])}" + " and others" * (len(sites) > MAX_SITES) if sites else ""
-        )
         remedy = next(text for phrase, text in REMEDIES.items() if phrase in reason)
-        remedy = (
-            remedy if sites else remedy.replace(" of these sites", "").replace("these sites", "the scales")
-        )
-        texts[row] = f"{reason[0].upper()}{reason[1:]}{where}. {remedy}.".replace("K-hat", "k-hat")
+        if "budget" in reason and "budget" not in remedy:
+            remedy += ". A higher budget= may help too"
+        test, joint, cause = reason.partition(", and ")
+        if sites:
+            test += f", at {', '.join(sites[:MAX_SITES])}" + " and others" * (len(sites) > MAX_SITES)
+        else:
+            remedy = remedy.replace("these sites", "the latent sites").replace("them", "the model")
+        texts[row] = f"{test[0].upper()}{test[1:]}{joint}{cause}. {remedy}."
     return texts

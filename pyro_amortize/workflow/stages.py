@@ -1,6 +1,7 @@
 """The rungs of the ladder, each a way to answer the data sets that the rungs before it could not."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -9,25 +10,26 @@ from torch import Tensor
 
 from pyro_amortize.base import CRITERIA, Approximation, Budget, LogDensity, Result
 from pyro_amortize.samplers.adaptation import SUPERCHAINS
-from pyro_amortize.samplers.chains import chains_in_superchain, run_chains
+from pyro_amortize.samplers.chains import VAST_SD, chains_in_superchain, run_chains
 from pyro_amortize.samplers.groups import cost_by_groups, sample_by_groups
 from pyro_amortize.samplers.importance import importance_sample
 from pyro_amortize.samplers.kernels import HMC, Metropolis
 from pyro_amortize.samplers.labels import Ordered
 from pyro_amortize.samplers.mixture import StudentMixture, adapt
-from pyro_amortize.samplers.modes import affordable_starts, find_modes
+from pyro_amortize.samplers.modes import Modes, affordable_starts, find_modes, search_cost
 from pyro_amortize.samplers.starts import candidates, without_artefacts
 from pyro_amortize.samplers.tensors import indices, spaced, take
 from pyro_amortize.samplers.work import is_slow
 
 FEW_DIMENSIONS = 32  # up to here a random walk can mix, and poor weights mean a poor guide
 MAX_FIT_DIMENSIONS = 128  # beyond, a fitted Student-t is seldom close enough for importance sampling
+MAX_STARTS = 512  # of a search for modes
 HANDED_ON = 16  # starts for each superchain, in `Result.starts`
 
 
 @dataclass(frozen=True)
 class Task:
-    """What a stage is asked: the arguments of `run_ladder`."""
+    """What a stage is asked: the arguments of `run_ladder`. `announce` words the progress bar."""
 
     target: LogDensity
     start: Approximation | None
@@ -35,6 +37,7 @@ class Task:
     num_draws: int
     warmup_steps: int | None
     budget: Budget
+    announce: Callable[[str], object]
 
     def select(self, rows: Tensor) -> "Task":
         start = None if self.start is None else self.start.select(rows)
@@ -129,29 +132,37 @@ class SearchModes:
         known, count = task.guide_fit(), affordable_starts(task.target)
         if self.after_chains and last.starts is not None:
             known = StudentMixture.fit(last.starts.unflatten(1, (SUPERCHAINS, -1)))
-        modes, crowded = find_modes(task.target, known, count)
-        found = (modes.weight > 0).sum(1) - int(known is not None)
-        if (found > 1).any() and (labels := task.target.labels):
-            result = self._one_labelling(task, Ordered.at(task.target, labels, modes), count)
-            rows = indices(~result.passed & result.diagnostics["r_hat"].isnan())  # they were not symmetric
-        else:
-            result = _weigh_modes(task, modes, crowded)
-            rows = indices((found > 2) & (not is_slow(task.target)))
-        # Where a few starts found several modes, more starts may find others.
-        if len(rows):
+        modes = find_modes(task.target, known, count)
+        if not ((modes.count > 1).any() and (labels := task.target.labels)):
+            return self._thorough(task, known, count, modes, 1)
+        result = self._one_labelling(task, Ordered.at(task.target, labels, modes.fits), count)
+        if len(rows := indices(~result.passed & result.diagnostics["r_hat"].isnan())):  # not symmetric
             own, known = task.select(rows), None if known is None else known.select(rows)
-            result.overwrite(rows, _weigh_modes(own, *find_modes(own.target, known, 4 * count)))
+            result.overwrite(rows, _weigh_modes(own, find_modes(own.target, known, 4 * count)))
+        return result
+
+    def _thorough(
+        self, task: Task, known: StudentMixture | None, count: int, modes: Modes, before: Tensor | int
+    ) -> Result:
+        """Search again with more starts where more modes were found than `before`, or few found the best."""
+        result, cost = _weigh_modes(task, modes), search_cost(task.target, 4 * count)
+        is_unsure = (modes.count > before) | (modes.visits < CRITERIA.min_mode_visits)
+        is_affordable = (cost < 1.0 + 9.0 * (modes.count > 2)) & (count < MAX_STARTS)
+        if len(rows := indices(is_unsure & is_affordable & ~modes.crowded)):
+            task, known = task.select(rows), None if known is None else known.select(rows)
+            more = find_modes(task.target, known, 4 * count, earlier=modes.fits.select(rows))
+            result.overwrite(rows, self._thorough(task, known, 4 * count, more, modes.count[rows]))
         return result
 
     def _one_labelling(self, task: Task, ordered: Ordered, count: int) -> Result:
         """Weigh, or else run chains, where the labels are in order. Then permute them at random."""
         modes = find_modes(task.target, None, count * (1 if is_slow(task.target) else 2), ordered.sorted)
         task = replace(task, target=ordered, start=None)
-        result = _weigh_modes(task, *modes)
+        result = _weigh_modes(task, modes)
         if len(rows := indices(~result.passed)):
-            result.overwrite(
-                rows, RunChains(ordered.is_differentiable).run(task.select(rows), result.select(rows))
-            )
+            chains = RunChains(ordered.is_differentiable)
+            task.announce(chains.description)
+            result.overwrite(rows, chains.run(task.select(rows), result.select(rows)))
         ordered.shuffle(result)
         return result
 
@@ -192,7 +203,10 @@ class RunChains:
             return self.gradients == target.is_differentiable
         # Jumps in a density stall HMC without divergences. Where it diverged, Metropolis would miss the
         # same narrow region, only silently.
-        return (last.diagnostics["divergences"] == 0) & (target.dim <= FEW_DIMENSIONS and not is_slow(target))
+        if target.dim > FEW_DIMENSIONS or is_slow(target) or not last.draws.shape[1]:
+            return False
+        spread = last.draws.amax(1) - last.draws.amin(1)
+        return (last.diagnostics["divergences"] == 0) & (spread < VAST_SD).all(1)
 
     def run(self, task: Task, last: Result) -> Result:
         work = task.budget.work
@@ -233,10 +247,10 @@ def _weigh(task: Task, mixture: StudentMixture, rounds: int) -> Result:
     return importance_sample(task.target, mixture.defensive(), task.num_draws, CRITERIA.min_fit_efficiency)
 
 
-def _weigh_modes(task: Task, modes: StudentMixture, crowded: Tensor) -> Result:
-    result = _weigh(task, modes, 4)
-    result.require(~crowded, "there are more than {} modes", CRITERIA.max_modes)
-    result.starts = modes.sample_by_turns(SUPERCHAINS, HANDED_ON).flatten(1, 2)
+def _weigh_modes(task: Task, modes: Modes) -> Result:
+    result = _weigh(task, modes.fits, 4)
+    result.require(~modes.crowded, "there are more than {} modes", CRITERIA.max_modes)
+    result.starts = modes.fits.sample_by_turns(SUPERCHAINS, HANDED_ON).flatten(1, 2)
     return result
 
 

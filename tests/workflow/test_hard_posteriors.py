@@ -1,6 +1,7 @@
 """The ladder with no guide, on models that defeat plain NUTS."""
 
 import math
+import re
 
 import pyro
 import pyro.distributions as dist
@@ -8,11 +9,13 @@ import pytest
 import torch
 
 import pyro_amortize as pa
+from pyro_amortize.base import Budget
 from pyro_amortize.density.joint import JointDensity
 from pyro_amortize.program.program import Program
 from pyro_amortize.samplers.labels import Ordered
 from pyro_amortize.samplers.mixture import StudentMixture
 from pyro_amortize.workflow.ladder import run_ladder
+from pyro_amortize.workflow.reasons import explain_failures
 from pyro_amortize.workflow.stages import RunChains, SearchModes
 from tests.toys import assert_right
 
@@ -101,3 +104,48 @@ def test_labels_that_are_not_exchangeable_are_neither_found_nor_believed():
     result = pa.base.Result.of(ordered.dispersed(100), "hmc", "none")
     ordered.shuffle(result)
     assert "labels" in result.reason[0]
+
+
+def test_the_search_goes_on_until_it_has_all_the_aliases_of_a_frequency():
+    """Whole times cannot tell f from f + 1 or 1 - f: four equal peaks among hundreds of low ones."""
+    t = torch.randperm(100)[:30].float()
+
+    def model(y):
+        frequency = pyro.sample("frequency", dist.Uniform(0.0, 2.0))
+        pyro.sample("y", dist.Normal((2 * math.pi * frequency * t).cos(), 0.5).to_event(1), obs=y)
+
+    target = density(model, (2 * math.pi * 0.3 * t).cos()).select(torch.zeros(30, dtype=torch.long))
+    result = run_ladder(target, None, None, 1000)
+    assert result.passed.all()
+    peaks = (2 * target.program.complete(target.data, result.draws)["frequency"]).long()
+    assert (torch.nn.functional.one_hot(peaks, 4).float().mean(1) - 0.25).abs().max() < 0.08
+
+
+def improper():
+    terms = pyro.sample("terms", dist.Normal(torch.zeros(2), 1.0).to_event(1).mask(False))
+    pyro.sample("y", dist.Normal(terms.sum(), pyro.sample("s", dist.LogNormal(0.0, 0.1))), obs=torch.ones(()))
+
+
+def mirrored():
+    pyro.sample("calm", dist.Normal(0.0, 1.0))
+    pyro.sample("y", dist.Normal(pyro.sample("root", dist.Normal(0.0, 3.0)) ** 2, 0.5), obs=torch.tensor(9.0))
+
+
+def cliff():
+    pyro.sample("calm", dist.Normal(0.0, 1.0))
+    pyro.factor("wall", -1e8 * (pyro.sample("edge", dist.Normal(0.0, 1.0)) - 1.5).relu() ** 2)
+
+
+@pytest.mark.parametrize(
+    ("model", "work", "words"),
+    [
+        (improper, 20, r"at 'terms', and the draws drift.* proper priors"),
+        (mirrored, 20, r"separate modes.*, at 'root'\. Constrain"),
+        (cliff, 0.01, r"diverged.*, at 'edge', and the budget of 0.01 s.* reparameterise.*budget="),
+    ],
+    ids=["improper", "mirrored", "cliff"],
+)
+def test_a_failure_names_the_test_the_sites_and_a_remedy_that_fits(model, work, words):
+    target = density(model)
+    result = run_ladder(target, None, None, 1000, budget=Budget(work), stages=[RunChains(gradients=True)])
+    assert re.search(words, explain_failures(result, target.data.layout)[0])

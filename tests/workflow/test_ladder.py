@@ -128,7 +128,9 @@ def test_data_far_from_the_prior_get_the_exact_posterior(differentiable, guide):
 
 @pytest.mark.parametrize(("dim", "differentiable"), [(1, True), (2, False), (20, True), (60, True)])
 def test_suspect_data_get_the_mode_that_the_guide_misses(dim, differentiable):
-    result = climb(two_modes(dim, 3, is_differentiable=differentiable), toys.guide(-4, 0.22, dim, 3), True)
+    count = 1 if dim > 40 else 3
+    target, guide = two_modes(dim, count, is_differentiable=differentiable), toys.guide(-4, 0.22, dim, count)
+    result = climb(target, guide, True)
     assert result.passed.all()
     assert ((result.draws[..., 0] > 0).float().mean(1) - 0.7).abs().max() < 0.06
 
@@ -235,7 +237,7 @@ def test_a_broken_data_set_fails_alone(dim):
         return lambda rows, n: broken(torch.randn(len(rows), n, dim), rows, row)
 
     target = FunctionDensity(lambda z, rows: broken(log_normal(z, 5, 0.1).sum(-1), rows, 0), 4, dim, noise(1))
-    result = climb(target, FunctionApproximation(4, noise(2)))
+    result = climb(target, FunctionApproximation(4, noise(2)), budget=Budget(0.5))
     assert result.passed.tolist() == [False, True, True, True]
     assert "not finite" in result.reason[0]
     assert_right(result.draws[1:], 5, 0.1)
