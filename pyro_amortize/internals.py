@@ -43,6 +43,7 @@ def as_worker() -> Iterator[None]:
 
 @contextmanager
 def patched(owner: Any, name: str, replacement: Any) -> Iterator[None]:
+    """Replace an attribute inside the block."""
     original = vars(owner)[name]
     setattr(owner, name, replacement)
     try:

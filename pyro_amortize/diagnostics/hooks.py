@@ -16,7 +16,7 @@ from pyro_amortize.program.layout import take
 from pyro_amortize.program.program import Program, sum_by_draw
 from pyro_amortize.results.padding import gather_datasets
 from pyro_amortize.simulation.designs import Design
-from pyro_amortize.simulation.joint import Simulated
+from pyro_amortize.simulation.joint import JointDraws
 from pyro_amortize.simulation.sources import Simulations, split
 
 
@@ -95,8 +95,8 @@ def simulate_and_fit(
     )
 
 
-def _simulate(simulations: Simulations, count: int) -> list[Simulated]:
-    parts: list[Simulated] = []
+def _simulate(simulations: Simulations, count: int) -> list[JointDraws]:
+    parts: list[JointDraws] = []
     while (missing := count - sum(map(len, parts))) > 0:
         parts += simulations.draw(missing if not parts else max(missing, 32))
     return split(parts, count)[0]

@@ -31,7 +31,12 @@ class AllRunsFailedError(RuntimeError):
 
 @dataclass(frozen=True)
 class Batching:
-    """One way to run the model. vmap may also batch `tensors`, and the arrays in `stand_ins`."""
+    """One way to run the model on many draws.
+
+    Attributes:
+        writable: Whether new tensors are batched too, so that the model can fill them in place.
+        tensors, stand_ins: The tensors, and the other arrays, that may differ between a batch's data sets.
+    """
 
     model: Model
     structure: Structure
@@ -203,6 +208,7 @@ def _shapes(outputs: Outputs) -> dict[str, torch.Size]:
 
 
 def require_same_sites(first: dict[str, Any], second: dict[str, Any]) -> None:
+    """Refuse a model if two of its runs, given as shapes by site, differ."""
     if first != second:
         name = min(name for name in {*first, *second} if first.get(name) != second.get(name))
         raise UnsupportedModelError(

@@ -127,6 +127,7 @@ class Call:
 
 
 def same_labels(first: list[Any], second: list[Any]) -> bool:
+    """Whether two pandas objects agree in all but their numbers."""
     return len(first) == len(second) and all(
         a.equals(b) if isinstance(a, pd.Index | pd.Series) else a is b or a == b
         for a, b in zip(first, second, strict=True)

@@ -124,6 +124,7 @@ def log_probs(visits: Visits) -> Values:
 
 
 def values_of(visits: Visits, *kinds: Kind) -> Values:
+    """The values of the sites of these kinds."""
     return {name: visit.value for name, visit in visits.items() if visit.kind in kinds}
 
 

@@ -238,6 +238,7 @@ def _cropped(values: Values, rows: slice, like: Mapping[str, Tensor | Site]) -> 
 
 
 def require_size(elements: float, limit: float = MAX_ELEMENTS, holder: str = "sites") -> None:
+    """Refuse a data set that is too large to train on."""
     if elements > limit:
         raise UnsupportedModelError(
             f"The model's {holder} hold {elements:,.0f} values, and the limit for training is {limit:,}. "
@@ -246,10 +247,12 @@ def require_size(elements: float, limit: float = MAX_ELEMENTS, holder: str = "si
 
 
 def take(values: Mapping[Any, Tensor], index: Any) -> dict[Any, Tensor]:
+    """Index every tensor alike."""
     return {name: value[index] for name, value in values.items()}
 
 
 def join(parts: list[dict[Any, Tensor]], dim: int = 0) -> dict[Any, Tensor]:
+    """Concatenate the tensors of each name."""
     if len(parts) == 1:
         return parts[0]
     return {name: torch.cat([part[name] for part in parts], dim) for name in parts[0]}

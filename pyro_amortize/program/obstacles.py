@@ -24,6 +24,7 @@ def find_simulator(probe: Probe, layout: Layout, feeds: dict[str, set[str]]) -> 
     structure.no_simulator = _why_no_simulator(probe, feeds)
     if structure.no_simulator:
         return
+    # A series reads its own past, so its simulated values must be written back into the argument.
     pure = [name for name in feeds if name not in structure.covariates]
     own_data = set().union(*(feeds[name] for name in pure))
     read_back = [name for name in feeds if name not in pure and not feeds[name] <= own_data]
@@ -154,7 +155,7 @@ def _is_scaled(visit: Visit) -> bool:
 
 
 def _sampler_matches_density(visit: Visit) -> bool:
-    """Stein's identities, E[g] = 0 and E[g (z - E z)] = -1, for the score g in unconstrained coordinates."""
+    """Test Stein's identities, E[g] = 0 and E[g (z - E z)] = -1, for the score g of unconstrained draws z."""
     if visit.support.is_discrete:
         return True
     values = torch.stack([visit.base.sample() for _ in range(SAMPLER_TEST_DRAWS)])

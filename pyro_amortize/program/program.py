@@ -85,6 +85,7 @@ class Program:
         structure.declared = list(probe.observed)  # later calls may leave their data out
 
     def bind(self, arguments: Arguments) -> Call:
+        """The arguments by name, with their tensors on the model's device."""
         named = {*self.structure.inputs, *self.structure.data}
         call, device = Call.bind(self.model.signature, arguments, named), self.model.device
         away = {
@@ -319,6 +320,7 @@ class Program:
 
 
 def sum_by_draw(terms: Tensor) -> Tensor:
+    """From shape (data sets, draws, ...) to (data sets, draws)."""
     return terms.flatten(2).sum(-1) if terms.dim() > 2 else terms
 
 

@@ -12,12 +12,10 @@ from pyro_amortize.errors import DataError, UnsupportedModelError
 from pyro_amortize.program import supports
 from pyro_amortize.program.batching import Outputs
 from pyro_amortize.program.calls import Call, same_labels
-from pyro_amortize.program.checks import check_arguments, check_values, faults, trial_points
+from pyro_amortize.program.checks import check_arguments, faults, trial_points
 from pyro_amortize.program.execution import Instance, Values
 from pyro_amortize.program.layout import Datasets, join, take
 from pyro_amortize.program.program import Program
-
-__all__ = ["Batch", "bind_all", "check_values", "group", "raise_error", "read", "read_calls"]
 
 Batch = tuple[torch.Tensor, Datasets]  # the positions of the data sets in the user's list, and the data sets
 OnError = Callable[[int, Exception], None]
@@ -70,6 +68,7 @@ def group(program: Program, calls: Sequence[Call], many: bool = False, with_data
 
 
 def raise_error(many: bool, index: int, error: Exception) -> None:
+    """The default `OnError`. With `many`, the error names its data set."""
     if many and isinstance(error, DataError):
         raise DataError(f"Data set {index}: {error}") from None
     if many:

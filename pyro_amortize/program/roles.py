@@ -16,6 +16,7 @@ from pyro_amortize.program.probing import Probe, has_log_prob, is_whole, moved, 
 
 
 def require_latents_and_data(probe: Probe) -> None:
+    """Refuse a model that leaves nothing to infer, or nothing to infer it from."""
     visits, structure = probe.visits, probe.instance.structure
     if unknown := [name for name in structure.declared if name not in visits]:
         raise UnsupportedModelError(f"observed= names {unknown}, but the model's sites are {list(visits)}.")

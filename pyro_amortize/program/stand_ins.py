@@ -13,6 +13,8 @@ from torch import Tensor
 
 
 class ArrayStandIn:
+    """A batched tensor in the place of a NumPy array, a list or a Series."""
+
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
         self.shape = tuple(tensor.shape)
@@ -35,6 +37,8 @@ class ArrayStandIn:
 
 
 class FrameStandIn:
+    """Columns in the place of a DataFrame."""
+
     def __init__(self, columns: dict[Any, Any]) -> None:
         self._columns = columns
 

@@ -50,6 +50,7 @@ def is_same(first: Constraint, second: Constraint) -> bool:
 
 
 def has_tensor_bounds(support: Constraint) -> bool:
+    """Whether a bound is a tensor, and so may follow the data or other latents."""
     return any(isinstance(bound, Tensor) for bound in vars(support).values())
 
 

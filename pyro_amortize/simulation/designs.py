@@ -227,6 +227,7 @@ class Design:
 
 
 def length_ranges(program: Program, batches: Sequence[Datasets]) -> dict[str, tuple[int, int]]:
+    """The least and the greatest length of each axis in these data sets."""
     seen = [own.lengths(program.structure) for data in batches for _, own in data.unpadded()]
     return {name: (min(s[name] for s in seen), max(s[name] for s in seen)) for name in seen[0]}
 

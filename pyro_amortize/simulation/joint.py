@@ -20,7 +20,7 @@ PATIENCE = 1000  # simulations that may all be invalid before the model is given
 
 
 @dataclass(frozen=True)
-class Simulated:
+class JointDraws:
     """Data sets of one shape, each with draws of the latents: `z` is (data sets, draws, size)."""
 
     data: Datasets
@@ -30,8 +30,8 @@ class Simulated:
     def __len__(self) -> int:
         return len(self.data)
 
-    def __getitem__(self, rows: Tensor | slice) -> "Simulated":
-        return Simulated(self.data[rows], self.z[rows], take(self.values, rows))
+    def __getitem__(self, rows: Tensor | slice) -> "JointDraws":
+        return JointDraws(self.data[rows], self.z[rows], take(self.values, rows))
 
 
 class Tally:
@@ -62,7 +62,7 @@ class Tally:
 
 def simulate(
     program: Program, design: Datasets, repeats: int, given: Values, tally: Tally
-) -> list[Simulated]:
+) -> list[JointDraws]:
     """Simulate `repeats` data sets on each design. `given` fixes sites, with one row for each simulation."""
     count = len(design) * repeats
     rows = design[torch.arange(len(design), device=program.model.device).repeat_interleave(repeats)]
@@ -82,7 +82,7 @@ def simulate(
     return _keep_valid(program, rows, {key: value.flatten(0, 1) for key, value in outputs.items()}, tally)
 
 
-def from_values(program: Program, values: Values, tally: Tally) -> list[Simulated]:
+def from_values(program: Program, values: Values, tally: Tally) -> list[JointDraws]:
     """Simulations that were made earlier on the example's arguments, given by site."""
     structure, example = program.structure, program.example
     count = len(next(iter(values.values())))
@@ -96,7 +96,7 @@ def from_values(program: Program, values: Values, tally: Tally) -> list[Simulate
     return _keep_valid(program, example[torch.zeros(count, dtype=torch.long)], outputs, tally)
 
 
-def _keep_valid(program: Program, rows: Datasets, outputs: Outputs, tally: Tally) -> list[Simulated]:
+def _keep_valid(program: Program, rows: Datasets, outputs: Outputs, tally: Tally) -> list[JointDraws]:
     layout = rows.layout
     parts: dict[str, Values] = {
         what: {} for what in ("value", "unconstrained", "mask", "leaf", "log_prob", "valid")
@@ -133,5 +133,5 @@ def _keep_valid(program: Program, rows: Datasets, outputs: Outputs, tally: Tally
         if unconstrained
         else torch.zeros(len(rows), 1, 0)
     )
-    simulated = Simulated(data, z, values)
+    simulated = JointDraws(data, z, values)
     return [simulated] if not worst else [simulated[valid.nonzero()[:, 0]]] if valid.any() else []

@@ -12,7 +12,7 @@ from pyro_amortize.program.execution import Kind, Values
 from pyro_amortize.program.layout import Datasets, Layout, join
 from pyro_amortize.program.program import Program
 from pyro_amortize.program.structure import Axis
-from pyro_amortize.simulation.joint import Simulated, Tally, simulate
+from pyro_amortize.simulation.joint import JointDraws, Tally, simulate
 from pyro_amortize.simulation.sources import Simulations
 
 
@@ -67,7 +67,7 @@ class RivalSimulations(Simulations):
     def is_slow(self) -> bool:
         return not all(program.simulation.is_vectorised for program in self.rivals.programs.values())
 
-    def _chunk(self, attempts: int) -> tuple[list[Simulated], Tally]:
+    def _chunk(self, attempts: int) -> tuple[list[JointDraws], Tally]:
         tally, parts, programs = Tally(), [], list(self.rivals.programs.values())
         while attempts - tally.attempted >= len(programs):
             for design, repeats in self.design.draw((attempts - tally.attempted) // len(programs)):
@@ -80,13 +80,13 @@ class RivalSimulations(Simulations):
         return parts, tally
 
 
-def _shuffled(drawn: list[tuple[int, Datasets]]) -> Simulated:
+def _shuffled(drawn: list[tuple[int, Datasets]]) -> JointDraws:
     z = torch.cat([torch.full((len(data), 1, 1), index) for index, data in drawn])
     fields: dict[str, Values] = {
         name: join([getattr(data, name) for _, data in drawn]) for name in ("leaves", "observed", "masks")
     }
     data = replace(drawn[0][1], size=len(z), calls=(), origins=None, **fields)  # type: ignore[arg-type]
-    return Simulated(data, z, {})[torch.randperm(len(z))]
+    return JointDraws(data, z, {})[torch.randperm(len(z))]
 
 
 def _holders(program: Program) -> dict[tuple[str | int, bool], tuple[bool, str]]:

@@ -17,10 +17,10 @@ from pyro_amortize.program.execution import Values
 from pyro_amortize.program.identity import claim
 from pyro_amortize.program.layout import join, take
 from pyro_amortize.program.program import Program
-from pyro_amortize.randomness import draw_seed
+from pyro_amortize.randomness import chunk_seed, draw_seed
 from pyro_amortize.simulation.joint import CHUNK_ELEMENTS, LOOP_CHUNK, PATIENCE, Tally, simulate
 from pyro_amortize.simulation.store import Plan, Store
-from pyro_amortize.simulation.workers import chunk_seed, spread
+from pyro_amortize.simulation.workers import spread
 
 
 class Simulator:

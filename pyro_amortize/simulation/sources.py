@@ -7,10 +7,10 @@ from typing import Literal
 from pyro_amortize.base import Budget
 from pyro_amortize.program.execution import Values
 from pyro_amortize.program.program import Program
-from pyro_amortize.randomness import draw_seed
+from pyro_amortize.randomness import chunk_seed, draw_seed
 from pyro_amortize.simulation.designs import Design, length_ranges
-from pyro_amortize.simulation.joint import CHUNK_ELEMENTS, LOOP_CHUNK, PATIENCE, Simulated, Tally, simulate
-from pyro_amortize.simulation.workers import chunk_seed, spread
+from pyro_amortize.simulation.joint import CHUNK_ELEMENTS, LOOP_CHUNK, PATIENCE, JointDraws, Tally, simulate
+from pyro_amortize.simulation.workers import spread
 
 Proposal = Callable[[int], Values]  # draws some of the latent sites, in place of their prior
 
@@ -33,7 +33,7 @@ class Simulations:
     def is_slow(self) -> bool:
         return not self.program.simulation.is_vectorised
 
-    def draw(self, attempts: int, budget: Budget | None = None) -> list[Simulated]:
+    def draw(self, attempts: int, budget: Budget | None = None) -> list[JointDraws]:
         """The valid ones among `attempts` simulations, or among as many as the deadline allows."""
         budget = budget or Budget()
         chunk = max(CHUNK_ELEMENTS // self.program.example.elements, 4)
@@ -55,7 +55,7 @@ class Simulations:
         self.tally.require_some()
         return parts
 
-    def _chunk(self, attempts: int) -> tuple[list[Simulated], Tally]:
+    def _chunk(self, attempts: int) -> tuple[list[JointDraws], Tally]:
         tally, parts = Tally(), []
         while tally.attempted < attempts:
             for design, repeats in self.design.draw(attempts - tally.attempted):
@@ -77,8 +77,8 @@ class Source:
         epochs: How often each pool is used.
     """
 
-    pilot: list[Simulated]
-    held_out: list[Simulated]
+    pilot: list[JointDraws]
+    held_out: list[JointDraws]
     tally: Tally
     count: int | None
     kind: Literal["prior", "focused", "stored", "density"] = "prior"
@@ -87,7 +87,7 @@ class Source:
     epochs: int = 1
 
     @staticmethod
-    def of(parts: list[Simulated], tally: Tally) -> "Source":
+    def of(parts: list[JointDraws], tally: Tally) -> "Source":
         """These simulations, of which a tenth are held out."""
         count = sum(map(len, parts))
         if count < MIN_SIMULATIONS:
@@ -97,7 +97,7 @@ class Source:
         held_out, pilot = split(parts, max(min(count // 10, MAX_HELD_OUT), 2))
         return Source(pilot, held_out, tally, count)
 
-    def next_pool(self, budget: Budget, limit: int | None = None) -> list[Simulated]:
+    def next_pool(self, budget: Budget, limit: int | None = None) -> list[JointDraws]:
         """The examples to train on next. A fixed set gives the same list each time."""
         return self.pilot
 
@@ -122,15 +122,15 @@ class FreshSource(Source):
         self.pool_size = max(min(POOL, POOL_ELEMENTS // simulations.program.example.elements), MIN_POOL)
         # A series that is simulated step by step costs about the same for any number of simulations.
         is_stepwise, count = simulations.program.structure.stepwise, min(MAX_HELD_OUT, self.pool_size // 2)
-        self._least, self._spare = (self.pool_size + count if is_stepwise else 0), list[Simulated]()
+        self._least, self._spare = (self.pool_size + count if is_stepwise else 0), list[JointDraws]()
         held_out = self._take(count, budget.share(0.03))
         super().__init__(self.next_pool(budget), held_out, simulations.tally, None)
         self.epochs = 1 if simulations.design.shares_runs and not is_stepwise else 4
 
-    def next_pool(self, budget: Budget, limit: int | None = None) -> list[Simulated]:
+    def next_pool(self, budget: Budget, limit: int | None = None) -> list[JointDraws]:
         return self._take(limit or self.pool_size, budget.share(0.05))
 
-    def _take(self, count: int, budget: Budget) -> list[Simulated]:
+    def _take(self, count: int, budget: Budget) -> list[JointDraws]:
         if 2 * sum(map(len, self._spare)) < count:
             self._spare += self.simulations.draw(
                 max(count, self._least if budget.deadline is None else 0), budget
@@ -139,7 +139,7 @@ class FreshSource(Source):
         return taken
 
 
-def split(parts: list[Simulated], count: int) -> tuple[list[Simulated], list[Simulated]]:
+def split(parts: list[JointDraws], count: int) -> tuple[list[JointDraws], list[JointDraws]]:
     """The first `count` simulations, and the rest."""
     first, rest = [], []
     for part in parts:

@@ -12,7 +12,7 @@ from pyro_amortize.program.execution import UNKNOWN, Kind, Values
 from pyro_amortize.program.identity import require_owner
 from pyro_amortize.program.layout import join, take
 from pyro_amortize.program.program import Program
-from pyro_amortize.simulation.joint import Simulated, Tally, from_values
+from pyro_amortize.simulation.joint import JointDraws, Tally, from_values
 from pyro_amortize.simulation.sources import Source
 from pyro_amortize.simulation.store import Store
 
@@ -57,13 +57,13 @@ class StoredSource(Source):
         valid = first.count if len(self.windows) == 1 else total
         super().__init__(first.pilot, first.held_out, tally, valid, "stored", f"{total:,} stored simulations")
 
-    def next_pool(self, budget: Budget, limit: int | None = None) -> list[Simulated]:
+    def next_pool(self, budget: Budget, limit: int | None = None) -> list[JointDraws]:
         """The windows in random order. The pilot is the first, less what is held out."""
         self._order = self._order or torch.randperm(len(self.windows)).tolist()
         index = self._order.pop()
         return self._window(index, Tally()) if index else self.pilot
 
-    def _window(self, index: int, tally: Tally) -> list[Simulated]:
+    def _window(self, index: int, tally: Tally) -> list[JointDraws]:
         values = join([take(self._read(chunk), slice(count)) for chunk, count in self.windows[index].items()])
         return from_values(self.program, values, tally)
 

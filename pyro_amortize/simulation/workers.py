@@ -7,9 +7,7 @@ import joblib
 import torch
 
 from pyro_amortize.internals import as_worker
-from pyro_amortize.randomness import chunk_seed, seeded
-
-__all__ = ["chunk_seed", "spread"]
+from pyro_amortize.randomness import seeded
 
 Result = TypeVar("Result")
 

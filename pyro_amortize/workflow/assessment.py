@@ -13,7 +13,7 @@ from pyro_amortize.density.joint import JointDensity
 from pyro_amortize.networks.coverage import REFERENCE, Coverage, CoverageConfig
 from pyro_amortize.networks.tables import Table
 from pyro_amortize.program.program import Program
-from pyro_amortize.simulation.joint import Simulated
+from pyro_amortize.simulation.joint import JointDraws
 from pyro_amortize.simulation.sources import Source, split
 
 DRAWS = 64
@@ -29,13 +29,13 @@ class Assessment:
     missed: float
 
 
-def held_out(program: Program, source: Source, count: int) -> list[Simulated]:
+def held_out(program: Program, source: Source, count: int) -> list[JointDraws]:
     """About `count` held-out simulations, from several of their shapes; fewer where each is large."""
     count, parts = max(min(count, 200 * count // program.example.elements), 8), source.held_out[:16]
     return [part[: max(count // len(parts), 1)] for part in parts]
 
 
-def in_time(parts: list[Simulated], budget: Budget) -> Iterator[Simulated]:
+def in_time(parts: list[JointDraws], budget: Budget) -> Iterator[JointDraws]:
     """The simulations in growing pieces until the deadline, and at least one piece."""
     size = 2**31 if budget.deadline is None else 2
     for part in parts:
@@ -47,7 +47,7 @@ def in_time(parts: list[Simulated], budget: Budget) -> Iterator[Simulated]:
 
 
 def assess(
-    amortizer: Amortizer[Conditioned], program: Program, parts: list[Simulated], budget: Budget
+    amortizer: Amortizer[Conditioned], program: Program, parts: list[JointDraws], budget: Budget
 ) -> Assessment:
     """Weigh the amortizer's draws, and the true latents, by the model's density."""
     efficiencies, misses = [], []
@@ -64,7 +64,7 @@ def assess(
 
 
 def log_densities(
-    amortizer: Amortizer[Conditioned], program: Program, parts: list[Simulated], budget: Budget
+    amortizer: Amortizer[Conditioned], program: Program, parts: list[JointDraws], budget: Budget
 ) -> Tensor:
     """log q(true latents | data) of each simulation. Unlike efficiency, it can see a missing mode."""
     joints = ((JointDensity(program, part.data, compile=False), part.z) for part in in_time(parts, budget))

@@ -17,7 +17,7 @@ from pyro_amortize.program.execution import Kind
 from pyro_amortize.program.fingerprint import Fingerprint
 from pyro_amortize.program.reading import group
 from pyro_amortize.simulation.designs import Design
-from pyro_amortize.simulation.joint import Simulated
+from pyro_amortize.simulation.joint import JointDraws
 from pyro_amortize.simulation.rivals import Rivals, RivalSimulations
 from pyro_amortize.simulation.sources import Source
 from pyro_amortize.summaries import Summary
@@ -52,7 +52,7 @@ class Classification:
         tables = self._on_shared_scales(plan_tables(common, source.resized(common), summary is not None))
         encoder = Encoder.fitted(tables, [part.data for part in source.pilot], summary)
 
-        def prepared(parts: list[Simulated]) -> list[Batch]:
+        def prepared(parts: list[JointDraws]) -> list[Batch]:
             return merged([encoder.prepare(part.data) | {"model": part.z.flatten()} for part in parts])
 
         pilot, held_out = prepared(source.pilot), prepared(source.held_out)

@@ -17,7 +17,7 @@ from pyro_amortize.networks.coverage import Coverage
 from pyro_amortize.networks.tables import plan_tables
 from pyro_amortize.program.program import Program
 from pyro_amortize.samplers.nested_laplace import NestedLaplace, fit_marginal, fitting_cost
-from pyro_amortize.simulation.joint import Simulated
+from pyro_amortize.simulation.joint import JointDraws
 from pyro_amortize.simulation.sources import Source
 from pyro_amortize.training.batches import Batch, cut, merged, size_of, stream
 from pyro_amortize.workflow import assessment, checkpoints
@@ -131,11 +131,11 @@ class MultilevelTrainer(Trainer):
             found.append(is_missed)
         return float(torch.cat(found).double().mean())
 
-    def _examples(self, parts: list[Simulated], count: int, time_share: float) -> list[Batch]:
+    def _examples(self, parts: list[JointDraws], count: int, time_share: float) -> list[Batch]:
         return merged([self.amortizer.examples(*pair) for pair in self._joints(parts, count, time_share)])
 
     def _joints(
-        self, parts: list[Simulated], count: int, time_share: float
+        self, parts: list[JointDraws], count: int, time_share: float
     ) -> Iterator[tuple[JointDensity, Tensor]]:
         """About `count` simulations, in batches that fit the memory, or as many as the deadline allows."""
         size = max(int(5.0 / self.example_work), 1)
@@ -143,7 +143,7 @@ class MultilevelTrainer(Trainer):
         for piece in assessment.in_time(pieces, self.options.planning_budget.share(time_share)):
             yield JointDensity(self.program, piece.data, compile=False), piece.z[:, :1]
 
-    def _cost(self, part: Simulated) -> float:
+    def _cost(self, part: JointDraws) -> float:
         """Of one example."""
         joint, many = JointDensity(self.program, part.data[:1], compile=False), 10_000
         joint.expect(100, 100)
@@ -161,7 +161,7 @@ class MultilevelTrainer(Trainer):
         return assessment.coverage_of(self._summaries, tables, program, source)
 
 
-def _spread(parts: list[Simulated], count: float) -> list[Simulated]:
+def _spread(parts: list[JointDraws], count: float) -> list[JointDraws]:
     """About `count` simulations, from every part, since each may have a size of its own."""
     share = count / sum(map(len, parts))
     return [part[: math.ceil(share * len(part))] for part in parts]

@@ -25,7 +25,7 @@ from pyro_amortize.networks.encoder import Encoder
 from pyro_amortize.networks.tables import plan_tables
 from pyro_amortize.program.program import Program
 from pyro_amortize.simulation.designs import require_fixed_latents
-from pyro_amortize.simulation.joint import Simulated
+from pyro_amortize.simulation.joint import JointDraws
 from pyro_amortize.simulation.sources import Source, split
 from pyro_amortize.summaries import Summary
 from pyro_amortize.training.batches import Batch, cut, merged, stream
@@ -100,7 +100,7 @@ class PosteriorTrainer(Trainer):
         if not earlier or self.report.is_from_prior:
             self.report.source, self.report.source_detail = source.kind, source.detail
         self.report.varied = source.design.varied if source.design else []
-        self._pools: list[tuple[list[Simulated], list[Batch]]] = []
+        self._pools: list[tuple[list[JointDraws], list[Batch]]] = []
         self._is_resumed = earlier is not None
         self._start(summary, earlier)
         self._is_first_pool = True
@@ -138,7 +138,7 @@ class PosteriorTrainer(Trainer):
     def _capped(self, steps: float) -> int:
         return max(int(min(steps, self.options.max_steps or math.inf)), 1)
 
-    def _prepared(self, encoder: Encoder, parts: list[Simulated]) -> list[Batch]:
+    def _prepared(self, encoder: Encoder, parts: list[JointDraws]) -> list[Batch]:
         """The encoder's inputs. The pilot's are kept, since a fixed source gives it again and again."""
         if self._pools and parts is self._pools[0][0]:
             return self._pools[0][1]
@@ -222,7 +222,7 @@ class PosteriorTrainer(Trainer):
         with held_still(first.parameters() if first else ()):
             optimise(stage, amortizer, steps=steps, budget=budget, estimators=amortizer.estimators)
 
-    def _held_out(self, factor: float = 1.0) -> list[Simulated]:
+    def _held_out(self, factor: float = 1.0) -> list[JointDraws]:
         return assessment.held_out(self.program, self.source, int(factor * self.policy.assessed))
 
     def _measuring(self, share: float = 0.25) -> Budget:
@@ -331,7 +331,7 @@ class PosteriorTrainer(Trainer):
         laplace, source, example = self.amortizer, self.source, self.program.example
         assert isinstance(laplace, LaplaceAmortizer)
 
-        def examples(parts: list[Simulated]) -> list[Batch]:
+        def examples(parts: list[JointDraws]) -> list[Batch]:
             pieces = assessment.in_time(parts, self.options.planning_budget.share(0.08))
             return merged([laplace.examples(JointDensity(self.program, p.data, False), p.z) for p in pieces])
 

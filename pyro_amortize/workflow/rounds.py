@@ -31,7 +31,7 @@ from pyro_amortize.program.program import Program
 from pyro_amortize.samplers.functions import FunctionDensity
 from pyro_amortize.samplers.mixture import StudentMixture, adapt
 from pyro_amortize.simulation.designs import Design
-from pyro_amortize.simulation.joint import Simulated, Tally
+from pyro_amortize.simulation.joint import JointDraws, Tally
 from pyro_amortize.simulation.sources import Simulations, Source
 from pyro_amortize.workflow.options import FitOptions
 from pyro_amortize.workflow.sourcing import example_is_outlying
@@ -76,8 +76,8 @@ class Rounds:
     options: FitOptions
     cause: str = "as asked"
     levels: list[tuple[Truncation | None, float]] = field(default_factory=list)
-    pilot: list[Simulated] = field(default_factory=list)
-    held_out: list[Simulated] = field(default_factory=list)
+    pilot: list[JointDraws] = field(default_factory=list)
+    held_out: list[JointDraws] = field(default_factory=list)
     tally: Tally = field(default_factory=Tally)
 
     @torch.no_grad()
@@ -196,7 +196,7 @@ def _constrained(program: Program, z: Tensor) -> tuple[Values, Values]:
     return {name: values[name] for name in layout.global_sites}, {n: terms[n] for n in layout.global_sites}
 
 
-def _thinned(parts: list[Simulated], chance: Callable[[Tensor], Tensor | float]) -> list[Simulated]:
+def _thinned(parts: list[JointDraws], chance: Callable[[Tensor], Tensor | float]) -> list[JointDraws]:
     rows = [(torch.rand(len(p), device=p.z.device) < chance(p.z[:, 0])).nonzero()[:, 0] for p in parts]
     return [part[kept] for part, kept in zip(parts, rows, strict=True) if len(kept)]
 

@@ -10,7 +10,7 @@ from pyro_amortize.networks.tables import plan_tables
 from pyro_amortize.program.layout import Datasets, require_size
 from pyro_amortize.program.program import Program
 from pyro_amortize.simulation.designs import Design
-from pyro_amortize.simulation.joint import Simulated, Tally
+from pyro_amortize.simulation.joint import JointDraws, Tally
 from pyro_amortize.simulation.sources import FreshSource, Simulations, Source, split
 from pyro_amortize.simulation.stored import StoredSource
 from pyro_amortize.summaries.outliers import OutlierScore
@@ -131,14 +131,14 @@ def _from_density(program: Program, options: FitOptions, design: Design) -> Sour
     if design.function:
         batches += design.with_data(DESIGNS_FOR_A_DENSITY if design.shares_runs else 8)
         scope = f"the example and {sum(map(len, batches)) - 1} data sets drawn by design="
-    parts: list[Simulated] = []
+    parts: list[JointDraws] = []
     for data in batches:
         budget = options.planning_budget.share(0.6 / (len(batches) - len(parts)))
         draws, _ = proposals.pilot_fit(program, data, 4000 if len(batches) == 1 else 256, budget)
         count = len(data) * proposals.require_finite(draws).shape[1]
         # Each example holds a copy of its data set.
         order = torch.randperm(count, device=draws.device)[: max(2**22 // data.elements, 64)]
-        parts.append(Simulated(data[order // draws.shape[1]], draws.flatten(0, 1)[order, None], {}))
+        parts.append(JointDraws(data[order // draws.shape[1]], draws.flatten(0, 1)[order, None], {}))
     halves = [split([part], len(part) // 10) for part in parts]
     held_out, pilot = ([part for half in halves for part in half[side]] for side in (0, 1))
     detail = f"fitted to the density, because {obstacle}. It is amortized over {scope}"

@@ -16,7 +16,7 @@ from pyro_amortize.program.layout import Datasets, take
 from pyro_amortize.program.program import Program
 from pyro_amortize.program.structure import Axis
 from pyro_amortize.simulation import variation
-from pyro_amortize.simulation.joint import Simulated, Tally, simulate
+from pyro_amortize.simulation.joint import JointDraws, Tally, simulate
 
 GROUPS = 8  # in one simulation for training
 MAX_KNOWN = 2000  # rows of a covariate from which its spread is taken
@@ -101,7 +101,7 @@ class Groups:
     def prior_draws(self, n: int) -> Tensor:
         return prior_draws(self.program, self.template, n)[0, :, : self.template.layout.global_size]
 
-    def simulate(self, theta: Tensor, vary: bool = False) -> list[Simulated]:
+    def simulate(self, theta: Tensor, vary: bool = False) -> list[JointDraws]:
         """One simulation at each of `theta (n, d)`, less the invalid ones. `vary` perturbs the covariates."""
         given = take(self.global_values(theta), 0)
         if not self.pool:
@@ -119,7 +119,7 @@ class Groups:
         design = replace(self.template[torch.zeros(len(theta), dtype=torch.long)], leaves=leaves)
         return simulate(self.program, design, 1, given, self.tally)
 
-    def log_joints(self, simulated: Simulated, theta: Tensor, sites: list[str]) -> Tensor:
+    def log_joints(self, simulated: JointDraws, theta: Tensor, sites: list[str]) -> Tensor:
         """Each group's log density (n, m, groups) at `sites`, with the globals at `theta (n, m, d)`."""
         data, count = simulated.data, theta.shape[1]
         given = {

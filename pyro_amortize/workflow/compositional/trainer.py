@@ -18,7 +18,7 @@ from pyro_amortize.program import supports
 from pyro_amortize.program.layout import Datasets, join, take
 from pyro_amortize.program.probing import has_log_prob, moved
 from pyro_amortize.program.program import Program
-from pyro_amortize.simulation.joint import Simulated
+from pyro_amortize.simulation.joint import JointDraws
 from pyro_amortize.training.batches import Batch, cut, stream
 from pyro_amortize.workflow.options import FitOptions
 from pyro_amortize.workflow.trainer import Trainer, held_still
@@ -171,8 +171,8 @@ class CompositionalTrainer(Trainer):
                 )
             values = values.abs()
 
-    def _simulate(self, count: int) -> list[Simulated]:
-        parts: list[Simulated] = []
+    def _simulate(self, count: int) -> list[JointDraws]:
+        parts: list[JointDraws] = []
         budget, done = self.budget.share(0.3), 0
         while done < count and not (parts and budget.seconds_left < 0):
             # Small batches first, so that a slow model notices the deadline.
@@ -207,7 +207,7 @@ class CompositionalTrainer(Trainer):
                 *(torch.stack(terms).sum(0) for terms in zip(*equations, strict=True))
             )
 
-    def _fit_scalings(self, pilot: list[Simulated]) -> None:
+    def _fit_scalings(self, pilot: list[JointDraws]) -> None:
         likelihood = self.amortizer.likelihood
         self.amortizer.columns.fit(
             torch.cat([features(self.tables[1], part.data).flatten(0, 1) for part in pilot])
@@ -218,7 +218,7 @@ class CompositionalTrainer(Trainer):
         ordered, edge = theta.sort(0).values, len(theta) // 4000
         likelihood.reach.copy_(torch.stack([ordered[edge], ordered[-1 - edge]]))
 
-    def _examples(self, parts: list[Simulated], scored: bool = True) -> Batch:
+    def _examples(self, parts: list[JointDraws], scored: bool = True) -> Batch:
         likelihood, size, batches = self.amortizer.likelihood, self.amortizer.config.global_size, []
         for part in parts:
             theta = part.z[:, 0, :size]
