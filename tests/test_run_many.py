@@ -1,6 +1,8 @@
 import math
 
 import numpy as np
+import pyro
+import pyro.distributions as dist
 import pytest
 import torch
 
@@ -8,6 +10,7 @@ import pyro_amortize as pa
 from examples.benchmarks import problems
 from examples.benchmarks.harness import log_sd_ratio, mean_error
 from pyro_amortize.guides.guide import learner_of
+from tests.helpers import assert_near, ran
 
 REGRESSION, SQUARED = problems.PROBLEMS["regression"], problems.PROBLEMS["squared slope"]
 
@@ -86,6 +89,21 @@ def test_the_log_evidence_is_within_its_reported_errors(guide):
 def test_gradient_whitening_is_rejected_where_it_loses_a_mode(two_mode_guide):
     report = learner_of(two_mode_guide).trained.report
     assert report.whitening == "moments" and report.gains["gradients"] < 0
+
+
+def test_a_flow_that_adds_nothing_to_the_laplace_fit_is_reset():
+    def model(x, y):
+        w = pyro.sample("w", dist.Normal(0.0, 1.0).expand([2]).to_event(1))
+        with pyro.plate("rows", len(x)):
+            pyro.sample("y", dist.Normal(x @ w, 0.1), obs=y)
+
+    x = torch.randn(8, 2)
+    y = x.sum(1) + 0.1 * torch.randn(8)
+    guide = briefly_fitted(model, (x, y), 20, gradients=True)
+    assert learner_of(guide).trained.amortizer.estimator.is_identity
+    covariance = torch.linalg.inv(torch.eye(2) + 100 * x.T @ x)
+    draws = ran(guide, x, y, check=False).get_samples()["w"]
+    assert_near(draws, 100 * covariance @ x.T @ y, covariance.diag().sqrt())
 
 
 def test_two_modes_get_their_weights(two_mode_guide):

@@ -71,6 +71,11 @@ class Estimator(nn.Module, ABC):
         super().__init__()
         self.features = features
 
+    @property
+    def is_identity(self) -> bool:
+        """Whether it is exactly N(0, I), as a flow is until trained. Its draws then need no network."""
+        return False
+
     def begin_phase(self, index: int) -> None:
         """Prepare for a phase of training. The context must stay a fixed function after phase 0."""
 

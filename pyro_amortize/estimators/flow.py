@@ -145,12 +145,19 @@ class Flow(Estimator):
         self.project = nn.Linear(context, width * len(kinds))
         self.float()
 
+    @property
+    def is_identity(self) -> bool:
+        return not any(weight.any() for layer in self.couplings for weight in layer.last.parameters())
+
     def loss(self, z: Tensor, context: Tensor, progress: float) -> Tensor:
         return -self.log_prob(z, context).mean(1)
 
     def push(self, noise: Tensor, context: Tensor, steps: int | None = None) -> tuple[Tensor, Tensor]:
-        if compiles_draws.get() and noise[..., 0].numel() >= CPU_CHUNK and not torch.is_grad_enabled():
-            return self._push_compiled(noise, context)
+        if not torch.is_grad_enabled():
+            if self.is_identity:
+                return noise, noise.new_zeros(noise.shape[:2])
+            if compiles_draws.get() and noise[..., 0].numel() >= CPU_CHUNK:
+                return self._push_compiled(noise, context)
         z, log_det = in_chunks(lambda x, c: self._transform(x, c, False), noise, context, CPU_CHUNK)
         return z, log_det
 

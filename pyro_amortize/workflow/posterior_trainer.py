@@ -47,6 +47,7 @@ class Policy:
             moments are not trained further.
         max_fitted: The most coordinates of a Laplace fit.
         laplace_work, laplace_steps, laplace_batch: Of the training of its residual.
+        residual_gain: A flow on the residual that gains less is reset, since its draws are dear.
         assessed: The held-out simulations on which efficiency is measured.
     """
 
@@ -59,6 +60,7 @@ class Policy:
     laplace_work: float = 15.0
     laplace_steps: int = 750
     laplace_batch: int = 64
+    residual_gain: float = 0.01
     assessed: int = 256
 
 
@@ -346,10 +348,19 @@ class PosteriorTrainer(Trainer):
             lambda part: self.policy.laplace_batch * TARGETS // part["residual"].shape[1],
         )
         steps = self._capped(length * self.policy.laplace_steps * laplace.estimator.settings.effort)
+
+        def log_densities() -> Tensor:
+            return -torch.cat([laplace.loss(part, 1.0) for part in validation])
+
+        untrained = copy.deepcopy(laplace.estimator)
+        before = log_densities() if untrained.is_identity else None
         with held_still(self.base.parameters()):
             self._optimise(
                 "gradients", laplace, batches, validation, steps, budget, laplace.estimators, source.count
             )
+        least = self.policy.residual_gain / max(example.layout.num_groups, 1)
+        if before is not None and assessment.mean_gain(log_densities(), before) < least:
+            laplace.estimator = untrained
 
     def _coverage(self) -> Coverage:
         tables = self.base.encoder.tables
