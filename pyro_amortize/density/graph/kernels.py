@@ -10,15 +10,13 @@ from pyro_amortize.compiling import Compiled
 from pyro_amortize.density.graph.algebra import Algebra
 from pyro_amortize.density.graph.loops import Vectorised
 from pyro_amortize.density.graph.lowering import lower
-from pyro_amortize.density.graph.nodes import Graph, Level
+from pyro_amortize.density.graph.nodes import Graph, Level, aten
 from pyro_amortize.density.graph.recording import record
 from pyro_amortize.internals import mark_dynamic
 
 Body = Callable[..., Sequence[Tensor]]
-CHUNK_ELEMENTS, GPU_CHUNK_ELEMENTS = (
-    2**18,
-    2**26,
-)  # in a kernel's largest tensor, which should stay in the cache
+# In a kernel's largest tensor, which should stay in the cache.
+CHUNK_ELEMENTS, GPU_CHUNK_ELEMENTS = 2**18, 2**26
 
 
 class Kernels:
@@ -62,6 +60,7 @@ class Kernel:
         used = {parent for node in nodes for parent in node.parents}.union(graph.outputs)
         self.hoisted = [x for x in data + graph.nodes if x in used and Level.CONSTANT < x.level < Level.POINT]
         early = [node for node in graph.nodes if Level.CONSTANT < node.level < Level.POINT]
+        self._matrices = {node.args[0] for node in nodes if node.op is aten.mv.default}
         self.prelude = lower(data, early, self.hoisted)
         self._parts = ([z, *self.hoisted], nodes, graph.outputs)
         self.body = lower(*self._parts)
@@ -89,7 +88,11 @@ class Kernel:
     def prepare(self, size: int, data: Sequence[Tensor]) -> tuple[Tensor, ...]:
         """Do the part that needs no point. Each of `data` has one row for each data set, or one in all."""
         prepared = self.prelude(size, 1, *(tensor.movedim(0, -1)[..., None] for tensor in data))
-        return tuple(tensor.contiguous() for tensor in prepared)
+        # A product is fastest with each data set's matrix in one piece of memory.
+        places = [0 if node in self._matrices else -2 for node in self.hoisted]
+        return tuple(
+            x.movedim(-2, at).contiguous().movedim(at, -2) for x, at in zip(prepared, places, strict=True)
+        )
 
     def __call__(self, z: Tensor, prepared: Sequence[Tensor], compiled: bool = False) -> list[Tensor]:
         """The outputs at `z` (B, n, d), as (B, n, ...)."""
