@@ -1,18 +1,20 @@
 """Effective draws a second on 300 data sets, against NumPyro's NUTS under `jit(lax.map)`.
 
-    python -m examples.benchmarks.throughput [workload ...] [--compiled]
+    python -m examples.benchmarks.throughput [workload ...]
 
-It needs the `benchmarks` extra. Both sides run warm on one thread, and are timed in CPU seconds.
+It needs the `benchmarks` extra. Both sides run warm on one thread, and are timed in CPU seconds. The tables
+go to throughput.md among the results. Compiling takes about a minute for each workload.
 """
 
 import argparse
 import itertools
+import os
 import statistics
 import time
 import warnings
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from functools import cache, partial
 from typing import Any
 from unittest import mock
@@ -27,6 +29,7 @@ from examples.benchmarks.harness import cached, print_table, timed
 from examples.benchmarks.references import RESULTS, quartile_error
 from examples.benchmarks.workloads import MANY, load
 from pyro_amortize.density.joint import JointDensity
+from pyro_amortize.inference.amortized import last_run
 from pyro_amortize.networks.whitening import Whitened
 from pyro_amortize.program.program import Program
 from pyro_amortize.program.reading import read
@@ -48,7 +51,8 @@ PARTS = [
     ("gradients", JointDensity, "value_and_grad"),
     ("tracing", JointDensity, "_kernel"),
 ]
-PEER_COUNT = 24  # `lax.map` fits one data set after another, so fewer give the same rate
+UNGUIDED_COUNT = 100
+PEER_COUNT = 20  # `lax.map` fits one data set after another, so fewer give the same rate
 
 
 def least_ess(draws: dict[str, Any]) -> np.ndarray:
@@ -59,10 +63,11 @@ def least_ess(draws: dict[str, Any]) -> np.ndarray:
 
 @cache
 def median_seeds(name: str, count: int) -> list[int]:
-    """The first seeds whose data sets have the median size."""
+    """Seeds whose data sets have the median size. Where few do, they repeat."""
     data = load(name)[1]
     size = statistics.median_low(len(data(seed)[-1]) for seed in range(COUNT))
-    return list(itertools.islice((seed for seed in itertools.count() if len(data(seed)[-1]) == size), count))
+    found = list(itertools.islice((seed for seed in range(10_000) if len(data(seed)[-1]) == size), count))
+    return list(itertools.islice(itertools.cycle(found), count))
 
 
 def references(name: str) -> dict[str, np.ndarray]:
@@ -87,10 +92,11 @@ def guide_for(name: str) -> tuple[Any, float]:
     return pa.load(path, model), seconds
 
 
-def run(guide: Any, datasets: list[Any], **options: Any) -> tuple[pa.Amortized, dict[str, float]]:
-    mcmc = pa.Amortized(guide, DRAWS, seed=0, disable_progbar=True, **options)
+def run(guide: Any, datasets: list[Any], compile: bool = False) -> tuple[pa.Amortized, dict[str, float]]:
+    mcmc = pa.Amortized(guide, DRAWS, seed=0, disable_progbar=True, compile=False)
     mcmc.run_many(datasets[:2])  # reads the model
-    seconds, checks = timed(lambda: mcmc.run_many(datasets))[1], mcmc.diagnostics()
+    mcmc.compile = compile
+    seconds, checks = timed(lambda: mcmc.run_many(datasets))[1], last_run(mcmc).checks
     ess = np.fmin(least_ess(mcmc.get_samples()), checks["ess"]) * (checks["verdict"] == "pass")
     return mcmc, {
         "ms": 1000 * seconds / len(datasets),
@@ -143,11 +149,11 @@ def worst_error(name: str, guide: Any) -> float:
     sides = mcmc.get_samples(), expected
     return max(
         quartile_error(*({site: x[:, row] for site, x in side.items()} for side in sides))
-        for row in np.flatnonzero(mcmc.diagnostics()["verdict"][:PEER_COUNT] == "pass")
+        for row in np.flatnonzero(last_run(mcmc).checks["verdict"][:PEER_COUNT] == "pass")
     )
 
 
-def measure(name: str, compiled: bool) -> dict[str, Any]:
+def measure(name: str) -> dict[str, Any]:
     """The sides take turns, so that a busy machine slows them alike, and each keeps its best time."""
     (model, data), (guide, training) = load(name), guide_for(name)
     datasets, nuts = list(map(data, range(COUNT))), peers.compiled_nuts(name, median_seeds(name, PEER_COUNT))
@@ -157,56 +163,62 @@ def measure(name: str, compiled: bool) -> dict[str, Any]:
         draws, seconds = timed(nuts)
         return {"ms": 1000 * seconds / PEER_COUNT, "rate": least_ess(draws).sum() / seconds}
 
-    sides = {"NumPyro": numpyro, "guide": lambda: run(guide, datasets, compile=False)[1]}
-    if compiled:
-        sides["compiled"] = lambda: run(guide, datasets, compile=True)[1]
-    elif name in SIZES:
-        sides["equal sizes"] = lambda: run(guide, equal, compile=False)[1]
-    rounds = [{side: work() for side, work in sides.items()} for _ in range(3)]
-    result: dict[str, Any] = {side: min((r[side] for r in rounds), key=lambda r: r["ms"]) for side in sides}
-    if compiled:
-        return result | {"compiling": COUNT * (rounds[0]["compiled"]["ms"] - result["compiled"]["ms"]) / 1000}
-    with mock.patch.object(AutomaticGuide, "next_round", Policy.next_round):  # never trains
-        result["no network"] = run(model, datasets[:100], compile=False)[1]
-    mcmc = pa.Amortized(guide, DRAWS, seed=0, disable_progbar=True, compile=False)
+    sides = {"NumPyro": numpyro}
+    sides["compiled"] = lambda: run(guide, datasets, compile=True)[1]
+    sides["plain"] = lambda: run(guide, datasets)[1]
+    if name in SIZES:
+        sides["equal sizes"] = lambda: run(guide, equal)[1]
+    began = sum(os.times()[:4])  # with the C++ compiler's processes
+    pa.Amortized(guide, DRAWS, seed=0, disable_progbar=True, compile=True).run_many(datasets)
+    result: dict[str, Any] = {"training": training, "compiling": sum(os.times()[:4]) - began}
+    rounds = [{side: work() for side, work in sides.items()} for _ in range(2)]
+    result |= {side: min((found[side] for found in rounds), key=lambda found: found["ms"]) for side in sides}
+    with mock.patch.object(AutomaticGuide, "next_round", Policy.next_round):  # it never trains
+        result["no network"] = run(model, datasets[:UNGUIDED_COUNT])[1]
     with profiled() as seconds:
-        mcmc.run_many(datasets)
+        pa.Amortized(guide, DRAWS, seed=0, disable_progbar=True, compile=False).run_many(datasets)
     shares = {part: spent / seconds.total() for part, spent in seconds.items()}
-    extra = {"training": training, "error": worst_error(name, guide), "bare": bare_ms(model, equal[:100])}
-    return result | extra | {"shares": shares}
+    return result | {"shares": shares, "error": worst_error(name, guide), "bare": bare_ms(model, equal[:100])}
+
+
+def report(results: dict[str, Any]) -> None:
+    sides = {"compile=True": "compiled", "compile=False": "plain", "no network": "no network"}
+    speeds, checks, times = [], [], []
+    for name, found in results.items():
+        row, ours = {"workload": name}, found["plain"]
+        ratios = {label: found[side]["rate"] / found["NumPyro"]["rate"] for label, side in sides.items()}
+        speeds.append(
+            row | ratios | {f"{side}, ms": found[side]["ms"] for side in ("NumPyro", *sides.values())}
+        )
+        checks.append(
+            row
+            | {"passed": ours["passed"], "by the guide": ours["by the guide"], "worst error": found["error"]}
+            | {"training, s": found["training"], "compiling, s": found["compiling"]}
+            | {"ragged / equal": ours["ms"] / found["equal sizes"]["ms"] if name in SIZES else ""}
+        )
+        parts = {part: round(ours["ms"] * found["shares"].get(part, 0.0), 2) for part, *_ in PARTS}
+        times.append(row | parts | {"1,000 bare densities": round(found["bare"], 2)})
+    means = {label: statistics.geometric_mean(row[label] for row in speeds) for label in sides}
+    speeds.append(dict.fromkeys(speeds[0], "") | {"workload": "geometric mean"} | means)
+    titles = "Times NumPyro, and ms a data set", "Checks and costs", "Ms a data set, with compile=False"
+    for title, table in zip(titles, (speeds, checks, times), strict=True):
+        print(f"\n{title}:\n")
+        print_table(table)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=MANY)
-    parser.add_argument("--compiled", action="store_true", help="compare compile=True; it takes minutes each")
-    options = parser.parse_args()
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     torch.set_num_threads(1)
     warnings.simplefilter("ignore", pa.PosteriorWarning)  # the table counts the failures
-    speeds, times = [], []
-    for name in options.workloads:
-        key = f"{name}, compiled" if options.compiled else name
-        found = cached("throughput", key, partial(measure, name, options.compiled), RESULTS)
-        ours, theirs = found["guide"], found["NumPyro"]
-        row = {"workload": name, "NumPyro, ms": theirs["ms"], "ms": ours["ms"]}
-        row["times NumPyro"] = ours["rate"] / theirs["rate"]
-        if options.compiled:
-            row |= {
-                "compiled": found["compiled"]["rate"] / theirs["rate"],
-                "compiling, s": found["compiling"],
-            }
-        else:
-            row["no network"] = found["no network"]["rate"] / theirs["rate"]
-            row |= {key: ours[key] for key in ("passed", "by the guide")}
-            row |= {"worst error": found["error"], "training, s": found["training"]}
-            row["ragged / equal"] = ours["ms"] / found["equal sizes"]["ms"] if name in SIZES else ""
-            parts = {part: ours["ms"] * found["shares"].get(part, 0.0) for part, *_ in PARTS}
-            times.append({"workload": name, **parts, "bare densities": found["bare"]})
-        speeds.append(row)
-    print_table(speeds)
-    print(f"\nGeometric mean: {statistics.geometric_mean(row['times NumPyro'] for row in speeds):.0f}\n")
-    if times:
-        print_table(times)
+    results = {}
+    for name in parser.parse_args().workloads:
+        results[name] = cached("throughput", name, partial(measure, name), RESULTS)
+        torch.compiler.reset()  # torch keeps code for only a few flows
+    with (RESULTS / "throughput.md").open("w") as file, redirect_stdout(file):
+        report(results)
+    report(results)
 
 
 if __name__ == "__main__":
