@@ -57,11 +57,17 @@ def is_schedule(example: Tensor) -> Tensor:
 def block_rows(count: int, length: int, rows: int, device: torch.device) -> Tensor:
     """Row numbers (count, length) in runs: the stationary bootstrap (Politis and Romano 1994).
 
-    Each series has its own mean length of a run, between one row and all of them.
+    Each series has its own mean length of a run, between one row and all of them. It is resampled twice,
+    since new data differ from the example by their own chance and by the example's.
     """
-    steps = torch.arange(length, device=device)
-    jumps = torch.rand(count, length, device=device) < length ** -torch.rand(count, 1, device=device)
-    return (steps + (jumps * torch.randint(rows, jumps.shape, device=device)).cumsum(1)) % rows
+    rate = length ** -torch.rand(count, 1, device=device).square()
+
+    def resampled(size: int) -> Tensor:
+        jumps = torch.rand(count, size, device=device) < rate
+        offsets = (jumps * torch.randint(rows, jumps.shape, device=device)).cumsum(1)
+        return (torch.arange(size, device=device) + offsets) % rows
+
+    return resampled(rows).gather(1, resampled(length))
 
 
 def vary_masks(rows: Tensor, is_data: bool) -> Tensor:

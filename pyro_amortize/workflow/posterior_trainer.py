@@ -4,7 +4,7 @@ import copy
 import math
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -42,9 +42,9 @@ class Policy:
         first_work: Of the first run of the optimiser. Each later run is twice as long as the one before.
         min_gain: A run that gains less is the last; gradient whitening that gains less is not kept.
         good_efficiency: Above this, gradients have little to add.
-        fair_efficiency: Below this, a residual that was kept is trained for longer.
         decisive_gain: Where the Laplace fit alone gains this much, or twice what the last run gained, the
             moments are not trained further.
+        newton_gain: The Newton steps of a Laplace fit are doubled, at most twice, while that gains this much.
         max_fitted: The most coordinates of a Laplace fit.
         laplace_work, laplace_steps, laplace_batch: Of the training of its residual.
         residual_gain: A flow on the residual that gains less is reset, since its draws are dear.
@@ -54,8 +54,8 @@ class Policy:
     first_work: float = 5.0
     min_gain: float = 0.02
     good_efficiency: float = 0.93
-    fair_efficiency: float = 0.8
     decisive_gain: float = 0.5
+    newton_gain: float = 0.1
     max_fitted: int = 100
     laplace_work: float = 15.0
     laplace_steps: int = 750
@@ -170,7 +170,6 @@ class PosteriorTrainer(Trainer):
             if may_try_gradients and self._laplace_gain() > min(self.policy.decisive_gain, 2 * gain):
                 yield self.policy.laplace_work
                 if self._try_gradients():
-                    yield from self._more_gradients()
                     return
                 may_try_gradients = False
         if rival:
@@ -178,15 +177,7 @@ class PosteriorTrainer(Trainer):
             self._try_unwhitened(rival)
         if may_try_gradients and self._gradients_may_pay():
             yield self.policy.laplace_work
-            if self._try_gradients():
-                yield from self._more_gradients()
-
-    def _more_gradients(self) -> Iterator[float]:
-        """A second and longer run, where the residual is still far from the posterior."""
-        if self._is_open_ended() and (self.report.efficiency or 1) < self.policy.fair_efficiency:
-            yield 2 * self.policy.laplace_work
-            self._train_gradients(self.budget, 2)
-            self._assess()
+            self._try_gradients()
 
     def _is_open_ended(self) -> bool:
         """Whether fresh simulations make a longer run a better one, and the guide is cheap to measure."""
@@ -283,17 +274,27 @@ class PosteriorTrainer(Trainer):
             warnings.warn(f"gradients=True has no effect, because {obstacle}.", stacklevel=2)
         return obstacle is None
 
-    def _laplace(self) -> LaplaceAmortizer:
+    def _laplace(self, factor: int) -> LaplaceAmortizer:
         config = LaplaceConfig.chosen(self.base.config, self.estimator)
+        config = replace(config, newton_steps=factor * config.newton_steps)
         return LaplaceAmortizer(config, self.base).to(self.program.model.device)
 
-    def _laplace_gain(self) -> float:
-        """Of the Laplace fit alone, over the whitening by moments."""
-        laplace, parts = self._laplace(), assessment.in_time(self._held_out(2), self._measuring(0.1))
+    def _laplace_gain(self, factor: int = 1) -> float:
+        """Of the Laplace fit alone, with `factor` times the least Newton steps, over the moments."""
+        laplace, parts = self._laplace(factor), assessment.in_time(self._held_out(2), self._measuring(0.1))
         gains = [
             laplace.whitening_gain(JointDensity(self.program, p.data, False), p.z).flatten() for p in parts
         ]
         return assessment.mean_gain(torch.cat(gains))
+
+    def _newton_factor(self) -> int:
+        """A curved density needs more steps than one that is nearly normal."""
+        if self.base.local or self.budget.seconds_left < 20:  # groups are fitted again for each draw
+            return 1
+        factor, gain = 1, self._laplace_gain()
+        while factor < 4 and (better := self._laplace_gain(2 * factor)) > gain + self.policy.newton_gain:
+            factor, gain = 2 * factor, better
+        return factor
 
     def _gradients_may_pay(self) -> bool:
         if self.gradients is True:
@@ -308,7 +309,7 @@ class PosteriorTrainer(Trainer):
 
     def _try_gradients(self) -> bool:
         """Train the residual of a Laplace fit, and keep it if held-out simulations favour it."""
-        self.amortizer, gain = self._laplace(), -math.inf
+        self.amortizer, gain = self._laplace(self._newton_factor()), -math.inf
         # MCMC's own draws were used in training, which flatters the moments.
         least = (
             -0.1 if self.source.kind == "density" else 0 if self.gradients is True else self.policy.min_gain
@@ -329,7 +330,7 @@ class PosteriorTrainer(Trainer):
             )
         return gain > least
 
-    def _train_gradients(self, budget: Budget, length: int = 1) -> None:
+    def _train_gradients(self, budget: Budget) -> None:
         laplace, source, example = self.amortizer, self.source, self.program.example
         assert isinstance(laplace, LaplaceAmortizer)
 
@@ -347,7 +348,7 @@ class PosteriorTrainer(Trainer):
             8,
             lambda part: self.policy.laplace_batch * TARGETS // part["residual"].shape[1],
         )
-        steps = self._capped(length * self.policy.laplace_steps * laplace.estimator.settings.effort)
+        steps = self._capped(self.policy.laplace_steps * laplace.estimator.settings.effort)
 
         def log_densities() -> Tensor:
             return -torch.cat([laplace.loss(part, 1.0) for part in validation])
