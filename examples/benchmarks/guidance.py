@@ -14,11 +14,10 @@ from torch import Tensor
 from torch.nn import functional
 
 import pyro_amortize as pa
-from examples import robot_arm, steering
 from examples.benchmarks import problems
 from examples.benchmarks.harness import RESULTS, cached, log_sd_ratio, mean_error, print_table
 
-ARM_DRAWS, TIMED_DRAWS = 2000, 20_000
+TIMED_DRAWS = 20_000
 Y, NOISE = torch.tensor([1.0, -0.5]), torch.tensor([[1.0, 0.6], [0.6, 1.0]])
 COVARIANCE = (torch.eye(2) + NOISE.inverse()).inverse()
 EXACT = dist.MultivariateNormal(COVARIANCE @ NOISE.inverse() @ Y, COVARIANCE)
@@ -51,16 +50,6 @@ def trained(family, model, *example, max_seconds: float | None = None):
         RESULTS.mkdir(exist_ok=True)
         family(model, gradients=False).fit(example, max_seconds=max_seconds, seed=0).save(path)
     return pa.load(path, model)
-
-
-def arm(family, constraint: str) -> dict:
-    pyro.set_rng_seed(0)
-    margin = steering.MARGINS[constraint]
-    reference = steering.reference(margin, ARM_DRAWS)
-    found = steering.steer(trained(family, robot_arm.model, robot_arm.TARGET), margin, ARM_DRAWS)
-    scores = {name: pa.diagnostics.c2st(reference, found[name]) for name in ("uncorrected", "corrected")}
-    kept = (margin(found["unguided"]) >= 0).float().mean()
-    return {"guide": family.__name__, "constraint": constraint, "share kept": kept, **scores}
 
 
 def rare(name: str) -> dict:
@@ -104,11 +93,9 @@ def new_prior(check: bool) -> dict:
 
 
 def main() -> None:
-    arms = [(family, name) for family in (pa.ScoreGuide, pa.ConsistencyGuide) for name in steering.MARGINS]
     for measure, cases in (
         (rare, [(name,) for name in TILTS]),
         (new_prior, [(True,), (False,)]),
-        (arm, arms),
     ):
         print_table([cached("guidance", str(case), functools.partial(measure, *case)) for case in cases])
         print(flush=True)
