@@ -289,6 +289,8 @@ class Criteria:
         min_mode_visits: If fewer starts reached the best mode, the search is repeated with more.
         max_mode_gap: Fits to a group that end further apart, in sds, are different modes.
         max_label_gap: The nats by which permuting labels may change a density that counts as symmetric.
+        negligible_mode: A mode with this many nats less mass than the guide's own is ignored.
+        max_mode_weight: A guide lacks a mode whose log weight is this far above the log evidence.
         max_r_hat: Nested R-hat.
         divergent_energy: A larger error in a trajectory's energy is a divergence.
         max_divergent_share: Of all transitions.
@@ -328,6 +330,8 @@ class Criteria:
     max_modes: int = 12
     min_mode_visits: int = 5
     max_mode_gap: float = 2.0
+    negligible_mode: float = 5.0
+    max_mode_weight: float = 10.0
     max_label_gap: float = 0.01
 
     max_r_hat: float = 1.01

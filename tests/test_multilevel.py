@@ -51,10 +51,11 @@ def test_raw_draws_follow_a_funnel_or_its_absence_for_any_number_of_groups(guide
     assert_near(guide.posterior(*data).sample(4000, seed=0)["tau"].log(), mean, sd, gap=0.2, ratio=0.2)
 
 
-def test_the_guides_own_draws_pass_with_the_exact_evidence(guide):
-    data = study(12, 0.0)
+@pytest.mark.parametrize("num_groups, tau", [(12, 0.0), (40, 1.0)])
+def test_the_guides_own_draws_pass_with_the_exact_evidence_also_beyond_its_sizes(guide, num_groups, tau):
+    data = study(num_groups, tau)
     checks = ran(guide, *data).diagnostics()
-    assert (checks["verdict"], checks["proposal"]) == ("pass", "guide")
+    assert (checks["verdict"], checks["proposal"], checks["in_range"]) == ("pass", "guide", num_groups == 12)
     assert checks["efficiency"] > 0.8
     assert abs(checks["log_evidence"] - exact(*data)[2]) < 0.05
 
@@ -109,7 +110,7 @@ def test_groups_with_two_modes_keep_the_learned_factor():
 
 
 @pytest.mark.parametrize("gap, has_two", [(0.0, False), (3.0, True)])
-def test_a_focused_guide_is_trusted_only_if_a_search_finds_no_other_mode(gap, has_two):
+def test_a_guide_is_trusted_beyond_its_simulations_only_if_a_search_finds_no_other_mode(gap, has_two):
     def folded(y):
         position = pyro.sample("position", dist.Normal(0.0, 3.0))
         tau = (position.abs() - gap if gap else position).exp()
@@ -120,3 +121,4 @@ def test_a_focused_guide_is_trusted_only_if_a_search_finds_no_other_mode(gap, ha
     guide = fitted(folded, torch.randn(10), steps=20, guide=AUTO, focus=focus, num_simulations=200)
     report = learner_of(guide).trained.report
     assert report.searched and (report.missed > 0.02) == has_two
+    assert (ran(guide, torch.randn(11), num_samples=100).diagnostics()["proposal"] == "guide") != has_two

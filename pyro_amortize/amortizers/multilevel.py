@@ -16,6 +16,7 @@ from pyro_amortize.networks.factors import residual_loss
 from pyro_amortize.networks.whitening import Pushforward, Whitened, heavy_log_prob, heavy_noise
 from pyro_amortize.program.layout import Layout
 from pyro_amortize.samplers.nested_laplace import NestedLaplace, anchor_design
+from pyro_amortize.samplers.nested_modes import has_other_field_mode, has_other_hyper_mode
 from pyro_amortize.samplers.tensors import take
 from pyro_amortize.summaries.scaling import Scaler, squash
 from pyro_amortize.summaries.vectors import ResidualMLP
@@ -86,8 +87,10 @@ class MultilevelAmortizer(Amortizer[Conditioned]):
     @torch.no_grad()
     def forward(self, joint: JointDensity, steps: int | None = None) -> Conditioned:
         fit = self.laplace(joint)
-        top = Whitened(fit.loc, fit.scale, self._context(_describe(fit)), self.estimator, steps)
-        return Conditioned(Nested(top, fit), _summarise(joint, fit))
+        return Conditioned(self.posteriors(fit, steps), _summarise(joint, fit))
+
+    def posteriors(self, fit: NestedLaplace, steps: int | None = None) -> "Nested":
+        return Nested(Whitened(fit.loc, fit.scale, self._context(_describe(fit)), self.estimator, steps), fit)
 
     def loss(self, batch: Batch, progress: float) -> Tensor:
         """`batch` comes from `examples`."""
@@ -172,6 +175,10 @@ class Nested(Pushforward):
         top, rest = self.fit.split.part(noise)
         return self.fit.complete(self.top.transport(top), rest.to(self.fit.loc.dtype))[0]
 
+    @torch.no_grad()
+    def covers_all_modes(self) -> Tensor:
+        return ~(has_other_field_mode(self.fit) | has_other_hyper_mode(self.fit, self))
+
     @property
     def _top_with_density(self) -> Whitened:
         top = self.top
@@ -190,7 +197,7 @@ def _describe(fit: NestedLaplace) -> Tensor:
 
 def _summarise(joint: JointDensity, fit: NestedLaplace) -> Tensor:
     """Outliers are known by the fit, and by the moments of the data and of the field's mode."""
-    data, field = joint.data, fit.vectors[:, 0, 0]
+    data, field = joint.data, fit.mode
     rows = [field[:, :0]]
     for name, value in data.observed.items():
         is_present = torch.ones_like(value, dtype=torch.bool)

@@ -45,7 +45,7 @@ class Field:
         )
 
 
-def find_field(program: Program, max_hyper: int = 10, max_site: int = 6) -> Field | None:
+def find_field(program: Program, max_hyper: int = 16, max_site: int = 6) -> Field | None:
     """The model's field, or None unless it is a hierarchy with at most `max_hyper` hyperparameters.
 
     Sites that belong to groups, or have more than `max_site` coordinates, are in the field, and small

@@ -48,6 +48,10 @@ class Pushforward(ABC):
     def transport(self, noise: Tensor) -> Tensor:
         """Draws (B, n, d) as a fixed function of standard normal noise (B, n, d)."""
 
+    def covers_all_modes(self) -> Tensor:
+        """(B,): true where it has a search of its own, and that finds no mode which it lacks."""
+        return torch.zeros(len(self), dtype=torch.bool)
+
     def defensive(self) -> Self:
         return replace(self, tail_share=TAIL_SHARE)
 

@@ -19,7 +19,7 @@ from pyro_amortize.samplers.arrow import ArrowFactor, BlendedFactor
 from pyro_amortize.samplers.conditional import CHUNK, ConditionalFit, Split, fit_conditionals
 
 MAX_RADIUS = 15.0  # sds of t, beyond which the fits are not extrapolated
-REFIT_ERROR = 0.25  # the squared step, for each colour, that shows the splines to be too far off
+REFIT_ERROR = 0.25  # the variance of the log weight, for each colour, at which the splines are too far off
 MAX_FALL = 12.0  # nats of t's marginal, beyond which a draw has too little weight to be worth a fit
 MAX_SHIFT = 20.0  # sds of x, by which a draw's own gradient may move its mean
 # e + a (sqrt(e^2 + 4) - 2.2178) has mean 0, and like the Cornish-Fisher expansion a skewness of 1.2 a.
@@ -42,8 +42,9 @@ def anchor_design(size: int, like: Tensor) -> Tensor:
 def fitting_cost(split: Split, gradient: float, draws: int) -> float:
     """About the work of one data set's fit and of some draws, if a gradient at one point costs `gradient`."""
     size, hyper = len(split.field), len(split.hyper)
+    gradient *= 3  # the count takes no account of gathering rows from their groups
     step = (2 * split.colours + 4) * (gradient + size * (2e-8 + 4e-11 * split.border))
-    return 3 * (hyper + 1) * (hyper + 2) * step + draws * (2 * gradient + 5e-8 * size)
+    return 6 * (hyper + 1) * (hyper + 2) * step + draws * (3 * gradient + 7e-8 * size)
 
 
 def fit_marginal(
@@ -56,8 +57,7 @@ def fit_marginal(
     """
     loc, field = split.part(start)
     loc, size = loc.clone(), loc.shape[1]
-    narrow = ArrowFactor.diagonal_of(torch.full_like(field, 0.1), split.border, split.block)
-    centre = _fit_at(target, split, loc, ConditionalFit.start(field, narrow.columns), 30)
+    centre = fit_field(target, split, loc, field)
     scale = torch.full_like(loc, 0.2).diag_embed()
     trust, offsets = torch.ones_like(loc[:, 0]), stencil(size, loc)
     rows = torch.arange(len(loc), device=loc.device)
@@ -86,6 +86,12 @@ def fit_marginal(
         if not len(rows := rows[~is_done & here.log_marginal.isfinite()]):
             break
     return loc, scale, centre
+
+
+def fit_field(target: LogDensity, split: Split, hyper: Tensor, start: Tensor) -> ConditionalFit:
+    """x's fit at `hyper` (B, k), from the fields `start` (B, size) with nothing known of the curvature."""
+    narrow = ArrowFactor.diagonal_of(torch.full_like(start, 0.1), split.border, split.block)
+    return _fit_at(target, split, hyper, ConditionalFit.start(start, narrow.columns), 30)
 
 
 def _fit_at(
@@ -120,9 +126,10 @@ def _triangular(root: Tensor) -> Tensor:
 class NestedLaplace:
     """For B data sets, a normal for t, and q(x | t) = the law of mean(t) + T(t) s(e) for standard normal e.
 
-    T and a first mean are cubic splines through the anchors' fits. One gradient at each t then corrects the
-    mean, by a Newton step. Where that step is long, as in the neck of a funnel, the field is fitted anew. `s`
-    skews each coordinate as the third derivatives ask. Nothing here is random, so q is a proper density.
+    T and a first mean are cubic splines through the anchors' fits. A gradient at each t then corrects the
+    mean, by a Newton step, and a second tests T. Where either is far off, as in the neck of a funnel, the
+    field is fitted anew. `s` skews each coordinate as the third derivatives ask. Nothing here is random, so q
+    is a proper density.
 
     Attributes:
         loc, scale: (B, k) and lower triangular (B, k, k), of t.
@@ -158,6 +165,16 @@ class NestedLaplace:
         vectors = torch.stack([fits.loc, log_left, log_right, drift, slant], 2)
         columns = factor.stretched(1 / left, 1 / right).columns.view_as(fits.columns)
         return cls(target, split, loc, scale, fits.log_marginal, vectors, columns)
+
+    @property
+    def mode(self) -> Tensor:
+        """The field's (B, size), at `loc`."""
+        return self.vectors[:, 0, 0]
+
+    @property
+    def sd(self) -> Tensor:
+        """Of the field's normal at `loc`."""
+        return self.vectors[:, 0, 1].exp()
 
     def __len__(self) -> int:
         return len(self.loc)
@@ -208,17 +225,18 @@ class NestedLaplace:
                 loc, left, right, drift, slant = (weights[block] @ v for v in self.vectors[rows].unbind(2))
                 log_det, left, right = (left + right).sum(2), left.exp_(), right.exp_()
                 factor = BlendedFactor(self.columns[rows], weights[block], split.border)
-                value, gradient = target.value_and_grad(split.join(hyper[block], loc))
-                step = factor.transposed_times(split.part(gradient)[1].mul_(left)).mul_(right)
-                error = step.square().sum(2)
-                fall = self.log_marginal[rows, :1] - (value + log_det + error / 2)
-                is_off = (error > REFIT_ERROR * split.colours) & (fall < MAX_FALL)
+                at = _Conditionals(loc, left, factor, right, drift, slant.clamp_(-0.9, 0.9), log_det)
+                step, log_marginal, error = at.tested(target, split, hyper[block])
+                # A poor T understates the marginal, so the anchors' own have a say.
+                log_marginal = log_marginal.fmax((weights[block] @ self.log_marginal[rows, :, None])[..., 0])
+                is_off = error > REFIT_ERROR * split.colours
+                is_off &= log_marginal > self.log_marginal[rows, :1] - MAX_FALL
                 shift = step.add_(drift).nan_to_num_(0).clamp_(-MAX_SHIFT, MAX_SHIFT)
-                yield block, _Conditionals(loc, left, factor, right, shift, slant.clamp_(-0.9, 0.9), log_det)
+                yield block, at._replace(shift=shift)
                 if is_off.any():
-                    at = is_off.nonzero()
+                    off = is_off.nonzero()
                     columns = factor.formed(is_off).stretched(left[is_off], right[is_off]).columns
-                    doubts.append((at[:, 0] + row, at[:, 1] + draw, loc[is_off], columns))
+                    doubts.append((off[:, 0] + row, off[:, 1] + draw, loc[is_off], columns))
                 if sum(columns.numel() for *_, columns in doubts) > 4 * CHUNK:
                     yield self._refitted(hyper, *map(torch.cat, zip(*doubts, strict=True)))
                     doubts = []
@@ -238,9 +256,12 @@ class NestedLaplace:
 def _skewed(fits: ConditionalFit) -> tuple[Tensor, Tensor, Tensor]:
     """The log of a widening of T's columns, the drift in their new units, and the slant."""
     slant = MAX_SLANT * (fits.skew / (SKEW_OF_SLANT * MAX_SLANT)).tanh()
-    # A skewed density is wider than its curvature says: by this much for a Poisson count.
-    widening = (SKEW_OF_SLANT * slant).square() / 4
-    return widening, fits.drift / widening.exp(), slant
+    return _widening(slant), fits.drift / _widening(slant).exp(), slant
+
+
+def _widening(slant: Tensor) -> Tensor:
+    """A skewed density is wider than its curvature says: by this log factor for a Poisson count."""
+    return (SKEW_OF_SLANT * slant).square() / 4
 
 
 class _Conditionals(NamedTuple):
@@ -253,6 +274,25 @@ class _Conditionals(NamedTuple):
     shift: Tensor
     slant: Tensor
     log_det: Tensor
+
+    def tested(
+        self, target: LogDensity, split: Split, hyper: Tensor, width: float = 0.1
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The Newton step from `loc` in T's units, the Laplace marginal, and about the log weight's variance.
+
+        That is |step|^2 + |E|^2 / 2 for E = T' H T - I, and E times fixed signs estimates |E|.
+        """
+        signs = (torch.arange(self.loc.shape[2], device=hyper.device).square() % 101 < 50) * 2 - 1
+        probe = self.left * self.factor.times(self.right * signs)
+        points = torch.cat([self.loc, self.loc.add(probe, alpha=width)], 1)
+        values, gradients = target.value_and_grad(split.join(hyper.repeat(1, 2, 1), points))
+        step, beside = (
+            self.factor.transposed_times(gradient * self.left).mul_(self.right)
+            for gradient in split.part(gradients)[1].chunk(2, 1)
+        )
+        excess = (step - beside) / width - signs * (2 * _widening(self.slant)).exp()
+        rise = step.square().sum(2) / 2
+        return step, values.chunk(2, 1)[0] + self.log_det + rise, 2 * rise + excess.square().sum(2) / 2
 
     def log_density(self, noise: Tensor, root: Tensor) -> Tensor:
         terms = (self.slant * noise).div_(root).add_(1).log_().addcmul_(noise, noise, value=0.5)

@@ -274,10 +274,12 @@ class GuidedAnswerer(Answerer):
     def _checked(self, q: Pushforward, own: Datasets, joint: JointDensity, seen: Typicality) -> list[Answers]:
         data, report, refine = joint.data, self.trained.report, self.settings.refine
         # Weights cannot show a mode that the guide lacks, so any doubt calls for the search.
-        is_doubtful = self.target is not self.program or self.tilt is not None or bool(self.changed)
-        is_doubtful |= not (report.is_from_prior or report.searched)
+        is_retargeted = self.target is not self.program or self.tilt is not None
+        is_doubtful = is_retargeted or bool(self.changed) or not (report.is_from_prior or report.searched)
         is_doubtful |= (report.missed or 0) > CRITERIA.max_missed
         suspect = (seen.outlier_p < CRITERIA.suspect_outlier_p) | ~seen.in_range | is_doubtful
+        if not is_retargeted and len(rows := indices(suspect)):
+            suspect[rows] = ~q.select(rows).covers_all_modes()
         suspect |= seen.disagreement is not None and seen.disagreement > CRITERIA.max_disagreement
         start = self._guidance(q, own, data, False).as_start() if self.tilt and refine else q
         if self._shares_coordinates(own, data):

@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Iterator
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -16,7 +17,8 @@ from pyro_amortize.estimators import EstimatorOptions
 from pyro_amortize.networks.coverage import Coverage
 from pyro_amortize.networks.tables import plan_tables
 from pyro_amortize.program.program import Program
-from pyro_amortize.samplers.nested_laplace import NestedLaplace, fit_marginal, fitting_cost
+from pyro_amortize.samplers.nested_laplace import fitting_cost
+from pyro_amortize.samplers.nested_modes import has_other_hyper_mode
 from pyro_amortize.simulation.joint import JointDraws
 from pyro_amortize.simulation.sources import Source
 from pyro_amortize.training.batches import Batch, cut, merged, size_of, stream
@@ -33,7 +35,7 @@ class MultilevelTrainer(Trainer):
     Args:
         fitting_work: What the fits may cost. They are made once, and each is used many times.
         steps: Of the optimiser, for a flow.
-        examples_each_step: More examples than this would hardly be used.
+        max_examples: The network reads few numbers, so more would teach it little.
     """
 
     amortizer: MultilevelAmortizer
@@ -47,9 +49,9 @@ class MultilevelTrainer(Trainer):
         estimator: EstimatorOptions,
         field: Field,
         earlier: Trained[MultilevelAmortizer] | None = None,
-        fitting_work: float = 50.0,
+        fitting_work: float = 60.0,
         steps: int = 1200,
-        examples_each_step: int = 3,
+        max_examples: int = 1600,
     ) -> None:
         super().__init__(program, options, earlier)
         self.source, self.tally, self._is_resumed = source, source.tally, earlier is not None
@@ -66,9 +68,7 @@ class MultilevelTrainer(Trainer):
         self.steps = int(min(steps * self.amortizer.estimator.settings.effort, options.max_steps or math.inf))
         costs = [self._cost(part) for part in source.held_out[:4]]
         self.example_work = sum(costs) / len(costs)
-        self.count = max(
-            min(int(fitting_work / self.example_work), examples_each_step * min(self.steps, steps)), 32
-        )
+        self.count = max(min(int(fitting_work / self.example_work), 3 * self.steps, max_examples), 32)
         self._summaries: Tensor | None = None
 
     @torch.no_grad()
@@ -110,25 +110,12 @@ class MultilevelTrainer(Trainer):
         if source.kind == "focused":  # its true values are no posterior draws
             self.report.missed, self.report.searched = self._share_with_other_modes(min(held_out, 64)), True
 
-    def _share_with_other_modes(self, count: int, starts: int = 4, negligible: float = 5.0) -> float:
+    def _share_with_other_modes(self, count: int) -> float:
         """Of simulations in which a fit from a distant start finds mass that the guide does not cover."""
-        found = []
-        for joint, _ in self._joints(self.source.held_out[:4], count, 0.8):
-            q = self.amortizer(joint).q
-            fit = q.fit
-            z, log_q = q.sample_and_log_prob(assessment.DRAWS)
-            total = (joint(z) - log_q).nan_to_num(-math.inf).logsumexp(1)
-            is_missed = torch.zeros_like(total, dtype=torch.bool)
-            for _ in range(starts):
-                loc, scale, centre = fit_marginal(
-                    fit.target, fit.split, z[:, 0] + 3 * torch.randn_like(z[:, 0])
-                )
-                mode = fit.split.join(loc, centre.loc)[:, None]
-                is_heavy = centre.log_marginal + scale.logdet() > _log_mass(fit) - negligible
-                is_missed |= is_heavy & (
-                    (joint(mode) - q.log_prob(mode))[:, 0] > total + assessment.MISSED_BY
-                )
-            found.append(is_missed)
+        fits = (
+            self.amortizer.laplace(joint) for joint, _ in self._joints(self.source.held_out[:4], count, 0.8)
+        )
+        found = [has_other_hyper_mode(fit, self.amortizer.posteriors(fit), starts=4) for fit in fits]
         return float(torch.cat(found).double().mean())
 
     def _examples(self, parts: list[JointDraws], count: int, time_share: float) -> list[Batch]:
@@ -161,11 +148,9 @@ class MultilevelTrainer(Trainer):
         return assessment.coverage_of(self._summaries, tables, program, source)
 
 
-def _spread(parts: list[JointDraws], count: float) -> list[JointDraws]:
-    """About `count` simulations, from every part, since each may have a size of its own."""
+def _spread(parts: list[JointDraws], count: float, least: int = 24) -> list[JointDraws]:
+    """About `count` simulations. Each part may have a size of its own, and `least` of it repay its trace."""
+    needed = sum(total < count for total in accumulate(map(len, parts))) + 1
+    parts = parts[: max(int(count // least), needed, 2)]
     share = count / sum(map(len, parts))
     return [part[: math.ceil(share * len(part))] for part in parts]
-
-
-def _log_mass(fit: NestedLaplace) -> Tensor:
-    return fit.log_marginal[:, 0] + fit.scale.logdet()

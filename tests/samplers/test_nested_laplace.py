@@ -9,6 +9,7 @@ from pyro_amortize.samplers.arrow import ArrowFactor
 from pyro_amortize.samplers.conditional import Split
 from pyro_amortize.samplers.functions import FunctionDensity
 from pyro_amortize.samplers.nested_laplace import NestedLaplace
+from pyro_amortize.samplers.nested_modes import has_other_field_mode
 from tests.toys import log_normal
 
 GROUPS = 12
@@ -96,3 +97,22 @@ def test_skewed_draws_for_small_counts_have_the_density_that_is_claimed():
     assert abs(skewed.logsumexp(0) - math.log(count) - exact) < 0.03
     fit.vectors[:, :, 3:] = 0
     assert skewed.var() < weights(fit).var() / 2
+
+
+def test_a_covariance_that_the_splines_miss_is_fitted_anew_though_the_mean_is_right():
+    def log_density(z, rows):
+        spread = (4 * z[..., :1]).sin().exp()
+        return log_normal(z[..., 0], 0.0, 1.0) + log_normal(z[..., 1:], 0.0, spread).sum(-1)
+
+    target = FunctionDensity(log_density, 1, GROUPS + 2, lambda rows, n: torch.randn(1, n, GROUPS + 2))
+    hyper = torch.linspace(-2, 2, 300)[None, :, None]
+    z, log_q = fitted(target).complete(hyper)
+    assert (target(z) - log_q - log_normal(hyper[..., 0], 0.0, 1.0)).std() < 0.4
+
+
+def test_a_second_mode_in_a_single_group_is_found():
+    y = torch.linspace(-3, 3, GROUPS)
+    is_folded = (y == y.max()) & torch.tensor([[[False]], [[True]]])
+    target = hierarchy(lambda own, rows: log_normal(own.abs().where(is_folded[rows], own), y, 0.3), 2)
+    fit = NestedLaplace.fit(target, SPLIT, torch.ones(2, GROUPS + 2))
+    assert has_other_field_mode(fit).tolist() == [False, True]
