@@ -61,6 +61,7 @@ KINDS = {
     "discrete": (switch, (Y,)),
     "series": (wave, (WAVE + WAVE.flip(0),)),
     "sizes": (normal_mean, (Y,)),
+    "multilevel": (groups, (WAVE[:24].reshape(8, 3) + X[:8, None],)),
     "composed": (groups, (WAVE[:15].reshape(5, 3),)),
 }
 FAMILIES = (line, (X, Y))

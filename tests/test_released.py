@@ -6,10 +6,11 @@ import warnings
 from pathlib import Path
 
 import pytest
-import safetensors.torch
 import torch
 
 import pyro_amortize as pa
+from pyro_amortize.files import read_tensors, write_tensors
+from pyro_amortize.serialization.guide_file import KIND, VERSION
 from tests import released
 from tests.helpers import assert_near, ran
 
@@ -45,10 +46,8 @@ def test_a_released_guide_is_as_it_was_and_saves_again(path, tmp_path):
 
 @each_file
 def test_the_record_notices_lost_weights(path, tmp_path):
-    with safetensors.safe_open(path, "pt") as file:
-        label = file.metadata()
-    tensors = safetensors.torch.load_file(path)
+    tensors, metadata, version = read_tensors(path, KIND, VERSION)
     blank = {name: value * 0 if name.endswith(".weight") else value for name, value in tensors.items()}
-    safetensors.torch.save_file(blank, tmp_path / "blank", label)
+    write_tensors(tmp_path / "blank", blank, metadata, KIND, version)
     with pytest.raises(AssertionError):
         assert_as_recorded(tmp_path / "blank", path)
