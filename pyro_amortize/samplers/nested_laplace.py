@@ -223,7 +223,8 @@ class NestedLaplace:
             for draw in range(0, hyper.shape[1], draws):
                 block = rows, slice(draw, draw + draws)
                 loc, left, right, drift, slant = (weights[block] @ v for v in self.vectors[rows].unbind(2))
-                log_det, left, right = (left + right).sum(2), left.exp_(), right.exp_()
+                right = right.exp_().maximum(_least_sd(loc).div_(left.exp_()))
+                log_det = (left * right).log_().sum(2)
                 factor = BlendedFactor(self.columns[rows], weights[block], split.border)
                 at = _Conditionals(loc, left, factor, right, drift, slant.clamp_(-0.9, 0.9), log_det)
                 step, log_marginal, error = at.tested(target, split, hyper[block])
@@ -249,8 +250,14 @@ class NestedLaplace:
         index, start = (rows[:, None], draws[:, None]), ConditionalFit.start(loc, columns)
         fits = fit_conditionals(self.target.select(rows), self.split, hyper[index], start, 6)
         factor, (widening, drift, slant) = ArrowFactor(fits.columns[:, 0], self.split.border), _skewed(fits)
-        log_det = (factor.diagonal.log()[:, None] + widening).sum(2)
-        return index, _Conditionals(fits.loc, loc.new_ones(()), factor, widening.exp(), drift, slant, log_det)
+        right = widening.exp().maximum(_least_sd(fits.loc) / factor.diagonal[:, None])
+        log_det = (factor.diagonal[:, None] * right).log().sum(2)
+        return index, _Conditionals(fits.loc, loc.new_ones(()), factor, right, drift, slant, log_det)
+
+
+def _least_sd(loc: Tensor) -> Tensor:
+    """Closer draws would round to their population's mean, where a funnel's density has a false spike."""
+    return loc.abs().mul_(4 * torch.finfo(loc.dtype).eps)
 
 
 def _skewed(fits: ConditionalFit) -> tuple[Tensor, Tensor, Tensor]:

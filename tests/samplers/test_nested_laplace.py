@@ -116,3 +116,13 @@ def test_a_second_mode_in_a_single_group_is_found():
     target = hierarchy(lambda own, rows: log_normal(own.abs().where(is_folded[rows], own), y, 0.3), 2)
     fit = NestedLaplace.fit(target, SPLIT, torch.ones(2, GROUPS + 2))
     assert has_other_field_mode(fit).tolist() == [False, True]
+
+
+def test_rounding_gives_no_weight_to_the_far_end_of_a_funnel():
+    def log_density(z, rows):
+        prior = log_normal(z[..., 2:], z[..., 1:2], z[..., :1].exp()).sum(-1) + z[..., 0] - z[..., 0].exp()
+        return prior + log_normal(z[..., 2:], 5.0, 1.0).sum(-1)
+
+    target = FunctionDensity(log_density, 1, GROUPS + 2, None)
+    z, log_q = fitted(target).complete(torch.linspace(-2, -40, 200)[None, :, None])
+    assert (target(z) - log_q).nan_to_num(-1e9).argmax() < 5
