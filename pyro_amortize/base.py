@@ -341,7 +341,7 @@ class Criteria:
 
     min_floats_in_sd: float = 4.0
     max_density_rounding: float = 1.0
-    max_rounding_noise: float = 3.0
+    max_rounding_noise: float = 1.0
 
     max_raw_mean_gap: float = 0.16
     max_raw_log_sd_gap: float = 0.14

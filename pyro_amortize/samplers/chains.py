@@ -11,6 +11,7 @@ from pyro_amortize.base import CRITERIA, LogDensity, Result
 from pyro_amortize.samplers.adaptation import SUPERCHAINS, WARMUP_STEPS, Chains, learn, tune, warm_up
 from pyro_amortize.samplers.convergence import chain_ess, diagnose
 from pyro_amortize.samplers.kernels import Kernel, State
+from pyro_amortize.samplers.starts import is_artefact
 from pyro_amortize.samplers.tensors import indices, spaced
 from pyro_amortize.samplers.work import OutOfTimeError, is_slow, point_cost
 
@@ -49,16 +50,14 @@ def run_chains(
     result, rows = attempt.result, torch.arange(len(target), device=starts.device)
     rejection = starts.new_full((len(rows), 1), 1 - kernel.acceptance)
     last_r_hat, spent = starts.new_full((len(rows),), math.inf), _cost(chains, steps + length, 32)
-    last_sd = torch.full_like(attempt.sd, math.inf)
+    last_sd: Tensor | None = None
     with suppress(OutOfTimeError):
         for max_steps in _MAX_STEPS:
             found = attempt.result.diagnostics
             is_stuck = (found["r_hat"] > _UNMIXED) & ~(found["r_hat"] - 1 < 0.7 * (last_r_hat - 1))
-            has_drifted = ~(attempt.sd < (1.5 * last_sd).clamp_min(VAST_SD)).all(1) & last_sd.isfinite().any(
-                1
-            )
-            _add_cause(result, rows[has_drifted], "the draws drift without bound")
-            if not len(again := indices(~attempt.result.passed & ~is_stuck & ~has_drifted)):
+            if last_sd is not None:
+                is_stuck |= _note_lost(result, rows, attempt, last_sd)
+            if not len(again := indices(~attempt.result.passed & ~is_stuck)):
                 break
             last_sd = attempt.sd[again]
             chains, rows, last_r_hat = attempt.chains.select(again), rows[again], found["r_hat"][again]
@@ -92,6 +91,19 @@ class _Attempt:
     result: Result
     window: list[State]
     sd: Tensor
+
+
+def _note_lost(result: Result, rows: Tensor, attempt: _Attempt, last_sd: Tensor) -> Tensor:
+    """Whether each data set's chains have gone where longer runs cannot help. Its reason then says so."""
+    failed, ends = ~attempt.result.passed, attempt.result.starts
+    if not failed.any() or ends is None:
+        return failed
+    has_drifted = ~(attempt.sd < (1.5 * last_sd).clamp_min(VAST_SD)).all(1)
+    is_noisy = is_artefact(attempt.chains.target, ends).any(1) & ~has_drifted
+    name = str(ends.dtype).removeprefix("torch.")
+    _add_cause(result, rows[has_drifted], "the draws drift without bound")
+    _add_cause(result, rows[is_noisy], f"rounding in {name} swamps the density far in a tail")
+    return has_drifted | is_noisy
 
 
 def _add_cause(result: Result, rows: Tensor, cause: str) -> None:

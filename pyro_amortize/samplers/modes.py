@@ -101,10 +101,9 @@ def _log_masses(target: LogDensity, fits: StudentMixture) -> Tensor:
 
 def _starts(target: LogDensity, known: StudentMixture | None, count: int) -> tuple[Tensor, Tensor]:
     """Starts at the best of many wide points, at random among them, and near the known draws."""
-    pool = candidates(target, (4 if is_slow(target) else 16) * count)
+    pool, log_p = candidates(target, (4 if is_slow(target) else 16) * count)
     pool = pool if known is None else pool.to(known.loc)
     width = (pool - pool.median(1, keepdim=True).values).abs().median(1, keepdim=True).values
-    log_p = target(pool)
     valid_first = log_p.isfinite().byte().argsort(dim=1, descending=True, stable=True)
     loc = take(pool, torch.cat([log_p.topk(count // 4).indices, valid_first[:, : count - count // 4]], 1))
     scale = (0.3 * width).clamp(1e-6, 1.0).diag_embed().expand(-1, count, -1, -1)
@@ -138,7 +137,10 @@ def _climb(target: LogDensity, loc: Tensor, scale: Tensor) -> tuple[Tensor, Tens
         root, move = newton(curvature, gradient)
         trials = here[:, None] + lengths[:, None] * (move[:, None] @ frame.mT)
         heights = part(trials.reshape(len(rows), -1, dim)).view(len(here), -1)
-        top, best = heights.max(1)
+        # A rise far beyond what the slope promises is a leap out of the basin, often onto an artefact.
+        promised = 3 + 3 * lengths * (gradient * move).sum(1, keepdim=True)
+        is_leap = (heights > heights[:, :1] + promised) & heights[:, :1].isfinite()
+        top, best = heights.masked_fill(is_leap, -math.inf).max(1)
         here, frame = keep_finite(here, frame, take(trials, best[:, None])[:, 0], frame @ root)
         gain, resized = top - heights[:, 0], root.diagonal(dim1=1, dim2=2).log().abs().amax(1) > 0.5
         shape = index[1].shape

@@ -9,19 +9,30 @@ from pyro_amortize.base import CRITERIA, LogDensity
 from pyro_amortize.samplers.tensors import take
 
 
-def candidates(target: LogDensity, count: int) -> Tensor:
-    """Points `(B, count, d)`: half from the prior, a quarter three times as wide, a quarter near zero.
+def candidates(target: LogDensity, count: int, max_shrinks: int = 8) -> tuple[Tensor, Tensor]:
+    """Points `(B, count, d)` and their log density: half from the prior, a quarter wider, a quarter near 0.
 
-    Data in conflict with the prior put modes in its tails, and a vague prior puts its draws at overflow.
+    Data in conflict with the prior put modes in its tails, and a vague prior puts its draws at overflow. With
+    unscaled covariates nearly all points overflow, so then those are shrunk towards zero until some do not.
     """
     pool = target.dispersed(count)
     middle = pool.nanmedian(1, keepdim=True).values
     stretch = pool.new_tensor([1.0, math.nan, 1.0, 3.0]).repeat(math.ceil(count / 4))[:count, None]
     pool = middle + stretch * (pool - middle)
-    return pool.where(pool.isfinite(), 2 * torch.rand_like(pool[..., :1]) * torch.randn_like(pool))
+    pool = pool.where(pool.isfinite(), 2 * torch.rand_like(pool[..., :1]) * torch.randn_like(pool))
+    log_p = target(pool)
+    for shrinks in range(1, max_shrinks + 1):
+        is_lost = ~log_p.isfinite() & (log_p.isfinite().sum(1, keepdim=True) < count / 4)
+        if not is_lost.any():
+            break
+        nearer = pool / 20**shrinks
+        heights = target(nearer)
+        is_found = is_lost & heights.isfinite()
+        pool, log_p = nearer.where(is_found[..., None], pool), heights.where(is_found, log_p)
+    return pool, log_p
 
 
-def is_artefact(target: LogDensity, z: Tensor, far: float = 8.0, probes: int = 16) -> Tensor:
+def is_artefact(target: LogDensity, z: Tensor, far: float = 8.0, probes: int = 24) -> Tensor:
     """Whether the density at `z (B, n, d)` cannot be believed, because rounding takes over on the way there.
 
     Far in a prior's tail, as at a beta-binomial's concentration of 1e8, huge terms cancel and leave noise
@@ -36,7 +47,7 @@ def is_artefact(target: LogDensity, z: Tensor, far: float = 8.0, probes: int = 1
     nudges = 1 + 8 * torch.finfo(z.dtype).eps * z.new_tensor([-1, 0, 1])[:, None]
     heights = target((path[:, :, :, None] * nudges).flatten(1, 3)).view(*path.shape[:3], 3)
     noise = heights.diff(2)[..., 0].abs()
-    noisy = noise.isfinite() & (noise > CRITERIA.max_rounding_noise + 0.01 * heights[..., 1].abs())
+    noisy = noise.isfinite() & (noise > CRITERIA.max_rounding_noise + 1e-3 * heights[..., 1].abs())
     return distant.scatter(1, order, (noisy & (path.abs().amax(3) > far)).any(2))
 
 

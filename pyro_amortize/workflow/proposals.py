@@ -23,7 +23,7 @@ WIDENING, STARTS = 4.0, 128
 def pilot_fit(program: Program, data: Datasets, num_draws: int, budget: Budget) -> tuple[Tensor, bool]:
     """Posterior draws for each data set, found with no guide, and whether they passed their checks."""
     joint = JointDensity(program, data, "auto" if budget.deadline is None else False)
-    if not joint(candidates(joint, STARTS)).isfinite().any(1).all():
+    if not candidates(joint, STARTS)[1].isfinite().any(1).all():
         raise UnsupportedModelError(
             f"The model's density is not finite at any of {STARTS} starting values of "
             f"{program.structure.latent}. Check that the data are possible under the model, or give fit a "

@@ -16,6 +16,7 @@ REMEDIES = {
     "plain run": "Remove any state or randomness that the model keeps outside pyro.sample",
     "tilt": "Soften the tilt, or write it into the model with pyro.factor and train on that",
     "not finite": "Check that the data are possible under the model",
+    "swamps": "Give these sites lighter tails, or call torch.set_default_dtype(torch.float64)",
     "float32": "Centre and scale the data, or call torch.set_default_dtype(torch.float64)",
     "members disagree": "Train on more simulations, and check that the model can produce such data",
     "learned likelihood": "Train longer with resume=True, or on more simulations",
@@ -36,7 +37,7 @@ def explain_failures(result: Result, layout: Layout) -> list[str]:
             by_site = layout.unpack(result.at_fault[row, None, None].to(layout.dtype))
             sites = [f"'{name}'" for name, flags in by_site.items() if flags.any()]
         remedy = next(text for phrase, text in REMEDIES.items() if phrase in reason)
-        if "budget" in reason and "budget" not in remedy:
+        if "budget" in reason and "diverged" in reason:
             remedy += ". A higher budget= may help too"
         test, joint, cause = reason.partition(", and ")
         if sites:

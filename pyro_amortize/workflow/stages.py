@@ -17,7 +17,7 @@ from pyro_amortize.samplers.kernels import HMC, Metropolis
 from pyro_amortize.samplers.labels import Ordered
 from pyro_amortize.samplers.mixture import StudentMixture, adapt
 from pyro_amortize.samplers.modes import Modes, affordable_starts, find_modes, search_cost
-from pyro_amortize.samplers.starts import candidates, without_artefacts
+from pyro_amortize.samplers.starts import candidates, is_artefact, without_artefacts
 from pyro_amortize.samplers.tensors import indices, spaced, take
 from pyro_amortize.samplers.work import is_slow
 
@@ -146,9 +146,12 @@ class SearchModes:
     ) -> Result:
         """Search again with more starts where more modes were found than `before`, or few found the best."""
         result, cost = _weigh_modes(task, modes), search_cost(task.target, 4 * count)
-        is_unsure = (modes.count > before) | (modes.visits < CRITERIA.min_mode_visits)
+        # Each start ends elsewhere in a funnel's neck too, but there the fits are of no use.
+        is_peak = result.diagnostics["efficiency"] > CRITERIA.suspect_efficiency
+        is_unsure = (modes.count > before) | modes.crowded
+        is_unsure |= is_peak & (modes.visits < CRITERIA.min_mode_visits)
         is_affordable = (cost < 1.0 + 9.0 * (modes.count > 2)) & (count < MAX_STARTS)
-        if len(rows := indices(is_unsure & is_affordable & ~modes.crowded)):
+        if len(rows := indices(is_unsure & is_affordable)):
             task, known = task.select(rows), None if known is None else known.select(rows)
             more = find_modes(task.target, known, 4 * count, earlier=modes.fits.select(rows))
             result.overwrite(rows, self._thorough(task, known, 4 * count, more, modes.count[rows]))
@@ -233,7 +236,8 @@ class RunChains:
             found[:, 0, -1] = starts[:, 0, 0]
             # A search that had no slopes to follow leaves points that are worse than any.
             new, old = (target(z.flatten(1, 2)).median(1).values for z in (found, starts))
-            starts = found.where((new > old - 10 * target.dim)[:, None, None, None], starts)
+            is_sound = (new > old - 10 * target.dim)[:, None] & ~is_artefact(target, found[:, :, 0])
+            starts = found.where(is_sound[..., None, None], starts)
         return starts
 
 
@@ -256,8 +260,8 @@ def _weigh_modes(task: Task, modes: Modes) -> Result:
 
 def _dispersed(target: LogDensity, members: int) -> Tensor:
     """Starts `(B, SUPERCHAINS, members, d)`. Each superchain has the best of its own few wide points."""
-    pool = candidates(target, SUPERCHAINS * members * 4)
-    best = target(pool).unflatten(1, (SUPERCHAINS, -1)).topk(members).indices
+    pool, log_p = candidates(target, SUPERCHAINS * members * 4)
+    best = log_p.unflatten(1, (SUPERCHAINS, -1)).topk(members).indices
     best = best + 4 * members * torch.arange(SUPERCHAINS, device=best.device)[:, None]
     z = take(pool, best.flatten(1))
     is_sound = without_artefacts(target, z, torch.zeros_like(z[..., 0])).isfinite()

@@ -67,6 +67,36 @@ def test_a_plateau_of_rounding_far_in_the_prior_is_no_mode(stage):
     assert_right(result.draws, *moments(heights, grid))
 
 
+def test_chains_do_not_start_where_the_search_ends_in_the_noisy_neck_of_a_funnel():
+    """Efron and Morris's (1975) batting averages. The joint density rises with the size without end."""
+    hits = torch.tensor([18.0, 17, 16, 15, 14, 14, 13, 12, 11, 11, 10, 10, 10, 10, 10, 9, 8, 7])
+
+    def model(y):
+        size = pyro.sample("size", dist.Pareto(1.0, 1.5))
+        with pyro.plate("players", len(y)):
+            pyro.sample("y", dist.Binomial(45, pyro.sample("p", dist.Beta(size / 4, 3 * size / 4))), obs=y)
+
+    grid = torch.linspace(0, 20, 500, dtype=torch.float64)
+    size = 1 + grid.exp()[:, None]
+    marginal = dist.BetaBinomial(size / 4, 3 * size / 4, 45).log_prob(hits.double()).sum(1)
+    result = run_ladder(density(model, hits), None, None, 4000, budget=Budget(2.0))
+    assert result.passed.all()
+    assert_right(result.draws[..., :1], *moments(marginal - 2.5 * size.log()[:, 0] + grid, grid))
+
+
+def test_a_poisson_regression_on_incomes_finds_the_few_points_that_do_not_overflow():
+    income = 5e4 + 2e4 * torch.randn(200, 4)
+
+    def model(y):
+        slope = pyro.sample("slope", dist.Normal(torch.zeros(4), 100.0).to_event(1))
+        pyro.sample("y", dist.Poisson((income @ slope).exp()).to_event(1), obs=y)
+
+    rate = (income.double().sum(1) * 1e-5).exp()
+    result = run_ladder(density(model, rate.float().round()), None, None, 1000)
+    assert result.passed.all()
+    assert_right(result.draws, 1e-5, (income.T * rate @ income.double()).inverse().diag().sqrt(), 0.4)
+
+
 def mixture(y, prior_loc):
     weight = pyro.sample("weight", dist.Dirichlet(torch.ones(4)))
     centre = pyro.sample("centre", dist.Normal(prior_loc, 10.0).to_event(1))
@@ -136,14 +166,20 @@ def cliff():
     pyro.factor("wall", -1e8 * (pyro.sample("edge", dist.Normal(0.0, 1.0)) - 1.5).relu() ** 2)
 
 
+def binomial_after_all():
+    size = pyro.sample("size", dist.Pareto(1.0, 0.3))
+    pyro.sample("y", dist.BetaBinomial(size, size, 100).expand([20]).to_event(1), obs=torch.full((20,), 50.0))
+
+
 @pytest.mark.parametrize(
     ("model", "work", "words"),
     [
         (improper, 20, r"at 'terms', and the draws drift.* proper priors"),
         (mirrored, 20, r"separate modes.*, at 'root'\. Constrain"),
+        (binomial_after_all, 20, r"at 'size', and rounding in float32.* lighter tails"),
         (cliff, 0.01, r"diverged.*, at 'edge', and the budget of 0.01 s.* reparameterise.*budget="),
     ],
-    ids=["improper", "mirrored", "cliff"],
+    ids=["improper", "mirrored", "rounding", "cliff"],
 )
 def test_a_failure_names_the_test_the_sites_and_a_remedy_that_fits(model, work, words):
     target = density(model)
