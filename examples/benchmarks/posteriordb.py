@@ -6,7 +6,6 @@ python -m examples.benchmarks.posteriordb path/to/data [name ...]
 import argparse
 import json
 import math
-import time
 from functools import partial
 from pathlib import Path
 
@@ -18,8 +17,8 @@ from pyro.distributions import constraints
 
 import pyro_amortize as pa
 from examples.benchmarks import problems
-from examples.benchmarks.harness import cached, log_sd_ratio, mean_error, print_table
-from pyro_amortize.guides.guide import learner_of
+from examples.benchmarks.harness import cached, log_sd_ratio, mean_error, print_table, timed
+from examples.benchmarks.references import RESULTS
 
 
 def flat(name, size, support=constraints.real_vector):
@@ -126,7 +125,7 @@ def years(count=30, num_draws=40_000):
     return (x, y), {"beta": best + sigma[:, None] * unit, "sigma": sigma}
 
 
-def measure(model, folder, seconds):
+def measure(model, folder):
     name = model.__name__
     if model is flat_regression:
         arguments, reference = years()
@@ -135,16 +134,11 @@ def measure(model, folder, seconds):
             (load(folder, name),),
             dict(np.load(folder / "posteriordb" / f"{name}.reference.npz")),
         )
-    guide = pa.FlowGuide(model).fit(arguments, max_seconds=seconds, seed=0, disable_progbar=True)
-    mcmc, start = pa.Amortized(guide, 4000, seed=0), time.process_time()
-    mcmc.run(*arguments)
-    result = {
-        "trained on": learner_of(guide).trained.report.source,
-        "run CPU s": time.process_time() - start,
-    }
+    mcmc = pa.Amortized(model, 4000, seed=0, disable_progbar=True)
+    result = {"CPU seconds": timed(lambda: mcmc.run(*arguments))[1]}
     draws = {site: value.values[0] for site, value in mcmc.to_arviz(log_likelihood=False).posterior.items()}
     result |= {"mean error": mean_error(draws, reference), "log sd ratio": log_sd_ratio(draws, reference)}
-    return result | {key: mcmc.diagnostics()[key] for key in ("verdict", "method", "efficiency")}
+    return result | {key: mcmc.diagnostics()[key] for key in ("verdict", "method")}
 
 
 def main():
@@ -152,14 +146,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder that holds posteriordb/")
     parser.add_argument("names", nargs="*")
-    parser.add_argument("--seconds", type=float, default=60)
     options = parser.parse_args()
     torch.set_default_dtype(torch.float64)
-    chosen = {
-        model.__name__: model for model in models if model.__name__ in (options.names or [model.__name__])
-    }
-    compute = {name: partial(measure, model, options.data, options.seconds) for name, model in chosen.items()}
-    print_table([{"model": name} | cached("posteriordb", name, work) for name, work in compute.items()])
+    print_table(
+        [
+            {"model": name} | cached("posteriordb", name, partial(measure, model, options.data), RESULTS)
+            for model in models
+            if (name := model.__name__) in (options.names or [name])
+        ]
+    )
 
 
 if __name__ == "__main__":
