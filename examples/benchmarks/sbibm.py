@@ -1,157 +1,126 @@
-"""Accuracy and cost of the four guides on sbibm (Lueckmann et al. 2021), from simulations alone.
+"""Raw accuracy of the guides on sbibm (Lueckmann et al. 2021), from simulations alone.
 
-    python -m examples.benchmarks.sbibm <data folder> --quick
-    python -m examples.benchmarks.sbibm <data folder> --quick --guides FlowMatching --budgets 100000
-    python -m examples.benchmarks.sbibm --plot accuracy.png
+    python -m examples.benchmarks.sbibm <data folder>
+    python -m examples.benchmarks.sbibm <data folder> --guides FlowMatching --tasks two_moons
+    python -m examples.benchmarks.sbibm <data folder> --rounds 4 --tasks slcp --observations 1 2
 
-Draws and scores are kept in .results/, so a stopped run goes on where it was, and a run without --quick
-scores the same draws again. With no data folder, it only reports what is there.
+Draws and scores are kept in .results/, so a stopped run goes on where it was, and --exact scores the same
+draws again with sbibm's own, far slower classifier.
 """
 
 import argparse
-import json
+import math
 from functools import partial
-from itertools import product
+from itertools import pairwise, product
 from pathlib import Path
 from typing import Any
 
-import matplotlib.pyplot as plt
 import numpy as np
-import pandas as pd
 import torch
-from sklearn.model_selection import KFold
-from sklearn.neural_network import MLPClassifier
+from torch import Tensor
 
 import pyro_amortize as pa
 from examples.benchmarks.harness import RESULTS, cached, print_table, timed
-from examples.benchmarks.sbibm_tasks import TASK_NAMES, Task, load_task
+from examples.benchmarks.sbibm_tasks import EXACT_SAMPLERS, TASK_NAMES, Task, from_prior, load_task
+from pyro_amortize.randomness import seeded
 
-GUIDES = {
-    "Flow": pa.FlowGuide,
-    "Score": pa.ScoreGuide,
-    "FlowMatching": pa.FlowMatchingGuide,
-    "Consistency": pa.ConsistencyGuide,
-}
-OBSERVATIONS = (1, 2)  # by sbibm's numbering
-DRAWS = 10_000
+GUIDES = ("Flow", "Score", "FlowMatching", "Consistency")
+DRAWS, FROM_PRIOR = 10_000, 20
 
 
-def fold_accuracy(reference: np.ndarray, draws: np.ndarray, fold: int = 0) -> float:
-    """One of the five folds that `pa.diagnostics.c2st` averages, which is an unbiased estimate of it."""
-    inputs = (np.concatenate([reference, draws]) - reference.mean(0)) / reference.std(0, ddof=1)
-    labels = np.repeat([0, 1], len(reference))
-    train, test = list(KFold(5, shuffle=True, random_state=1).split(inputs))[fold]
-    classifier = MLPClassifier((10 * inputs.shape[1],) * 2, max_iter=10000, random_state=1)
-    return float(classifier.fit(inputs[train], labels[train]).score(inputs[test], labels[test]))
+def quick_c2st(reference: Tensor, draws: Tensor, steps: int = 3000) -> list[float]:
+    """The C2ST of each of several pairs of samples, (pairs, n, d), at about a fiftieth of sbibm's cost.
+
+    The scaling, the network and the batches are sbibm's. It scores one fold of the five, and Adam takes a
+    fixed number of steps at a falling rate.
+    """
+    pairs, count, size = reference.shape
+    inputs = (torch.cat([reference, draws], 1) - reference.mean(1, True)) / reference.std(1, keepdim=True)
+    with seeded(0):
+        order = torch.randperm(2 * count)
+        layers = [
+            ((2 * torch.rand(pairs, a + 1, b) - 1) * math.sqrt(6 / (a + b))).requires_grad_()
+            for a, b in pairwise([size, 10 * size, 10 * size, 1])
+        ]
+        test, train = order.tensor_split([2 * count // 5])
+        batches = train[torch.randint(len(train), (steps, 200))]
+
+    def margins(rows: Tensor) -> Tensor:
+        hidden = inputs[:, rows].clamp(-30, 30)
+        for index, layer in enumerate(layers):
+            hidden = torch.baddbmm(layer[:, :1], hidden.relu() if index else hidden, layer[:, 1:])
+        return hidden[..., 0] * torch.where(rows < count, 1, -1)
+
+    optimiser = torch.optim.Adam(layers, fused=True)
+    for step, rows in enumerate(batches):
+        optimiser.param_groups[0]["lr"] = 0.05 / size * (1 - step / steps)
+        optimiser.zero_grad()
+        torch.nn.functional.softplus(-margins(rows)).mean(1).sum().backward()
+        optimiser.step()
+    return (margins(test) > 0).double().mean(1).tolist()
 
 
-def train_and_draw(task: Task, family: str, budget: int, path: Path) -> dict[str, Any]:
-    """Save the raw draws for each observation to `path`, and return what they cost."""
-    guide = GUIDES[family](task.model, gradients=False)
-    options = {"num_simulations": budget, "focus": False, "seed": 0, "disable_progbar": True}
-    _, training = timed(partial(guide.fit, (task.observations[0],), **options))
-    sampler = pa.Amortized(guide, DRAWS, refine=False, check=False, seed=0, disable_progbar=True)
-    draws, seconds = [], []
-    for number in OBSERVATIONS:
-        seconds.append(timed(partial(sampler.run, task.observations[number - 1]))[1])
-        draws.append(sampler.get_samples()["theta"].numpy())
+def train_and_draw(task: Task, family: str, path: Path, data: Tensor, **options: int) -> dict[str, Any]:
+    """Train with the first of `data` as the example, and save the raw draws for all of them to `path`."""
+    guide = getattr(pa, f"{family}Guide")(task.model, gradients=False)
+    training = timed(partial(guide.fit, (data[0],), focus=False, seed=0, disable_progbar=True, **options))[1]
+    draws, sampling = timed(lambda: [guide.posterior(x).sample(DRAWS, seed=0)["theta"] for x in data])
     path.parent.mkdir(parents=True, exist_ok=True)
-    np.save(path, np.stack(draws))
-    return {
-        "task": task.name,
-        "guide": family,
-        "budget": budget,
-        "training": training,
-        "sampling": min(seconds),
-        "symmetry": "a set " in guide.explain(),
-    }
+    np.save(path, torch.stack(draws).numpy())
+    return {"training": training, "sampling": sampling / len(data), "explanation": guide.explain()}
 
 
-def measure(task: Task, family: str, budget: int, quick: bool, folder: Path = RESULTS) -> None:
-    name = f"{task.name}-{family}-{budget}"
-    path = folder / "sbibm" / f"{name}.npy"
-    cached("sbibm", name, partial(train_and_draw, task, family, budget, path), folder)
-    folds, score = (1, fold_accuracy) if quick and task.reference.shape[2] > 2 else (5, pa.diagnostics.c2st)
-    for number, draws in zip(OBSERVATIONS, np.load(path), strict=True):
-        reference = task.reference[number - 1, : len(draws)].numpy()
-        value = cached("sbibm_c2st", f"{name}-{number}-{folds}", partial(score, reference, draws), folder)
-        print(f"{name}, observation {number}: C2ST {value:.3f}", flush=True)
-
-
-def collect(folder: Path = RESULTS) -> pd.DataFrame:
-    """One row for each guide whose observations are all scored, by five folds if they have been."""
-    runs, scores = (json.loads((folder / f"{name}.json").read_text()) for name in ("sbibm", "sbibm_c2st"))
-    rows = {}
-    for (name, run), folds in product(runs.items(), (1, 5)):
-        values = [scores.get(f"{name}-{number}-{folds}") for number in OBSERVATIONS]
-        if None not in values:
-            rows[name] = run | {"folds": folds, "c2st": np.mean(values)}
-    return pd.DataFrame(rows.values())
-
-
-def report(results: pd.DataFrame) -> None:
-    """Print each task's C2ST and its CPU seconds of training and of drawing."""
-    columns = [
-        (budget, family, part.set_index("task"))
-        for budget, family in product(sorted(set(results.budget)), GUIDES)
-        if len(part := results[(results.budget == budget) & (results.guide == family)])
-    ]
-    for figure, form in (("c2st", "{:.3f}"), ("training", "{:.0f}"), ("sampling", "{:.3f}")):
-        table = pd.DataFrame(
-            {f"{family}, {budget:,}": part[figure] for budget, family, part in columns}, index=TASK_NAMES
+def measure(task: Task, family: str, options: argparse.Namespace) -> dict[str, Any]:
+    """One row of the table. In rounds, each observation has a guide of its own."""
+    name, rows = f"{task.name}-{family}-{options.simulations}", [n - 1 for n in options.observations]
+    if options.rounds > 1:
+        runs = {f"{name}-{options.rounds}-rounds-{row + 1}": [row] for row in rows}
+    else:
+        task = from_prior(task, FROM_PRIOR) if task.name in EXACT_SAMPLERS else task
+        runs = {name: list(range(len(task.observations)))}
+    scores, fit = {}, {"num_simulations": options.simulations, "rounds": options.rounds}
+    for run, served in runs.items():
+        path = RESULTS / "sbibm" / f"{run}.npy"
+        costs = cached(
+            "sbibm", run, partial(train_and_draw, task, family, path, task.observations[served], **fit)
         )
-        table.loc["mean"] = table.mean(skipna=False)
-        cells = table.map(form.format, na_action="ignore").fillna("")
-        if figure == "c2st":
-            tasks = results.groupby("task")
-            cells["least folds"] = tasks.folds.min().astype(str)
-            cells["symmetry used"] = tasks.symmetry.any().map({True: "yes", False: "no"})
-        print(f"\n{figure}\n")
-        print_table(cells.fillna("").reset_index(names="task"))
-
-
-def plot(results: pd.DataFrame, path: Path) -> None:
-    """Accuracy against sampling time at the smallest budget, on the tasks that every guide has finished."""
-    results = results[results.budget == results.budget.min()]
-    results = results[results.groupby("task").guide.transform("size") == len(GUIDES)]
-    figure, axis = plt.subplots(figsize=(6.5, 4), layout="constrained")
-    for index, family in enumerate(GUIDES):
-        part = results[results.guide == family]
-        style = {"color": f"C{index}", "marker": "osD^"[index]}
-        axis.scatter(part.sampling, part.c2st, s=16, alpha=0.4, **style)
-        axis.scatter(part.sampling.mean(), part.c2st.mean(), s=110, label=f"{family}Guide", **style)
-    axis.axhline(0.5, color="grey", linestyle=":")
-    axis.set(
-        xscale="log",
-        xlabel=f"CPU seconds for {DRAWS:,} draws",
-        ylabel="C2ST (0.5 is exact)",
-        title=f"{results.task.nunique()} tasks and their mean, {results.budget.min():,} simulations",
+        reference, draws = task.reference[served], torch.from_numpy(np.load(path))
+        scores |= zip(served, cached("sbibm_c2st", run, partial(quick_c2st, reference, draws)), strict=True)
+        for row, *pair in zip(served, reference, draws, strict=True):
+            if options.exact and row in rows:
+                scores[row] = cached(
+                    "sbibm_c2st", f"{run}, exact {row + 1}", partial(pa.diagnostics.c2st, *pair)
+                )
+    others = [score for row, score in scores.items() if row >= 5]
+    return (
+        {"task": task.name, "guide": family}
+        | {str(row + 1): scores[row] for row in rows}
+        | {
+            "mean": float(np.mean([scores[row] for row in rows])),
+            f"worst of {FROM_PRIOR} from the prior": max(others, default=""),
+            "training, s": costs["training"],
+            f"{DRAWS:,} draws, s": costs["sampling"],
+        }
     )
-    figure.legend(loc="outside lower center", ncols=4, frameon=False, columnspacing=0.6, handletextpad=0.1)
-    figure.savefig(path, dpi=110)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("data", nargs="?", type=Path, help="the folder of <task>.npz files")
+    parser.add_argument("data", type=Path, help="the folder of <task>.npz files")
     parser.add_argument("--tasks", nargs="+", choices=TASK_NAMES, default=TASK_NAMES, metavar="TASK")
-    parser.add_argument("--guides", nargs="+", choices=GUIDES, default=list(GUIDES))
-    parser.add_argument("--budgets", nargs="+", type=int, default=[10_000])
-    parser.add_argument(
-        "--quick", action="store_true", help="score one fold where there are over 2 parameters"
-    )
-    parser.add_argument("--plot", type=Path, help="where to save accuracy against sampling time")
+    parser.add_argument("--guides", nargs="+", choices=GUIDES, default=["Flow"])
+    parser.add_argument("--observations", nargs="+", type=int, choices=range(1, 6), default=range(1, 6))
+    parser.add_argument("--simulations", type=int, default=10_000)
+    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--exact", action="store_true", help="score with sbibm's own classifier")
     options = parser.parse_args()
     torch.set_num_threads(1)
-    torch.set_flush_denormal(True)  # the classifier's dead weights decay into slow subnormal numbers
-    if options.data:
-        for budget, name, family in product(options.budgets, options.tasks, options.guides):
-            measure(load_task(name, options.data), family, budget, options.quick)
-    elif not (RESULTS / "sbibm_c2st.json").exists():
-        parser.error("Nothing has been measured yet, so give the data folder.")
-    report(collect())
-    if options.plot:
-        plot(collect(), options.plot)
+    torch.set_flush_denormal(True)  # a classifier's dead weights decay into slow subnormal numbers
+    pairs = product(options.guides, options.tasks)
+    rows = [measure(load_task(name, options.data), family, options) for family, name in pairs]
+    print_table(rows)
+    for family in options.guides:
+        print(f"{family}: mean C2ST {np.mean([row['mean'] for row in rows if row['guide'] == family]):.3f}")
 
 
 if __name__ == "__main__":

@@ -13,8 +13,11 @@ import numpy as np
 import pyro
 import pyro.distributions as dist
 import torch
+from pyro import poutine
 from torch import Tensor
 from torch.distributions import constraints
+
+from pyro_amortize.randomness import seeded
 
 Model = Callable[..., Tensor]
 
@@ -211,3 +214,55 @@ def load_task(name: str, data_folder: str | Path) -> Task:
         model = next(model for model in plain if model.__name__ == name)
     observations = data["observation"].unflatten(1, (4, 2)) if name == "slcp" else data["observation"]
     return Task(name, model, observations, data["true_parameters"], data["reference"])
+
+
+def sample_mixture(x: Tensor, count: int) -> Tensor:
+    """The likelihood is symmetric in theta and x, so its draws inside the prior's box are the posterior's."""
+    return _inside(lambda: simulate_mixture(x.expand(10 * count, 2)), 10.0, count)
+
+
+def sample_moons(x: Tensor, count: int) -> Tensor:
+    """Draw the simulator's noise, and solve for theta."""
+
+    def draw() -> Tensor:
+        across, along = (simulate_moon(torch.zeros(10 * count, 2)) - x).unbind(-1)
+        signed = across * torch.randn(across.shape).sign()
+        return torch.stack([signed + along, signed - along], -1)[across > 0] / math.sqrt(2)
+
+    return _inside(draw, 1.0, count)
+
+
+def sample_sir(x: Tensor, count: int, side: int = 80) -> Tensor:
+    """From a grid over log theta, which is laid over the posterior that the grid before it found."""
+    cells = torch.cartesian_prod(*[torch.linspace(-6, 6, side)] * 2)
+    loc, scale = torch.tensor([0.4, 0.125]).log(), torch.tensor([0.5, 0.2]).diag()
+    for _ in range(3):
+        points = loc + cells @ scale.T
+        trace = poutine.trace(poutine.condition(sir, {"theta": points.exp()})).get_trace(x)
+        terms = [trace.nodes[name]["fn"].log_prob(trace.nodes[name]["value"]) for name in ("theta", "x")]
+        picks = torch.multinomial((points.sum(1) + sum(terms)).softmax(0), count, replacement=True)
+        draws = points[picks] + (torch.rand(count, 2) - 0.5) * 12 / (side - 1) @ scale.T
+        loc, scale = draws.mean(0), torch.linalg.cholesky(draws.T.cov())
+    return draws.exp()
+
+
+def _inside(draw: Callable[[], Tensor], half_width: float, count: int) -> Tensor:
+    kept = torch.zeros(0, 2)
+    while len(kept) < count:
+        new = draw()
+        kept = torch.cat([kept, new[(new.abs() < half_width).all(1)]])
+    return kept[:count]
+
+
+EXACT_SAMPLERS = {"gaussian_mixture": sample_mixture, "two_moons": sample_moons, "sir": sample_sir}
+
+
+def from_prior(task: Task, count: int) -> Task:
+    """A task of `EXACT_SAMPLERS`, with `count` more observations that are simulated from its prior."""
+    with seeded(0):
+        with pyro.plate("observations", count):
+            sites = poutine.trace(task.model).get_trace().nodes
+        x, theta = sites["x"]["value"], sites["theta"]["value"]
+        reference = torch.stack([EXACT_SAMPLERS[task.name](row, task.reference.shape[1]) for row in x])
+    pairs = (task.observations, x), (task.true_parameters, theta), (task.reference, reference)
+    return Task(task.name, task.model, *(torch.cat(pair) for pair in pairs))

@@ -2,7 +2,8 @@ import pytest
 import torch
 from pyro import poutine
 
-from examples.benchmarks.sbibm_tasks import TASK_NAMES, load_task
+from examples.benchmarks.sbibm_tasks import EXACT_SAMPLERS, TASK_NAMES, load_task
+from tests.helpers import assert_near
 
 
 def observed_distribution(task, theta):
@@ -39,6 +40,14 @@ def test_nuisance_noise_differs_between_rows_under_vmap(name, reference_data):
     draws = torch.func.vmap(simulate, randomness="different")(task.true_parameters[0].expand(50, -1))
     assert draws.shape == (50, *task.observations.shape[1:])
     assert len(draws.unique(dim=0)) == 50
+
+
+@pytest.mark.parametrize("name", EXACT_SAMPLERS)
+def test_the_exact_samplers_agree_with_the_published_draws(name, reference_data):
+    task = load_task(name, reference_data / "sbibm")
+    draws, reference = EXACT_SAMPLERS[name](task.observations[2], 10_000), task.reference[2]
+    for turn in (torch.eye(2), torch.tensor([[1.0, 1.0], [1.0, -1.0]])):
+        assert_near(draws @ turn, (reference @ turn).mean(0), (reference @ turn).std(0), 0.05, 0.05)
 
 
 def test_an_unknown_task_lists_the_known_ones(tmp_path):
