@@ -212,11 +212,11 @@ def test_raw_noise_is_simulated_and_left_unchecked():
 
 def test_a_simulator_is_focused_on_an_outlying_example_by_truncation():
     def model(y):
-        pyro.sample("y", dist.Delta(mu() + torch.randn(len(y)), event_dim=1), obs=y)
+        pyro.sample("y", dist.Delta(mu() + torch.randn(len(Y)).mean()), obs=y)
 
-    guide = fitted(model, Y + 11, steps=400)
+    guide = fitted(model, Y.mean() + 11, steps=120)
     assert "truncated" in guide.explain()
-    assert_near(ran(guide, Y + 11).get_samples()["mu"], *exact_slope(1, Y + 11), 0.25, 0.15)
+    assert_near(ran(guide, Y.mean() + 11).get_samples()["mu"], *exact_slope(1, Y + 11), 0.25, 0.15)
 
 
 def changing_sites(y):

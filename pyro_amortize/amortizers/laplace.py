@@ -1,6 +1,7 @@
 """Gradient whitening: an estimator of what a Laplace fit to each posterior misses."""
 
 from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -32,7 +33,7 @@ class LaplaceConfig(AmortizerConfig):
     newton_steps: int
 
     @classmethod
-    def chosen(cls, base: PosteriorConfig, options: EstimatorOptions) -> "LaplaceConfig":
+    def chosen(cls, base: PosteriorConfig, options: EstimatorOptions) -> Self:
         size = (base.local or base.main).size
         return cls(base, options.resolved(size, Regime()), size <= MAX_CORRELATIONS, 2 if base.local else 3)
 
@@ -48,6 +49,7 @@ class LaplaceAmortizer(Amortizer[Conditioned]):
     """
 
     config: LaplaceConfig
+    stage = "gradients"  # its name in the history
 
     def __init__(self, config: LaplaceConfig, base: PosteriorAmortizer) -> None:
         super().__init__()
@@ -93,9 +95,8 @@ class LaplaceAmortizer(Amortizer[Conditioned]):
         """The fit to each simulation, and its true latents `z`, or other posterior draws, whitened by it."""
         fit, head, z = self._fit_simulations(joint, z)
         fitted = replace(head, loc=fit.loc, scale=fit.scale)
-        if not self.config.base.local and z.shape[1] == 1:
-            z = _more_draws(joint, fitted, z)
-        examples = {"description": self._describe(fit), "context": head.context, "residual": fitted.whiten(z)}
+        residual = fitted.whiten(self._targets(joint, fitted, z))
+        examples = {"description": self._describe(fit), "context": head.context, "residual": residual}
         usable = torch.stack([value.flatten(1).isfinite().all(1) for value in examples.values()]).all(0)
         return {name: value[usable] for name, value in examples.items()}
 
@@ -106,6 +107,9 @@ class LaplaceAmortizer(Amortizer[Conditioned]):
 
     def _fit(self, joint: JointDensity, head: Whitened) -> GaussianFit:
         return fit_gaussian(joint.value_and_grad, head.loc, head.matrix, self.config.newton_steps)
+
+    def _targets(self, joint: JointDensity, fitted: Whitened, z: Tensor) -> Tensor:
+        return z if self.config.base.local or z.shape[1] > 1 else _more_draws(joint, fitted, z)
 
     def _fit_groups(
         self, joint: JointDensity, q: Factorised, rows: Tensor, top: Tensor

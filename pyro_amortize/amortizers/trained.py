@@ -21,7 +21,7 @@ class FitReport:
             MCMC on the "density".
         source_detail: The same in words, with the reason.
         rounds: What each round trained on, in words, if the prior was truncated in rounds.
-        whitening: By the data's "moments", by the density's "gradients", or "none".
+        whitening: By the data's "moments", by the density's "gradients", by an "emulator", or "none".
         gains: For each other whitening that was tried, its held-out gain over the moments, in nats.
         varied: The covariates that were varied from the example's.
         simulations: How many were made.
@@ -37,7 +37,7 @@ class FitReport:
     source: Literal["prior", "focused", "stored", "density"] = "prior"
     source_detail: str = ""
     rounds: list[str] = field(default_factory=list)
-    whitening: Literal["moments", "gradients", "none"] = "moments"
+    whitening: Literal["moments", "gradients", "emulator", "none"] = "moments"
     gains: dict[str, float] = field(default_factory=dict)
     varied: list[str] = field(default_factory=list)
     simulations: int = 0

@@ -54,6 +54,8 @@ class FlowOptions(EstimatorOptions):
 
     def resolved(self, features: int, regime: Regime) -> Self:
         splines, affines, width, bins = (4, 2, 48, 8) if regime.needs_accuracy else (2, 2, 32, 6)
+        if regime.needs_accuracy and regime.num_simulations is None:
+            affines = 6  # fresh simulations cannot be overfitted, and a thin posterior needs the depth
         # Enough pairs of layers for every two features to meet.
         affines = max(affines, 2 * (features - 1).bit_length() - splines)
         return replace(

@@ -42,8 +42,15 @@ def planned_steps(
     steps = (RICH_WORK if is_rich else PLAIN_WORK) / step_work(amortizer, pool)
     if count is None:
         return steps
-    rate, most = PRETRAINED_STEPS if amortizer.main.pretraining() else (STEPS_PER_ROOT_SIMULATION, 7 * steps)
-    return min(rate * math.sqrt(count), most)
+    if amortizer.main.pretraining():
+        return plain_steps(count)
+    return min(STEPS_PER_ROOT_SIMULATION * math.sqrt(count), 7 * steps)
+
+
+def plain_steps(count: int | None) -> float:
+    """The most steps for a network that reads only fixed features, on `count` examples."""
+    rate, most = PRETRAINED_STEPS
+    return min(rate * math.sqrt(count or math.inf), most)
 
 
 def estimator_effort(amortizer: PosteriorAmortizer, regime: Regime) -> float:

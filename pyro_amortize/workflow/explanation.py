@@ -12,9 +12,14 @@ MAX_SITES = 30
 WHITENINGS = {
     "moments": "the data's moments",
     "gradients": "a normal fit to the density's gradients",
+    "emulator": "a normal fit to an emulator of the simulator",
     "none": "none",
 }
-TRIED = {"gradients": "whitening by gradients", "none": "no whitening"}
+TRIED = {
+    "gradients": "whitening by gradients",
+    "emulator": "whitening by an emulator",
+    "none": "no whitening",
+}
 
 
 def explain(title: str, program: Program | None, trained: Trained[Any]) -> str:

@@ -3,7 +3,7 @@
 import copy
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -12,10 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from pyro_amortize.amortizers.base import Amortizer, Conditioned
+from pyro_amortize.amortizers.emulated import EmulatedAmortizer, EmulatedConfig
 from pyro_amortize.amortizers.laplace import TARGETS, LaplaceAmortizer, LaplaceConfig
 from pyro_amortize.amortizers.posterior import PosteriorAmortizer, PosteriorConfig
 from pyro_amortize.amortizers.trained import Trained
-from pyro_amortize.amortizers.unwhitened import unwhitened_rival, worst_log_density
+from pyro_amortize.amortizers.unwhitened import regret_gain, unwhitened_rival
 from pyro_amortize.base import Budget
 from pyro_amortize.density.joint import JointDensity
 from pyro_amortize.errors import UnsupportedModelError
@@ -65,7 +66,7 @@ class Policy:
 
 
 class PosteriorTrainer(Trainer):
-    """Trains on the data's moments, in runs of doubling length; then tries gradient whitening, or none.
+    """Trains on the data's moments, in runs of doubling length; then tries another whitening, or none.
 
     Each run is annealed, so the weights are usable after any of them (Loshchilov and Hutter 2017,
     https://arxiv.org/abs/1608.03983).
@@ -151,15 +152,17 @@ class PosteriorTrainer(Trainer):
     def _stages(self) -> Iterator[float]:
         if self.amortizer is not self.base:  # its base must stay as the residual was trained on it
             yield self.policy.laplace_work
-            self._train_gradients(self.budget.share(0.85))
+            self._train_emulator(self.budget.share(0.5))
+            self._train_residual(self.budget.share(0.85))
             self._assess()
             return
         may_try_gradients = self._gradients_are_possible()
         rival = None if may_try_gradients or self._is_resumed else self._unwhitened_rival()
-        before = None
+        may_emulate = not may_try_gradients and not rival and self._emulator_is_possible()
+        share, before = 0.5 if may_try_gradients or may_emulate else 0.4 if rival else 0.85, None
         for steps in self._run_lengths():
             yield steps * self.step_work
-            self._train(self.base, "moments", steps, 0.5 if may_try_gradients else 0.4 if rival else 0.85)
+            self._train(self.base, "moments", steps, share)
             self._assess()
             if steps == self.planned:
                 break
@@ -175,6 +178,9 @@ class PosteriorTrainer(Trainer):
         if rival:
             yield self.planned * self.step_work
             self._try_unwhitened(rival)
+        if may_emulate:
+            yield self.planned * self.step_work
+            self._try_emulator()
         if may_try_gradients and self._gradients_may_pay():
             yield self.policy.laplace_work
             self._try_gradients()
@@ -192,8 +198,9 @@ class PosteriorTrainer(Trainer):
             steps, left = 2 * steps, left - steps
         yield left
 
-    def _train(self, amortizer: PosteriorAmortizer, stage: str, steps: int, time_share: float) -> None:
-        source, budget = self.source, self.budget.share(time_share)
+    def _optimiser(self, amortizer: PosteriorAmortizer, budget: Budget) -> Callable[..., None]:
+        """`_optimise`, on the source's examples as the amortizer's encoder prepares them."""
+        source = self.source
         prepare, batch_size = (
             partial(self._prepared, amortizer.encoder),
             partial(effort.batch_size, amortizer),
@@ -207,7 +214,11 @@ class PosteriorTrainer(Trainer):
         share = 12 * max(map(batch_size, prepare(source.pilot))) / sum(map(len, source.held_out))
         validation = cut(prepare([part[: math.ceil(share * len(part))] for part in source.held_out]), 512)
         batches = stream(next_pool, source.epochs, batch_size)
-        optimise = partial(self._optimise, batches=batches, validation=validation, num_examples=source.count)
+        return partial(self._optimise, batches=batches, validation=validation, num_examples=source.count)
+
+    def _train(self, amortizer: PosteriorAmortizer, stage: str, steps: int, time_share: float) -> None:
+        source, budget = self.source, self.budget.share(time_share)
+        optimise = self._optimiser(amortizer, budget)
         first = amortizer.main.pretraining()
         if first and (not self._is_resumed or source is self.options.simulations):  # or a new round
             plain_steps = steps / effort.estimator_effort(amortizer, self.regime)
@@ -245,12 +256,40 @@ class PosteriorTrainer(Trainer):
         self._train(rival, "unwhitened", self.planned, 0.7)
         count = int(min(1000, max(100 * self.options.planning_budget.seconds_left, 32)))
         held_out = self._prepared(self.base.encoder, split(self.source.held_out, count)[0])
-        gain = worst_log_density(rival, held_out) - worst_log_density(self.base, held_out)
+        gain = regret_gain(rival, self.base, held_out)
         self.report.gains["none"] = gain
         if gain > 0:
             self.amortizer = self.base = rival
             self.report.whitening = "none"
             self._assess()
+
+    def _emulator_is_possible(self) -> bool:
+        is_limited = self.regime.num_simulations is not None and self.source.kind != "density"
+        return is_limited and not self._is_resumed and EmulatedAmortizer.suits(self.base)
+
+    def _try_emulator(self) -> None:
+        """Train an emulator and its residual, and keep them if held-out simulations favour them."""
+        config, gain = EmulatedConfig.chosen(self.base.config, self.estimator), -math.inf
+        self.amortizer = emulated = EmulatedAmortizer(config, self.base).to(self.program.model.device)
+        try:
+            emulated.emulator.fit_prior(torch.cat([part.z[:, 0] for part in self.source.pilot]))
+            self._train_emulator(self.budget.share(0.5))
+            if (hope := self._whitening_gain(emulated)) > -0.5:
+                self._train_residual(self.budget.share(0.6))
+                gain = assessment.mean_gain(self._log_densities(emulated), self._log_densities(self.base))
+            self.report.gains["emulator"] = gain if hope > -0.5 else hope
+        finally:
+            self.amortizer = emulated if gain > self.policy.min_gain else self.base
+        if self.amortizer is emulated:
+            self.report.whitening = "emulator"
+            self._assess()
+
+    def _train_emulator(self, budget: Budget) -> None:
+        if isinstance(self.amortizer, EmulatedAmortizer):
+            emulator, steps = self.amortizer.emulator, self._capped(effort.plain_steps(self.source.count))
+            self._optimiser(self.base, budget)("emulator", emulator, steps=steps, budget=budget)
+            pilot = self._prepared(self.base.encoder, self.source.pilot)
+            emulator.fit_noise(*(torch.cat([part[name] for part in pilot]) for name in ("features", "z")))
 
     def _gradients_are_possible(self) -> bool:
         program, options = self.program, self.options
@@ -281,7 +320,10 @@ class PosteriorTrainer(Trainer):
 
     def _laplace_gain(self, factor: int = 1) -> float:
         """Of the Laplace fit alone, with `factor` times the least Newton steps, over the moments."""
-        laplace, parts = self._laplace(factor), assessment.in_time(self._held_out(2), self._measuring(0.1))
+        return self._whitening_gain(self._laplace(factor))
+
+    def _whitening_gain(self, laplace: LaplaceAmortizer) -> float:
+        parts = assessment.in_time(self._held_out(2), self._measuring(0.1))
         gains = [
             laplace.whitening_gain(JointDensity(self.program, p.data, False), p.z).flatten() for p in parts
         ]
@@ -315,7 +357,7 @@ class PosteriorTrainer(Trainer):
             -0.1 if self.source.kind == "density" else 0 if self.gradients is True else self.policy.min_gain
         )
         try:
-            self._train_gradients(self.budget.share(0.65))
+            self._train_residual(self.budget.share(0.65))
             gain = assessment.mean_gain(self._log_densities(self.amortizer), self._log_densities(self.base))
             self.report.gains["gradients"] = gain
         finally:
@@ -330,7 +372,7 @@ class PosteriorTrainer(Trainer):
             )
         return gain > least
 
-    def _train_gradients(self, budget: Budget) -> None:
+    def _train_residual(self, budget: Budget) -> None:
         laplace, source, example = self.amortizer, self.source, self.program.example
         assert isinstance(laplace, LaplaceAmortizer)
 
@@ -338,11 +380,12 @@ class PosteriorTrainer(Trainer):
             pieces = assessment.in_time(parts, self.options.planning_budget.share(0.08))
             return merged([laplace.examples(JointDensity(self.program, p.data, False), p.z) for p in pieces])
 
-        validation = examples(self._held_out(2))
-        if self.report.whitening != "gradients":
+        validation = examples(self._held_out(4 if self.regime.num_simulations else 2))
+        if self.report.whitening not in ("gradients", "emulator"):
             laplace.scaler.fit(torch.cat([part["description"] for part in validation]))
         count = max(min(2048, 2**22 // example.elements, 32_768 // max(example.layout.num_groups, 1)), 32)
-        fixed = examples(split(source.pilot, 4 * count)[0]) if source.count else []
+        kept = self.regime.num_simulations if isinstance(laplace, EmulatedAmortizer) else None
+        fixed = examples(split(source.pilot, kept or 4 * count)[0]) if source.count else []
         batches = stream(
             lambda: fixed or examples(source.next_pool(budget, count)),
             8,
@@ -357,7 +400,7 @@ class PosteriorTrainer(Trainer):
         before = log_densities() if untrained.is_identity else None
         with held_still(self.base.parameters()):
             self._optimise(
-                "gradients", laplace, batches, validation, steps, budget, laplace.estimators, source.count
+                laplace.stage, laplace, batches, validation, steps, budget, laplace.estimators, source.count
             )
         least = self.policy.residual_gain / max(example.layout.num_groups, 1)
         if before is not None and assessment.mean_gain(log_densities(), before) < least:

@@ -27,7 +27,11 @@ from pyro_amortize.workflow.options import FitOptions
 DECAY_AT_ONE_SIMULATION, MAX_DECAY = 10.0, 0.3
 PATIENCE = 5
 
-TITLES = {"gradients": "Training with gradients", "unwhitened": "Training a second guide"}
+TITLES = {
+    "gradients": "Training with gradients",
+    "unwhitened": "Training a second guide",
+    "emulator": "Training an emulator",
+}
 
 
 class Trainer(ABC):
