@@ -144,7 +144,8 @@ class JointDensity:
         # A run of the model takes about as long in Python as its arithmetic on 100,000 site elements.
         runs = calls * (1 + 1e-5 * points * self.data.elements) * (2 if gradient else 1)
         if kernel := self._tracer.kernel(gradient, runs):
-            self._tracer.count(gradient, calls * kernel.cost(points), is_ahead)
+            plain = kernel.cost(points)
+            self._tracer.count(gradient, calls * min(plain / 2, plain - kernel.cost(points, True)), is_ahead)
         return kernel
 
     def _traced(self, z: Tensor, gradient: bool) -> list[Tensor] | None:

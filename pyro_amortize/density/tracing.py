@@ -148,16 +148,16 @@ class Tracer:
         return self.trace.inputs(data, extra) if self.trace else []
 
     def count(self, gradient: bool, seconds: float, is_ahead: bool) -> None:
-        """Note work that the kernel does now, or that lies ahead of it."""
+        """Note what compiling would save on a call now, or on those that lie ahead."""
         self.seconds[gradient] = max(self.seconds[gradient], self.spent[gradient] + seconds)
         self.spent[gradient] += 0 if is_ahead else seconds
 
     def compiles(self, gradient: bool) -> bool:
-        """Whether the kernel is to be run compiled, which saves about half of its time or more."""
+        """Whether the kernel may be run compiled."""
         if self.compile != "auto":
             return bool(self.compile)
         fixed, each = self.compiling_seconds
-        return self.seconds[gradient] / 2 > fixed + each * self.kernels[gradient].operations
+        return self.seconds[gradient] > fixed + each * self.kernels[gradient].operations
 
 
 def _kernels(graph: Graph, max_kept: int = 64) -> Kernels:

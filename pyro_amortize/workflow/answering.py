@@ -33,7 +33,7 @@ from pyro_amortize.workflow.reasons import explain_failures
 from pyro_amortize.workflow.reliance import qualified
 
 COMPARED_WITH_PLAIN, EDGE_DRAWS = 2, 1000
-MIN_COMPILED_DRAWS = 2e8  # from here a flow's draws at half their cost repay a minute of compiling
+MIN_COMPILED_DRAWS = 2e8  # from here a flow's draws repay its compiling, which saves about a quarter
 
 
 class Typicality(NamedTuple):

@@ -249,6 +249,14 @@ def test_tracing_waits_until_it_pays_and_lowers_the_cost():
     assert density._tracer.compiles(gradient=True)
 
 
+def test_a_recurrence_is_compiled_for_many_small_calls_but_not_for_large_ones():
+    density = traced(density_of(learning, pairs(1)))
+    density.expect(10**4, 10**6)
+    assert not density._tracer.compiles(gradient=True)
+    density.expect(10**6, 8)
+    assert density._tracer.compiles(gradient=True)
+
+
 def test_what_is_not_finite_has_no_density():
     z = torch.tensor([[[torch.nan, 0, 0], [0, 0, 200], [0, torch.inf, 0]]])
     assert (traced(density_of(regression, pairs(1)))(z) == -torch.inf).all()

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from pyro_amortize.compiling import Compiled
-from pyro_amortize.density.graph.algebra import Algebra
+from pyro_amortize.density.graph.algebra import CROSS_ENTROPY, Algebra
 from pyro_amortize.density.graph.loops import Vectorised
 from pyro_amortize.density.graph.lowering import lower
 from pyro_amortize.density.graph.nodes import Graph, Level, aten
 from pyro_amortize.density.graph.recording import record
+from pyro_amortize.density.graph.recurrences import SCAN
 from pyro_amortize.internals import mark_dynamic
 
 Body = Callable[..., Sequence[Tensor]]
@@ -52,6 +53,7 @@ class Kernel:
         operations: The number of calls in the body.
         elements: The numbers that it computes for each point.
         width: The most numbers that one of its tensors holds for each point.
+        fuses: Whether compiling speeds up its arithmetic, and not only its calls.
     """
 
     def __init__(self, graph: Graph) -> None:
@@ -67,6 +69,7 @@ class Kernel:
         computed = [node for node in nodes if hasattr(node.op, "is_view") and not node.op.is_view]
         self.operations, self.elements = len(nodes), sum(node.size for node in computed)
         self.width = max(node.size for node in (z, *computed))
+        self.fuses = not any(node.op in (SCAN, CROSS_ENTROPY) for node in nodes)
 
     @cached_property
     def compiled(self) -> Compiled:
@@ -77,13 +80,15 @@ class Kernel:
             found, expected = ([_by_point(x, *side[0].shape) for x in side] for side in sides)
             return agree(found, expected, share=0.99)
 
-        return Compiled(lower(*self._parts, for_compiler=True), plain, same)
+        # By default a sum over a few columns is stored for every row, which is slower than not compiling.
+        options = {"realize_reads_threshold": 32, "realize_acc_reads_threshold": 32}
+        return Compiled(lower(*self._parts, for_compiler=True), plain, same, options=options)
 
     def cost(self, points: int, compiled: bool = False) -> float:
-        """About the seconds of one call."""
-        if compiled:
-            return 1e-4 + 1.5e-10 * points * self.elements
-        return 3e-5 + 2.5e-6 * self.operations + 4e-10 * points * self.elements
+        """About the seconds of one call. With `compiled`, it takes the faster of its two forms."""
+        plain = 3e-5 + 2.5e-6 * self.operations + 4e-10 * points * self.elements
+        each = 1.5e-10 if self.fuses else 6e-10
+        return min(plain, 1e-4 + each * points * self.elements) if compiled else plain
 
     def prepare(self, size: int, data: Sequence[Tensor]) -> tuple[Tensor, ...]:
         """Do the part that needs no point. Each of `data` has one row for each data set, or one in all."""
@@ -97,10 +102,11 @@ class Kernel:
     def __call__(self, z: Tensor, prepared: Sequence[Tensor], compiled: bool = False) -> list[Tensor]:
         """The outputs at `z` (B, n, d), as (B, n, ...)."""
         chunk = CHUNK_ELEMENTS if z.is_cpu else GPU_CHUNK_ELEMENTS
+        points = z.shape[0] * z.shape[1]
         with torch.no_grad():
-            if not compiled or self.compiled.has_failed:
+            if self.cost(points, compiled) == self.cost(points) or self.compiled.has_failed:
                 return self._run(self.body, z, prepared, chunk)
-            return self._run(self._run_compiled, z, prepared, 8 * chunk)
+            return self._run(self._run_compiled, z, prepared, 4 * chunk)
 
     def _run_compiled(self, b: int, n: int, *tensors: Tensor) -> Sequence[Tensor]:
         inputs = [tensor.contiguous() for tensor in tensors]
