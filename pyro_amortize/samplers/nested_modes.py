@@ -23,7 +23,7 @@ def has_other_hyper_mode(fit: NestedLaplace, q: Approximation, starts: int = 8, 
     """(B,): whether a fit of the hyperparameters, begun within `reach`, finds mass that `q` lacks."""
     target, split = fit.target, fit.split
     owner = torch.arange(len(fit), device=fit.loc.device).repeat_interleave(starts)
-    offsets = (split.part(candidates(target, starts))[0] - fit.loc[:, None]).clamp(-reach, reach)
+    offsets = (split.part(candidates(target, starts)[0])[0] - fit.loc[:, None]).clamp(-reach, reach)
     start = split.join(fit.loc[owner] + offsets.flatten(0, 1).to(fit.loc), fit.mode[owner])
     loc, scale, centre = fit_marginal(target.select(owner), split, start)
     masses = (centre.log_marginal + scale.logdet()).view(len(fit), starts)
