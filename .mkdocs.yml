@@ -1,19 +1,26 @@
 site_name: pyro_amortize
 theme: readthedocs
 nav:
-  - Coming from NUTS: index.md
-  - Reading verdicts: verdicts.md
-  - Many data sets: many-datasets.md
-  - Choosing a guide: choosing-a-guide.md
-  - Supported models: models.md
-  - Data shapes: data-shapes.md
-  - Simulators: simulators.md
-  - Diagnostics: diagnostics.md
-  - Guidance and composition: guidance-and-composition.md
-  - Saving and scaling: scaling.md
-  - Benchmarks: benchmarks.md
-  - API: api.md
-  - Architecture: architecture.md
+  - Tutorial: index.md
+  - Jobs:
+      - One data set: one-data-set.md
+      - Many data sets: many-datasets.md
+      - Multilevel models: multilevel.md
+      - Simulators: simulators.md
+      - Checking an answer: verdicts.md
+      - Diagnostics: diagnostics.md
+      - Saving and scaling: scaling.md
+  - Guides:
+      - Training a guide: training.md
+      - Choosing a guide: choosing-a-guide.md
+      - Supported models: models.md
+      - Data shapes: data-shapes.md
+      - Guidance and composition: guidance-and-composition.md
+  - Reference:
+      - How it works: how-it-works.md
+      - API: api.md
+      - Benchmarks: benchmarks.md
+      - Architecture: architecture.md
 validation:
   omitted_files: warn
   anchors: warn

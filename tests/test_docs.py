@@ -1,4 +1,4 @@
-"""The manual's `python` blocks run, each page going on from the first block of the index.
+"""The manual's `python` blocks run, each page going on from those of the tutorial.
 
 Blocks marked `py` need a cluster or a launcher, and are only compiled.
 """
@@ -18,6 +18,7 @@ from pyro_amortize import LearnedLikelihood, ModelClassifier
 from pyro_amortize.guides.guide import Guide
 
 DOCS = Path(__file__).parents[1] / "docs"
+PAGES = [*sorted(set(DOCS.glob("*.md")) - {DOCS / "index.md"}), DOCS.parent / "README.md"]
 
 
 @contextmanager
@@ -37,20 +38,18 @@ def blocks(page, language="python"):
 def running_example():
     names = {}
     pyro.set_rng_seed(0)
-    with short_training(30):
-        exec(blocks(DOCS / "index.md")[0], names)
+    with short_training(30), pytest.warns(pa.PosteriorWarning, match="refine=False"):
+        exec("\n".join(blocks(DOCS / "index.md")), names)
     return names
 
 
 @pytest.mark.filterwarnings("ignore::pyro_amortize.errors.PosteriorWarning")
-@pytest.mark.parametrize(
-    "page", [*sorted(DOCS.glob("*.md")), DOCS.parent / "README.md"], ids=lambda page: page.name
-)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_code_on_a_page_runs(page, running_example, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = running_example | {"mcmc": copy.copy(running_example["mcmc"])}
     with short_training(5):
-        for block in blocks(page)[page.name == "index.md" :]:
+        for block in blocks(page):
             exec(compile(block, page.name, "exec"), names)
     for block in blocks(page, "py"):
         compile(block, page.name, "exec")

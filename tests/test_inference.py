@@ -99,12 +99,13 @@ def test_the_density_integrates_to_one_at_any_scale():
         bounded = pyro.sample("bounded", dist.Uniform(100.0, 300.0))
         pyro.sample("y", dist.Normal(100 * small + bounded / 100, 0.5), obs=y)
 
-    posterior = fitted(model, torch.full((3,), 3.0) + torch.randn(3)).posterior(torch.tensor([2.0, 3.0, 4.0]))
-    small, bounded = torch.meshgrid(
-        torch.linspace(-0.01, 0.04, 300), torch.linspace(50, 350, 300), indexing="ij"
-    )
+    posterior = fitted(model, torch.full((3,), 3.0) + torch.randn(3)).posterior(torch.tensor([2.5, 3.0, 3.5]))
+    # The density may be unbounded at the prior's ends, so the cells shrink towards them.
+    edges = torch.linspace(1e-4, 0.04, 300), 100 + 200 * torch.linspace(-9, 9, 300).sigmoid()
+    small, bounded = torch.meshgrid(*((e[1:] + e[:-1]) / 2 for e in edges), indexing="ij")
     density = posterior.log_prob({"small": small, "bounded": bounded}).exp()
-    assert density.sum() * (0.05 / 299) * (300 / 299) == pytest.approx(1, abs=0.02)
+    assert edges[0].diff() @ density @ edges[1].diff() == pytest.approx(1, abs=0.02)
+    assert posterior.log_prob({"small": [-0.01, 0.01], "bounded": [200.0, 301.0]}).exp().sum() == 0
 
 
 @pytest.mark.parametrize("n", [3, 1000])

@@ -18,6 +18,8 @@ def describe_checks(run: Run) -> str:
     proposal = f"; proposal: {checks['proposal'][0]}" if "proposal" in checks else ""
     beyond = "" if checks["in_range"][0] else "; sizes or covariates lie outside the trained ranges"
     verdict = f"Verdict: {checks['verdict'][0]} (method: {checks['method'][0]}{proposal}; {listed}{beyond})."
+    if checks["verdict"][0] == "pass" and checks["outlier_p"][0] < CRITERIA.min_outlier_p:
+        verdict += " The draws follow the model, but its simulations seldom look like these data."
     return f"{verdict} {checks['reason'][0]}".strip()
 
 

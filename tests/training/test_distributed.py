@@ -83,7 +83,7 @@ def test_two_ranks_agree(tmp_path):
     assert first["resumed"] == first["whole"]
     assert first["deadline"]["history"][-1][0] < 10**6
     assert first["interrupted"]["interrupted"]
-    assert "together" in errors[0] and "together" not in errors[1]
+    assert "Training" in errors[0] and "Training" not in errors[1]
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ from pyro_amortize.estimators import FlowOptions
 from pyro_amortize.guides.guide import learner_of
 from pyro_amortize.workflow.options import FitOptions
 from pyro_amortize.workflow.posterior_trainer import Policy, PosteriorTrainer
+from pyro_amortize.workflow.sourcing import choose_source
 from tests import released
 from tests.helpers import fitted, line, normal_mean
 
@@ -55,7 +56,10 @@ def test_training_stops_once_it_has_levelled_off():
         program = learner_of(pa.FlowGuide(normal_mean)).read(pa.Arguments(Y))
         policy = replace(Policy(), first_work=0.1, min_gain=min_gain)
         flow = FlowOptions(spline_layers=0, affine_layers=1)
-        trainer = PosteriorTrainer(program, FitOptions(max_steps=200), flow, None, False, policy=policy)
+        options = FitOptions(max_steps=200)
+        trainer = PosteriorTrainer(
+            program, options, choose_source(program, options), flow, None, False, policy=policy
+        )
         trainer.advance(Budget())
         return trainer.snapshot().history[-1].step
 
