@@ -1,4 +1,4 @@
-"""The swap on a zoo of constructs, refined, against references that use only plain Pyro.
+"""A zoo of small models, each given as it is and with a guide, against references from plain Pyro.
 
 python -m examples.benchmarks.zoo path/to/zoo.py [name ...]
 
@@ -7,7 +7,6 @@ The file defines ZOO, which maps each name to a function that returns (model, ar
 
 import argparse
 import runpy
-import time
 import warnings
 from functools import partial
 
@@ -18,9 +17,9 @@ from pyro import poutine
 from pyro.infer import MCMC, NUTS
 
 import pyro_amortize as pa
-from examples.benchmarks.harness import cached, print_table
-from pyro_amortize.guides.guide import learner_of
+from examples.benchmarks.harness import cached, print_table, timed
 
+SHOWN = ("verdict", "method", "proposal", "efficiency")
 # NUTS is wrong on these, or cannot run, so prior draws are weighed by the likelihood instead.
 WEIGHED = {
     "dependent_support",
@@ -35,7 +34,7 @@ SAME_POSTERIOR = {"subsampled": "sizeless_plate"}  # NUTS would see another subs
 SORTED_SITE = {"mixture": "loc", "hmm": "loc"}  # labels switch, so only the sorted locations compare
 
 
-def weighed_prior(model, args, count=30_000):
+def weighed_prior(model, args, count=10_000):
     traces = (poutine.trace(model).get_trace(*args) for _ in range(count))
     draws, log_weights = [], []
     for trace in traces:
@@ -56,25 +55,19 @@ def reference(zoo, name):
     pyro.set_rng_seed(0)
     pyro.clear_param_store()
     model, args = zoo[SAME_POSTERIOR.get(name, name)]()
-    start = time.process_time()
     if name in WEIGHED:
-        return {"quartiles": quartiles(name, weighed_prior(model, args)), "seconds": None}
+        return quantiles(name, weighed_prior(model, args))
     if name == "improper":  # NUTS cannot draw a start from a flat prior, and the posterior is a normal
         (y,) = args
-        exact = y.mean() + torch.randn(100_000) / len(y) ** 0.5
-        return {"quartiles": quartiles(name, {"mu": exact}), "seconds": None}
-    mcmc = MCMC(
-        NUTS(model, max_tree_depth=6, max_plate_nesting=1),
-        num_samples=500,
-        warmup_steps=150,
-        disable_progbar=True,
-    )
+        return quantiles(name, {"mu": y.mean() + torch.randn(100_000) / len(y) ** 0.5})
+    kernel = NUTS(model, max_tree_depth=5, max_plate_nesting=1, jit_compile=True, ignore_jit_warnings=True)
+    mcmc = MCMC(kernel, num_samples=400, warmup_steps=100, disable_progbar=True)
     mcmc.run(*args)
     draws = {site: value for site, value in mcmc.get_samples().items() if not site.endswith("_unobserved")}
-    return {"quartiles": quartiles(name, draws), "seconds": time.process_time() - start}
+    return quantiles(name, draws)
 
 
-def quartiles(name, draws):
+def quantiles(name, draws):
     """Centre and spread that heavy tails cannot spoil: the 16%, 50% and 84% points."""
     if name in SORTED_SITE:
         draws = {"sorted": draws[SORTED_SITE[name]].sort().values}
@@ -85,49 +78,51 @@ def quartiles(name, draws):
     }
 
 
-def ours(zoo, name, seconds):
+def ours(zoo, name, steps, with_guide):
     pyro.clear_param_store()
     model, args = zoo[name]()
+    options = {"max_steps": steps, "seed": 0, "disable_progbar": True}
     try:
-        guide = pa.FlowGuide(model).fit(args, max_seconds=seconds, seed=0, disable_progbar=True)
+        subject = pa.FlowGuide(model).fit(args, **options) if with_guide else model
+        mcmc = pa.Amortized(subject, 2000, seed=0, disable_progbar=True, fit_options=options)
+        _, seconds = timed(partial(mcmc.run, *args))
     except pa.UnsupportedModelError as error:
         return {"verdict": "refused", "reason": str(error)}
-    mcmc, start = pa.Amortized(guide, 2000, seed=0), time.process_time()
-    mcmc.run(*args)
-    result = {"seconds": time.process_time() - start, "quartiles": quartiles(name, mcmc.get_samples())}
-    result |= {"trained on": learner_of(guide).trained.report.source}
-    return result | {key: mcmc.diagnostics()[key] for key in ("verdict", "method", "efficiency")}
+    checks = {key: mcmc.diagnostics()[key] for key in SHOWN}
+    return checks | {"seconds": seconds, "quantiles": quantiles(name, mcmc.get_samples())}
 
 
-def row(zoo, name, seconds):
-    found = cached("zoo", name, partial(ours, zoo, name, seconds))
+def row(zoo, name, steps, with_guide):
+    label = {"model": name, "given": "guide" if with_guide else "model"}
+    found = cached("zoo", f"{name} {label['given']} {steps}", partial(ours, zoo, name, steps, with_guide))
     if found["verdict"] == "refused":
-        return {"model": name, "verdict": "refused", "right": False}
+        return label | {"verdict": "refused", "right": False}
     truth = cached("zoo_references", name, partial(reference, zoo, name))
     a, b = (
-        torch.cat([torch.tensor(side["quartiles"][site]) for site in truth["quartiles"]], 1)
-        for side in (found, truth)
+        torch.cat([torch.tensor(side[site]) for site in truth], 1) for side in (found["quantiles"], truth)
     )
     varies = b[2] - b[0] > 1e-6  # a correlation factor has constant entries
     a, b = a[:, varies], b[:, varies]
     centre = ((a[1] - b[1]) / (b[2] - b[0]) * 2).abs().max().item()
     spread = ((a[2] - a[0]) / (b[2] - b[0]) - 1).abs().max().item()
-    shown = {key: found[key] for key in ("trained on", "verdict", "method", "efficiency", "seconds")}
-    scores = {"NUTS seconds": truth["seconds"], "centre": centre, "spread": spread}
-    return {"model": name} | shown | scores | {"right": centre <= 0.3 and spread <= 0.3}
+    shown = {key: found[key] for key in (*SHOWN, "seconds")}
+    scores = {"centre": centre, "spread": spread}
+    return label | shown | scores | {"right": centre <= 0.3 and spread <= 0.3}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("path")
     parser.add_argument("names", nargs="*")
-    parser.add_argument("--seconds", type=float, default=30)
+    parser.add_argument("--steps", type=int, default=50, help="max_steps for each guide")
     options = parser.parse_args()
     zoo = runpy.run_path(options.path)["ZOO"]
     warnings.simplefilter("ignore")
-    table = pd.DataFrame([row(zoo, name, options.seconds) for name in options.names or zoo])
+    names = options.names or zoo
+    table = pd.DataFrame([row(zoo, name, options.steps, guide) for guide in (False, True) for name in names])
     print_table(table)
-    print(table.groupby(["right", "verdict", "method"], dropna=False).size())
+    print(table.groupby(["given", "right", "verdict", "method", "proposal"], dropna=False).size())
+    print(table.groupby("given")[["efficiency", "seconds"]].median())
 
 
 if __name__ == "__main__":
