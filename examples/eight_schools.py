@@ -24,7 +24,7 @@ def model(errors, effects):
 
 def main():
     pyro.set_rng_seed(0)
-    amortized = pa.Amortized(pa.FlowGuide(model), num_samples=2000, fit_options={"max_seconds": 45})
+    amortized = pa.Amortized(pa.FlowGuide(model), num_samples=2000)
     amortized.run(ERRORS, EFFECTS)
     amortized.summary()
     nuts = MCMC(NUTS(model), num_samples=1000, warmup_steps=300)
