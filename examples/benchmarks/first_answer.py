@@ -84,7 +84,7 @@ def main(names: list[str], for_pyro: list[str]) -> None:
         reference(name)
         runs = {
             sampler.__name__: cached(
-                f"first_answer_{sampler.__name__}", name, partial(in_new_process, sampler, name), RESULTS
+                f"first_answer_{sampler.__name__}", name, partial(in_new_process, sampler, name)
             )
             for sampler in (amortized, numpyro_nuts, *[pyro_nuts] * (name in for_pyro))
         }

@@ -11,7 +11,7 @@ import numpy as np
 
 import pyro_amortize as pa
 from examples.benchmarks.harness import cached, print_table, timed
-from examples.benchmarks.references import RESULTS, reference
+from examples.benchmarks.references import reference
 from examples.benchmarks.workloads import Library, Workload, load
 
 
@@ -52,12 +52,7 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore", pa.PosteriorWarning)
     for name in FUNNELS:
         runs = [
-            cached(
-                f"funnels_{options.draws}",
-                f"{name} {seed}",
-                partial(measure, name, seed, options.draws),
-                RESULTS,
-            )
+            cached(f"funnels_{options.draws}", f"{name} {seed}", partial(measure, name, seed, options.draws))
             for seed in range(options.seeds)
         ]
         errors = 100 * np.array([run["errors"] for run in runs if run["passed"]])

@@ -12,9 +12,9 @@ from torch import Tensor
 
 import pyro_amortize as pa
 from examples.benchmarks.problems import PROBLEMS
+from examples.benchmarks.references import RESULTS
 from pyro_amortize.guides.guide import Guide
 
-RESULTS = Path(__file__).resolve().parents[2] / ".results"
 Draws = Mapping[str, Tensor]
 
 

@@ -165,7 +165,7 @@ def trained(name: str) -> tuple[pa.FlowGuide, float]:
         guide.save(path)
         return seconds
 
-    seconds = cached("multilevel_training", name, train, RESULTS)
+    seconds = cached("multilevel_training", name, train)
     return pa.load(path, model), seconds
 
 
@@ -191,9 +191,7 @@ def errors(draws, exact) -> list[float]:
     """`draws` are (data set, draw, *site), and `exact` (draw, data set, *site)."""
     draws = varying(draws)
     return [
-        quartile_error(
-            {site: draws[site][row] for site in exact}, {s: x[:, row] for s, x in exact.items()}
-        )
+        quartile_error({site: draws[site][row] for site in exact}, {s: x[:, row] for s, x in exact.items()})
         for row in range(COMPARED)
     ]
 
@@ -217,7 +215,7 @@ def measure(name: str) -> dict[str, float]:
         "passed by the guide": (passed & (checks["proposal"] == "guide")).mean(),
         "passed": passed.mean(),
         "ms a data set": 1000 * seconds / len(datasets),
-        "times NumPyro": rate / cached("multilevel_numpyro", name, lambda: numpyro_rate(name), RESULTS),
+        "times NumPyro": rate / cached("multilevel_numpyro", name, lambda: numpyro_rate(name)),
     }
 
 
@@ -240,9 +238,7 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     names = sys.argv[1:] or [*COUNTS, "groups"]
     if workloads := [name for name in names if name != "groups"]:
-        print_table(
-            [{"workload": n} | cached("multilevel", n, partial(measure, n), RESULTS) for n in workloads]
-        )
+        print_table([{"workload": n} | cached("multilevel", n, partial(measure, n)) for n in workloads])
     if "groups" in names:  # each in a process of its own, for its peak memory
         with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
             print_table(list(pool.map(many_groups, (100, 1000, 10_000))))

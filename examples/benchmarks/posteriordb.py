@@ -18,7 +18,6 @@ from pyro.distributions import constraints
 import pyro_amortize as pa
 from examples.benchmarks import problems
 from examples.benchmarks.harness import cached, log_sd_ratio, mean_error, print_table, timed
-from examples.benchmarks.references import RESULTS
 
 
 def flat(name, size, support=constraints.real_vector):
@@ -150,7 +149,7 @@ def main():
     torch.set_default_dtype(torch.float64)
     print_table(
         [
-            {"model": name} | cached("posteriordb", name, partial(measure, model, options.data), RESULTS)
+            {"model": name} | cached("posteriordb", name, partial(measure, model, options.data))
             for model in models
             if (name := model.__name__) in (options.names or [name])
         ]

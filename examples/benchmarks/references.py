@@ -1,13 +1,12 @@
 """NumPyro's NUTS on the workloads: long runs as references, and the error of other draws against them."""
 
-import os
 from pathlib import Path
 
 import numpy as np
 
 from examples.benchmarks.workloads import load
 
-RESULTS = Path(os.environ.get("PYRO_AMORTIZE_RESULTS", Path(__file__).resolve().parents[2] / ".results"))
+RESULTS = Path(__file__).resolve().parents[2] / ".results"
 # NUTS is biased in a funnel, so the references draw these sites non-centred.
 FUNNELS = {"growth_groups": ["own"], "seeds": ["b"], "centred_walk": ["steps"]}
 

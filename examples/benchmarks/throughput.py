@@ -88,7 +88,7 @@ def guide_for(name: str) -> tuple[Any, float]:
         guide.save(path)
         return seconds
 
-    seconds = cached("throughput_training", name, train, RESULTS)
+    seconds = cached("throughput_training", name, train)
     return pa.load(path, model), seconds
 
 
@@ -214,7 +214,7 @@ def main() -> None:
     warnings.simplefilter("ignore", pa.PosteriorWarning)  # the table counts the failures
     results = {}
     for name in parser.parse_args().workloads:
-        results[name] = cached("throughput", name, partial(measure, name), RESULTS)
+        results[name] = cached("throughput", name, partial(measure, name))
         torch.compiler.reset()  # torch keeps code for only a few flows
     with (RESULTS / "throughput.md").open("w") as file, redirect_stdout(file):
         report(results)
