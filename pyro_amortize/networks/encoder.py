@@ -1,7 +1,7 @@
 """From data sets to the inputs of the conditional densities: fixed features, and learned summaries."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,7 @@ from pyro_amortize.configs import Config
 from pyro_amortize.networks.tables import Rows, Table, extract
 from pyro_amortize.program.layout import Datasets, join
 from pyro_amortize.summaries import CNN, DeepSet, Summary
-from pyro_amortize.summaries.moments import group_moments, table_moments
+from pyro_amortize.summaries.moments import group_moments, table_moments, table_quantiles
 from pyro_amortize.summaries.scaling import Scaler, squash
 
 Inputs = dict[str, Tensor]  # every tensor has one leading row for each data set
@@ -81,6 +81,7 @@ class Encoder(nn.Module):
         """An encoder whose scalings are those of the pilot simulations."""
         extracted = [[extract(table, data) for table in tables] for data in pilot]
         device, own = extracted[0][0].values.device, summary if isinstance(summary, nn.Module) else None
+        tables = [_with_positive(table, [rows[i] for rows in extracted]) for i, table in enumerate(tables)]
         draft = cls(EncoderConfig(tables, {}, {})).to(device)
         for index, scaler in enumerate(draft.columns):
             scaler.fit(torch.cat([rows[index].values[rows[index].present] for rows in extracted]))  # type: ignore[operator]
@@ -155,7 +156,7 @@ class Encoder(nn.Module):
                 rows, inputs["group_features"], within = self._groups(rows, scaled)
                 features += within
             moments, inputs[f"rows{index}"] = _read_table(table, rows)
-            features += moments
+            features += moments + _black_box_features(table, extracted[index])
             inputs[f"present{index}"] = rows.present
             if rows.group is not None:
                 inputs[f"group{index}"] = rows.group
@@ -209,6 +210,27 @@ def _read_table(table: Table, rows: Rows) -> tuple[list[Tensor], Tensor]:
         if table.flat_rows:
             features.append(functional.pad(values, (0, 0, 0, table.flat_rows - values.shape[1])).flatten(1))
     return features, torch.cat(columns, -1)
+
+
+def _with_positive(table: Table, pilot: list[Rows]) -> Table:
+    if not table.is_black_box:
+        return table
+    is_positive = (torch.cat([rows.values[rows.present] for rows in pilot]) > 0).all(0)
+    return replace(table, positive=[j for j in range(table.covariates, table.columns) if is_positive[j]])
+
+
+def _black_box_features(table: Table, rows: Rows) -> list[Tensor]:
+    """What a few simulations teach a pooling network badly: extremes, and moments on a log scale."""
+    if not table.is_black_box:
+        return []
+    features, logged = (
+        [table_quantiles(rows.values[..., table.covariates :], rows.present)],
+        rows.values.clone(),
+    )
+    if table.positive:
+        logged[..., table.positive] = logged[..., table.positive].clamp_min(1e-38).log()
+        features.append(table_moments(logged, rows.present, table.covariates)[0])
+    return features
 
 
 def _lagged_moments(values: Tensor, present: Tensor, steps: Tensor, covariates: int) -> list[Tensor]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import torch
@@ -21,7 +21,7 @@ Form = Literal["vector", "set", "series", "groups", "members"]
 
 LONGEST_VECTOR = 128  # a longer ordered axis is read as a series even without a plate
 MAX_FLAT_VALUES = 256  # a series of fixed length that is this small is also read whole, as a vector
-MAX_CLASSES = 32
+MAX_CLASSES, MAX_BLACK_BOX_COLUMNS = 32, 4
 
 
 @dataclass
@@ -53,6 +53,8 @@ class Table(Config):
     first_label: int = 0
     time_column: int | None = None
     flat_rows: int = 0
+    is_black_box: bool = False  # a set from a simulator, whose columns have no known support or shape
+    positive: list[int] = field(default_factory=list)  # those of its columns that were always positive
 
     @property
     def flags(self) -> bool:
@@ -135,6 +137,8 @@ def plan_tables(program: Program, resized: Collection[str], wants_rows: bool) ->
         if table.form == "members" and not table.labels:
             # A covariate of the inner axis alone would need broadcasting; it was given its own table above.
             table.variables = [variable for variable in table.variables if len(variable.dims) == 2]
+        if table.form == "set" and structure.no_density:
+            table.is_black_box = 0 < table.columns - table.covariates <= MAX_BLACK_BOX_COLUMNS
         if table.form == "series":
             rows = extract(table, example).values[0]
             rising = (rows[1:] > rows[:-1]).all(0)[: table.covariates].nonzero()

@@ -5,6 +5,7 @@ from torch import Tensor
 
 MAX_COLUMNS = 16  # beyond this, a table's correlations are too many to pass on
 FLOOR = 1e-24
+LEVELS = (0, 0.1, 0.5, 0.9, 1)
 
 
 def table_moments(rows: Tensor, present: Tensor, covariates: int) -> tuple[Tensor, Tensor]:
@@ -37,6 +38,13 @@ def table_moments(rows: Tensor, present: Tensor, covariates: int) -> tuple[Tenso
     intercepts = (inverse @ mean[..., None])[:, 1:, 0]
     parts = [mean, scale.log(), residual[:, 1:].log(), intercepts, -inverse[:, below[0], below[1]]]
     return torch.cat(parts, 1).nan_to_num(0, 0, 0), (centred @ whitening.mT).nan_to_num(0, 0, 0)
+
+
+def table_quantiles(rows: Tensor, present: Tensor) -> Tensor:
+    """Each column's extremes and some quantiles between them, (B, K), for `rows` (B, N, C)."""
+    ordered = rows.masked_fill(~present[..., None], torch.inf).sort(1).values
+    ranks = ((present.sum(1, keepdim=True) - 1).clamp_min(0) * rows.new_tensor(LEVELS)).round().long()
+    return ordered.take_along_dim(ranks[..., None], 1).flatten(1).nan_to_num(0, 0, 0)
 
 
 def group_moments(
