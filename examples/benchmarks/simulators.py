@@ -95,8 +95,6 @@ def trials(name, members):
     whole = pa.EnsembleGuide(guides) if members > 1 else guides[0]
     _, seconds = timed(lambda: whole.fit((datasets[0],), num_simulations=SIMULATIONS, sizes=SIZES, **QUIET))
     references, rows = [task.exact(y)[0] for y in datasets], []
-    RESULTS.mkdir(exist_ok=True)
-    whole.save(RESULTS / f"simulators {name}.safetensors")
     for guide in dict.fromkeys([guides[0], whole]):
         mcmc = pa.Amortized(guide, 4000, **QUIET)
         mcmc.run_many([(y,) for y in datasets])
@@ -164,7 +162,7 @@ def hierarchy(seed):
 
 
 PARTS = {
-    "trials": (trials, [("choice and log-normal time", 1), ("drift diffusion", 3)]),
+    "trials": (trials, [("Laplace", 1), ("choice and log-normal time", 1), ("drift diffusion", 3)]),
     "models": (models, [("normal", "Laplace"), ("drift diffusion", "diffusion alone")]),
     "hierarchy": (hierarchy, [(0,), (1,), (2,)]),
 }

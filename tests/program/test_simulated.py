@@ -99,6 +99,18 @@ def test_order_changes_nothing_and_sizes_follow_the_plate():
     assert first.diagnostics()["verdict"] == "unchecked" and "declared independent" in guide.explain()
 
 
+def test_a_bound_is_read_from_the_extremes_and_padding_changes_nothing():
+    model = in_plate(
+        lambda mu, x: pa.Simulated(lambda rng, m: 20 + rng.exponential(1, len(m)) + m, mu, batched=True)
+    )
+    guide = fitted(model, X, Y + 21, sizes=(20, 40), num_simulations=1500, steps=10, focus=False)
+    datasets = [(y, y) for y in (20 + torch.empty(n).exponential_() for n in (30, 36))]
+    mcmc = pa.Amortized(guide, 2000, seed=0, disable_progbar=True)
+    mcmc.run_many(datasets)
+    for index, (_, y) in enumerate(datasets):  # the data's mean alone would give five times this sd
+        assert_near(mcmc[index].get_samples()["mu"], y.min() - 20 - 1 / len(y), 1 / len(y), 1.0, 0.5)
+
+
 def test_what_a_function_closes_over_is_read_and_its_edits_are_noticed():
     noise = [1.0]
 
