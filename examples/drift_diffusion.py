@@ -1,6 +1,6 @@
 """Choices and response times of many subjects, with a NumPy simulator in place of a likelihood.
 
-python examples/drift_diffusion.py [trials.csv]
+python -m examples.drift_diffusion [trials.csv]
 
 The CSV has one row for each trial, with the columns `subject`, `choice` (0 or 1) and `rt` (in seconds). With
 no file, 12 subjects are simulated. One trial's density is learned once, and kept in a file.
@@ -16,6 +16,7 @@ import pyro.distributions as dist
 import torch
 
 import pyro_amortize as pa
+from examples.csv_files import complete_rows, read_table
 
 RANGES = {"drift": dist.Uniform(-3.0, 3.0), "bound": dist.Uniform(0.5, 3.0), "delay": dist.Uniform(0.05, 0.8)}
 
@@ -76,10 +77,8 @@ def main():
     parser.add_argument("path", nargs="?", help="a CSV of trials")
     path = parser.parse_args().path
     try:
-        frame = simulate_subjects(12) if path is None else pd.read_csv(path, dtype={"subject": str})
-        if not {"subject", "choice", "rt"} <= set(frame):
-            raise ValueError(f"it needs the columns subject, choice and rt, but has {list(frame)}")
-        arguments = as_arguments(frame := frame.dropna(subset=["subject", "choice", "rt"]))
+        frame = simulate_subjects(12) if path is None else read_table(path, "subject", ["choice", "rt"])
+        arguments = as_arguments(frame := complete_rows(frame))
     except (OSError, ValueError) as error:
         parser.error(f"cannot read {path}: {error}")
 

@@ -1,6 +1,6 @@
 """An SIR model of two weeks of cases: is the inference faithful, and is the model adequate?
 
-python examples/epidemic.py [cases.csv]
+python -m examples.epidemic [cases.csv]
 
 The CSV has the columns `date` (YYYY-MM-DD) and `cumulative_cases`, parted by commas, semicolons or tabs, and
 one row a day. Its first 15 days are used. Germany's, from 1 March 2020, are in the JHU CSSE COVID-19 data
@@ -8,7 +8,6 @@ one row a day. Its first 15 days are used. Germany's, from 1 March 2020, are in 
 """
 
 import argparse
-import csv
 import math
 import warnings
 
@@ -20,6 +19,7 @@ import pyro.distributions as dist
 import torch
 
 import pyro_amortize as pa
+from examples.csv_files import read_text
 
 POPULATION, DAYS, LONGEST_DELAY = 83e6, 14, 24
 
@@ -42,11 +42,7 @@ def model(cases=None):
 
 def read_cases(path):
     """Daily counts from a file of cumulative ones, or a ValueError that says what is wrong with it."""
-    table = pd.read_csv(path, sep=None, engine="python", encoding="utf-8-sig", dtype=str)
-    table = table.rename(columns=lambda name: name.strip().lower()).dropna(how="all")
-    if not {"date", "cumulative_cases"} <= set(table):
-        raise ValueError(f"its first line must name date and cumulative_cases, but has {list(table)}")
-    text = table[["date", "cumulative_cases"]].fillna("").map(str.strip)
+    text = read_text(path, ["date", "cumulative_cases"]).fillna("")
     dates = pd.to_datetime(text["date"], format="%Y-%m-%d", errors="coerce")
     if dates.isna().any():
         raise ValueError(f"the date {text['date'][dates.isna()].iloc[0]!r} is not written as YYYY-MM-DD")
@@ -75,7 +71,7 @@ def main():
     else:
         try:
             cases = read_cases(path)
-        except (OSError, ValueError, csv.Error) as error:
+        except (OSError, ValueError) as error:
             parser.error(f"cannot read {path}: {error}")
 
     guide = pa.FlowGuide(model, summary=pa.summaries.GRU(), observed=["cases"]).fit(seed=0)

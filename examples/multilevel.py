@@ -1,6 +1,6 @@
 """Learning curves of pupils: a multilevel model from a DataFrame, its shrinkage, and its calibration.
 
-    python examples/multilevel.py [scores.csv]
+    python -m examples.multilevel [scores.csv]
 
 The CSV has a row for each test, with the columns pupil, week and score. Without one, a study is made up.
 """
@@ -16,6 +16,7 @@ import pyro.distributions as dist
 import torch
 
 import pyro_amortize as pa
+from examples.csv_files import complete_rows, read_table
 
 
 def model(num_pupils, pupil, week, score):
@@ -41,13 +42,6 @@ def made_up(num_pupils=24):
     return pd.concat(frames, ignore_index=True)
 
 
-def read_scores(path):
-    frame = pd.read_csv(path, dtype={"pupil": str}, keep_default_na=False, na_values=[""])
-    if missing := {"pupil", "week", "score"} - set(frame):
-        raise ValueError(f"{path} lacks the columns {sorted(missing)}; it has {list(frame)}.")
-    return frame[["pupil", "week", "score"]].dropna().astype({"week": float, "score": float})
-
-
 def plot_shrinkage(frame, lines):
     """Arrows from each pupil's own least-squares line to the posterior mean."""
     figure, axis = plt.subplots(figsize=(6.5, 5), layout="constrained")
@@ -67,7 +61,11 @@ def main():
     parser.add_argument("path", nargs="?", help="a CSV of scores")
     parser.add_argument("--studies", type=int, default=500, help="how many to simulate for the calibration")
     options = parser.parse_args()
-    frame = read_scores(options.path) if options.path else made_up()
+    try:
+        frame = read_table(options.path, "pupil", ["week", "score"]) if options.path else made_up()
+    except (OSError, ValueError) as error:
+        parser.error(f"cannot read {options.path}: {error}")
+    frame = complete_rows(frame)
     frame["code"], names = pd.factorize(frame["pupil"])
     for column in ("week", "score"):
         frame[column] = (frame[column] - frame[column].mean()) / frame[column].std()

@@ -14,7 +14,7 @@ import matplotlib.pyplot as plt
 import pyro
 import pytest
 
-from pyro_amortize import LearnedLikelihood, ModelClassifier
+from pyro_amortize import LearnedLikelihood, ModelClassifier, PosteriorWarning
 from pyro_amortize.guides.guide import Guide
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -38,7 +38,7 @@ def blocks(page, language="python"):
 def running_example():
     names = {}
     pyro.set_rng_seed(0)
-    with short_training(30), pytest.warns(pa.PosteriorWarning, match="refine=False"):
+    with short_training(30), pytest.warns(PosteriorWarning, match="refine=False"):
         exec("\n".join(blocks(DOCS / "index.md")), names)
     return names
 

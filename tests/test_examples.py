@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from examples import epidemic, subjects
+from examples import epidemic
+from examples.csv_files import read_table
 
 ROWS = [f"2020-03-{day:02d},{10 * day * day}" for day in range(1, 17)]
 HEADER = "date,cumulative_cases"
@@ -29,7 +30,7 @@ def test_cases_are_read_as_daily_counts(tmp_path, lines, options):
 @pytest.mark.parametrize(
     "lines, cause",
     [
-        (["day,total", *ROWS], r"must name date and cumulative_cases, but has \['day', 'total'\]"),
+        (["day,total", *ROWS], r"must name date, cumulative_cases once each, but has \['day', 'total'\]"),
         ([HEADER, "01/03/2020,10", *ROWS[1:]], "'01/03/2020' is not written as YYYY-MM-DD"),
         ([HEADER, *ROWS[:-1], "2020-03-16,2.560"], "'2.560' is not a plain whole number"),
         ([HEADER, *ROWS[:5], *ROWS[6:]], "consecutive days"),
@@ -49,7 +50,10 @@ def test_germanys_cases_are_read(reference_data):
 def test_trials_are_read_with_their_subjects_names(tmp_path):
     path = tmp_path / "trials.csv"
     path.write_text("Subject;Level;SAID\n007;1.3E+02;1\nNA;-0.5;0\n;;\n")
-    assert subjects.read_trials(path).to_numpy().tolist() == [["007", 130, 1], ["NA", -0.5, 0]]
+    assert read_table(path, "subject", ["level", "said"]).to_numpy().tolist() == [
+        ["007", 130, 1],
+        ["NA", -0.5, 0],
+    ]
     path.write_text("subject;level;said\na;0,5;1\n")
     with pytest.raises(ValueError, match="'0,5' is not a number"):
-        subjects.read_trials(path)
+        read_table(path, "subject", ["level", "said"])

@@ -254,6 +254,7 @@ def test_a_data_set_on_which_the_model_raises_does_not_spoil_its_batch(convert):
     ]
 
 
+@pytest.mark.skipif(not hasattr(torch.func, "debug_unwrap"), reason="needs torch 2.7")
 def test_chunks_count_what_a_draw_makes_and_not_only_its_sites():
     sizes = []
 
