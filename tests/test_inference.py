@@ -99,7 +99,8 @@ def test_the_density_integrates_to_one_at_any_scale():
         bounded = pyro.sample("bounded", dist.Uniform(100.0, 300.0))
         pyro.sample("y", dist.Normal(100 * small + bounded / 100, 0.5), obs=y)
 
-    posterior = fitted(model, torch.full((3,), 3.0) + torch.randn(3)).posterior(torch.tensor([2.5, 3.0, 3.5]))
+    y = torch.tensor([2.5, 3.0, 3.5])
+    posterior = fitted(model, y).posterior(y)
     # The density may be unbounded at the prior's ends, so the cells shrink towards them.
     edges = torch.linspace(1e-4, 0.04, 300), 100 + 200 * torch.linspace(-9, 9, 300).sigmoid()
     small, bounded = torch.meshgrid(*((e[1:] + e[:-1]) / 2 for e in edges), indexing="ij")

@@ -16,7 +16,7 @@ from tests.helpers import assert_near, fitted, line, normal_mean, ran
 X = torch.linspace(-1.3, 1.7, 10) + 0.012345
 Y = 0.8 * X + torch.arange(10.0).sin()
 FAMILIES = [pa.FlowGuide, pa.ScoreGuide, pa.FlowMatchingGuide, pa.ConsistencyGuide]
-RELEASED = sorted((Path(__file__).parent / "saved").glob("version-*/*.safetensors"))
+RELEASED = sorted((Path(__file__).parent / "saved").glob("version-*/*Guide*.safetensors"))
 
 
 def outcome(guide):

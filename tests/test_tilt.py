@@ -33,14 +33,14 @@ def with_prior(prior, likelihood_free=False, noise=1.0):
 model = with_prior(dist.Normal(0.0, 1.0))
 
 
-def fitted(family, model=model, **options):
+def fitted(family, model=model, steps=100, **options):
     guide = family(model, **options)
-    return guide.fit((Y,), num_simulations=20_000, max_steps=100, seed=0, disable_progbar=True)
+    return guide.fit((Y,), num_simulations=20_000, max_steps=steps, seed=0, disable_progbar=True)
 
 
 @pytest.fixture(scope="module")
 def flow():
-    return fitted(pa.FlowGuide)
+    return fitted(pa.FlowGuide, steps=300)
 
 
 @pytest.fixture(scope="module")

@@ -11,6 +11,8 @@ from pyro_amortize.training import Record
 
 A = TypeVar("A", bound=Amortizer[Any], covariant=True)
 
+Whitening = Literal["moments", "gradients", "emulator", "none"]
+
 
 @dataclass
 class FitReport:
@@ -37,7 +39,7 @@ class FitReport:
     source: Literal["prior", "focused", "stored", "density"] = "prior"
     source_detail: str = ""
     rounds: list[str] = field(default_factory=list)
-    whitening: Literal["moments", "gradients", "emulator", "none"] = "moments"
+    whitening: Whitening = "moments"
     gains: dict[str, float] = field(default_factory=dict)
     varied: list[str] = field(default_factory=list)
     simulations: int = 0

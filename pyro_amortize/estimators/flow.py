@@ -149,7 +149,9 @@ class Flow(Estimator):
 
     @property
     def is_identity(self) -> bool:
-        return not any(weight.any() for layer in self.couplings for weight in layer.last.parameters())
+        return not any(
+            weight.any() for layer in self.couplings for weight in layer.get_submodule("last").parameters()
+        )
 
     def loss(self, z: Tensor, context: Tensor, progress: float) -> Tensor:
         return -self.log_prob(z, context).mean(1)

@@ -24,13 +24,13 @@ class Modes(NamedTuple):
 
     Attributes:
         fits: Laplace fits to the modes that hold mass, the heaviest first.
-        count: `(B,)`, how many of them the starts found.
+        found: `(B,)`, how many of them the starts found.
         crowded: `(B,)`, whether there are too many to list.
         visits: `(B,)`, how many starts reached the highest mode. If few did, others like it may be missing.
     """
 
     fits: StudentMixture
-    count: Tensor
+    found: Tensor
     crowded: Tensor
     visits: Tensor
 

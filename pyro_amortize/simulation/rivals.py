@@ -6,6 +6,7 @@ from itertools import count
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from pyro_amortize.errors import UnsupportedModelError
 from pyro_amortize.program.execution import Kind, Values
@@ -48,7 +49,9 @@ class Rivals:
 
     def translated(self, data: Datasets, program: Program, layout: Layout) -> Datasets:
         """One model's data sets, with the names under which `common` reads them, and its `layout`."""
-        own, observed, leaves, masks = _holders(program), {}, dict(data.leaves), {}
+        own, leaves = _holders(program), dict(data.leaves)
+        observed: dict[str, Tensor] = {}
+        masks: dict[str, Tensor] = {}
         for name in program.structure.carried:
             leaves.pop(name, None)
         for key, (is_site, name) in _holders(self.common).items():

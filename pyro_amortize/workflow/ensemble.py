@@ -1,6 +1,6 @@
 """Training the members of an ensemble, one after another, on one source of simulations."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -44,7 +44,7 @@ class EnsembleTrainer(Trainer):
         program: Program,
         options: FitOptions,
         earlier: Trained[Any] | None,
-        starts: list[Callable[..., Trainer]],
+        starts: Sequence[Callable[..., Trainer]],
         tally: Tally,
     ) -> None:
         super().__init__(program, options, earlier)

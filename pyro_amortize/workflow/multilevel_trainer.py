@@ -101,7 +101,7 @@ class MultilevelTrainer(Trainer):
                 self.amortizer, self.steps = checkpoints.started(*start)
         amortizer, batches = self.amortizer, stream(lambda: pool, 1, lambda part: 64)
         budget, count = self.budget.share(0.7), sum(map(size_of, pool))
-        self._optimise(
+        self.optimise(
             STAGE, amortizer, batches, cut(validation, 512), self.steps, budget, amortizer.estimators, count
         )
         parts = _spread(source.held_out[:8], min(held_out, 256) / amortizer.estimator.settings.effort)

@@ -133,7 +133,7 @@ class SearchModes:
         if self.after_chains and last.starts is not None:
             known = StudentMixture.fit(last.starts.unflatten(1, (SUPERCHAINS, -1)))
         modes = find_modes(task.target, known, count)
-        if not ((modes.count > 1).any() and (labels := task.target.labels)):
+        if not ((modes.found > 1).any() and (labels := task.target.labels)):
             return self._thorough(task, known, count, modes, 1)
         result = self._one_labelling(task, Ordered.at(task.target, labels, modes.fits), count)
         if len(rows := indices(~result.passed & result.diagnostics["r_hat"].isnan())):  # not symmetric
@@ -148,13 +148,13 @@ class SearchModes:
         result, cost = _weigh_modes(task, modes), search_cost(task.target, 4 * count)
         # Each start ends elsewhere in a funnel's neck too, but there the fits are of no use.
         is_peak = result.diagnostics["efficiency"] > CRITERIA.suspect_efficiency
-        is_unsure = (modes.count > before) | modes.crowded
+        is_unsure = (modes.found > before) | modes.crowded
         is_unsure |= is_peak & (modes.visits < CRITERIA.min_mode_visits)
-        is_affordable = (cost < 1.0 + 9.0 * (modes.count > 2)) & (count < MAX_STARTS)
+        is_affordable = (cost < 1.0 + 9.0 * (modes.found > 2)) & (count < MAX_STARTS)
         if len(rows := indices(is_unsure & is_affordable)):
             task, known = task.select(rows), None if known is None else known.select(rows)
             more = find_modes(task.target, known, 4 * count, earlier=modes.fits.select(rows))
-            result.overwrite(rows, self._thorough(task, known, 4 * count, more, modes.count[rows]))
+            result.overwrite(rows, self._thorough(task, known, 4 * count, more, modes.found[rows]))
         return result
 
     def _one_labelling(self, task: Task, ordered: Ordered, count: int) -> Result:

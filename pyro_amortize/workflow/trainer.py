@@ -98,7 +98,7 @@ class Trainer(ABC):
     @abstractmethod
     def _coverage(self) -> Coverage: ...
 
-    def _optimise(
+    def optimise(
         self,
         stage: str,
         objective: nn.Module,

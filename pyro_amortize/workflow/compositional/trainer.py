@@ -253,4 +253,4 @@ class CompositionalTrainer(Trainer):
         time_share: float,
     ) -> None:
         batches = stream(lambda: [pool()], 1, lambda _: size)
-        self._optimise(stage, objective, batches, cut([held_out], size), steps, self.budget.share(time_share))
+        self.optimise(stage, objective, batches, cut([held_out], size), steps, self.budget.share(time_share))
