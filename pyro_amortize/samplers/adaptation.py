@@ -10,7 +10,7 @@ from torch import Tensor
 from pyro_amortize.base import LogDensity
 from pyro_amortize.samplers.kernels import Info, Kernel, Params, State
 from pyro_amortize.samplers.metrics import Metric, diagonal_metric
-from pyro_amortize.samplers.starts import without_artefacts
+from pyro_amortize.samplers.starts import is_deep_in_funnel, without_artefacts
 from pyro_amortize.samplers.tensors import take
 
 SUPERCHAINS = 8
@@ -162,6 +162,7 @@ def _approach(chains: Chains, steps: int, min_windows: int = 4, max_windows: int
             if index % 2 == 0:
                 chains = _without_stragglers(chains, 15 + dim / 2)
             window.append(chains.state)
+        chains, window = _without_trapped(chains, window)
         before, tops = tops, chains.state.log_p.unflatten(1, (SUPERCHAINS, -1)).amax(2)
         rise, gap = tops - before, tops.amax(1, keepdim=True) - tops
         is_rising = (rise > 10 + 3 * math.sqrt(dim)) & (rise > 0.1 * gap)
@@ -183,6 +184,19 @@ def _without_stragglers(chains: Chains, margin: float) -> Chains:
     # A superchain with no valid start at all borrows one.
     donors = donors.where(fit.any(2, keepdim=True), chains.state.log_p.argmax(1)[:, None, None])
     return chains.copied(own.where(fit, donors).flatten(1))
+
+
+def _without_trapped(chains: Chains, window: list[State]) -> tuple[Chains, list[State]]:
+    """Move the chains that an early, long step threw deep into a funnel, with their past, to other chains.
+
+    There rounding makes the effects equal to their mean, which looks higher than any true mode.
+    """
+    trapped = is_deep_in_funnel(chains.target, chains.original(chains.state.z))
+    if not (trapped := trapped & ~trapped.all(1, keepdim=True)).any():
+        return chains, window
+    donors = torch.multinomial((~trapped).to(chains.length), trapped.shape[1], replacement=True)
+    sources = donors.where(trapped, torch.arange(trapped.shape[1], device=donors.device))
+    return chains.copied(sources), [State(*(take(part, sources) for part in state)) for state in window]
 
 
 def _without_lost_superchains(chains: Chains, margin: float) -> Chains:

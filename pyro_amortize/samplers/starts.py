@@ -51,6 +51,14 @@ def is_artefact(target: LogDensity, z: Tensor, far: float = 8.0, probes: int = 2
     return distant.scatter(1, order, (noisy & (path.abs().amax(3) > far)).any(2))
 
 
+def is_deep_in_funnel(target: LogDensity, z: Tensor, floats: float = 1000.0) -> Tensor:
+    """Whether, at `z (B, n, d)`, some latent's prior scale spans so few `floats` that chains would stick."""
+    if not (centring := target.centring):
+        return torch.zeros_like(z[..., 0], dtype=torch.bool)
+    loc, scale = centring.location_scale(z)
+    return (scale < floats * torch.finfo(z.dtype).eps * loc.abs()).any(2)
+
+
 def without_artefacts(target: LogDensity, z: Tensor, log_p: Tensor) -> Tensor:
     """`log_p (B, n)` with minus infinity at the artefacts, unless that leaves a data set with nothing."""
     kept = log_p.masked_fill(is_artefact(target, z), -math.inf)

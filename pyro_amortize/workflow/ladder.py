@@ -35,6 +35,7 @@ STAGES: tuple[Stage, ...] = (
     SearchModes(),
     PilotChains(),
     RunChains(gradients=True),
+    FitGroups(after_chains=True),
     RunChains(gradients=False),
     SearchModes(after_chains=True),
 )

@@ -17,7 +17,7 @@ from pyro_amortize.samplers.kernels import HMC, Metropolis
 from pyro_amortize.samplers.labels import Ordered
 from pyro_amortize.samplers.mixture import StudentMixture, adapt
 from pyro_amortize.samplers.modes import Modes, affordable_starts, find_modes, search_cost
-from pyro_amortize.samplers.starts import candidates, is_artefact, without_artefacts
+from pyro_amortize.samplers.starts import candidates, is_artefact, is_deep_in_funnel, without_artefacts
 from pyro_amortize.samplers.tensors import indices, spaced, take
 from pyro_amortize.samplers.work import is_slow
 
@@ -98,13 +98,18 @@ class AdaptGuide:
         return _weigh(task, fit, 2)
 
 
+@dataclass
 class FitGroups:
-    """In a hierarchy, a search over the global coordinates, with a normal fit to each group given them."""
+    """In a hierarchy, a search over the global coordinates, with a normal fit to each group given them.
 
+    With more than a few groups chains are quicker. There it comes `after_chains` that failed.
+    """
+
+    after_chains: bool = False
     description, searches = "Fitting the groups", True
 
     def applies(self, task: Task, last: Result) -> bool:
-        return cost_by_groups(task.target) < 5.0
+        return (task.target.dim <= 16) != self.after_chains and cost_by_groups(task.target) < 5.0
 
     def run(self, task: Task, last: Result) -> Result:
         draws = _dispersed(task.target, 4).flatten(1, 2) if task.start is None else task.start.sample(256)
@@ -237,6 +242,7 @@ class RunChains:
             # A search that had no slopes to follow leaves points that are worse than any.
             new, old = (target(z.flatten(1, 2)).median(1).values for z in (found, starts))
             is_sound = (new > old - 10 * target.dim)[:, None] & ~is_artefact(target, found[:, :, 0])
+            is_sound &= ~is_deep_in_funnel(target, found.flatten(1, 2)).view(found.shape[:3]).any(2)
             starts = found.where(is_sound[..., None, None], starts)
         return starts
 

@@ -12,8 +12,11 @@ import pyro_amortize as pa
 from pyro_amortize.base import Budget
 from pyro_amortize.density.joint import JointDensity
 from pyro_amortize.program.program import Program
+from pyro_amortize.samplers.adaptation import Chains, warm_up
+from pyro_amortize.samplers.kernels import HMC
 from pyro_amortize.samplers.labels import Ordered
 from pyro_amortize.samplers.mixture import StudentMixture
+from pyro_amortize.samplers.starts import is_deep_in_funnel
 from pyro_amortize.workflow.ladder import run_ladder
 from pyro_amortize.workflow.reasons import explain_failures
 from pyro_amortize.workflow.stages import RunChains, SearchModes
@@ -185,3 +188,18 @@ def test_a_failure_names_the_test_the_sites_and_a_remedy_that_fits(model, work, 
     target = density(model)
     result = run_ladder(target, None, None, 1000, budget=Budget(work), stages=[RunChains(gradients=True)])
     assert re.search(words, explain_failures(result, target.data.layout)[0])
+
+
+def counts(y):
+    mu, tau = pyro.sample("mu", dist.Normal(0.0, 1.0)), pyro.sample("tau", dist.HalfNormal(1.0))
+    with pyro.plate("groups", len(y)):
+        pyro.sample("y", dist.Poisson(pyro.sample("own", dist.Normal(mu, tau)).exp()), obs=y)
+
+
+def test_chains_leave_the_part_of_a_funnel_where_rounding_makes_all_groups_equal():
+    target = density(counts, torch.poisson((1 + 0.5 * torch.randn(100)).exp()))
+    z = torch.cat([torch.tensor([1.0, -0.7]).expand(1, 32, 2), 1 + 0.5 * torch.randn(1, 32, 100)], 2)
+    z[:, ::5, 1], z[:, ::5, 2:] = -22.0, 1.0
+    assert is_deep_in_funnel(target, z)[0].nonzero().flatten().tolist() == list(range(0, 32, 5))
+    chains = warm_up(Chains.start(HMC(), target, z, 500))
+    assert chains.original(chains.state.z)[..., 1].min() > -3 and chains.step_size > 0.05
