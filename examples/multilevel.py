@@ -76,7 +76,7 @@ def main():
     print(guide.explain())
     mcmc = pa.Amortized(guide, seed=0)
     mcmc.run(*arguments)
-    print(mcmc.table().filter(regex="^(?!line)", axis=0))
+    print(mcmc.table().filter(regex="^(?!line)", axis=0).to_string(float_format="{:.2f}".format))
     plot_shrinkage(frame, mcmc.get_samples()["line"].mean(0).numpy()).savefig("shrinkage.png", dpi=110)
 
     # The same pupils and weeks, with everything else drawn from the prior.

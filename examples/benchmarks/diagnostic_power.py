@@ -1,6 +1,6 @@
 """How often calibration fails an exact posterior, and how often it catches planted errors.
 
-    python examples/benchmarks/diagnostic_power.py --output power.jsonl
+    python -m examples.benchmarks.diagnostic_power --output power.jsonl
 
 Each repeat is appended to the output, so a run that was stopped goes on where it left off. Every case is
 judged twice, with the log likelihood and without it. The model is the regression

@@ -237,8 +237,9 @@ def many_groups(count: int) -> dict[str, object]:
 if __name__ == "__main__":
     torch.set_num_threads(1)
     names = sys.argv[1:] or [*COUNTS, "groups"]
+    if "groups" in names:  # first, since each new process starts with its parent's peak memory
+        with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
+            pool.submit(many_groups, 20).result()  # trains the guide
+            print_table(list(pool.map(many_groups, (100, 1000, 10_000))))
     if workloads := [name for name in names if name != "groups"]:
         print_table([{"workload": n} | cached("multilevel", n, partial(measure, n)) for n in workloads])
-    if "groups" in names:  # each in a process of its own, for its peak memory
-        with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
-            print_table(list(pool.map(many_groups, (100, 1000, 10_000))))

@@ -52,9 +52,8 @@ def checks():
         mcmc.run_many([(10, x + shift, y) for _, x, y in datasets])
         row[f"outlier_p < 0.05, {name}"] = np.mean(mcmc.diagnostics()["outlier_p"] < 0.05)
     checked = pa.Amortized(guide, disable_progbar=True)
-    row["calibrating 1,000, s"] = timed(lambda: pa.diagnostics.calibrate(checked, num_datasets=1000, seed=0))[
-        1
-    ]
+    calibrate = partial(pa.diagnostics.calibrate, checked, datasets[0], num_datasets=1000, seed=0)
+    row["calibrating 1,000, s"] = timed(calibrate)[1]
     return [row]
 
 

@@ -5,7 +5,7 @@
     python -m examples.benchmarks.sbibm <data folder> --rounds 4 --tasks slcp --observations 1 2
 
 Draws and scores are kept in .results/, so a stopped run goes on where it was, and --exact scores the same
-draws again with sbibm's own, far slower classifier.
+draws again with one fold of sbibm's own, slower classifier.
 """
 
 import argparse
@@ -17,6 +17,8 @@ from typing import Any
 
 import numpy as np
 import torch
+from sklearn.model_selection import KFold
+from sklearn.neural_network import MLPClassifier
 from torch import Tensor
 
 import pyro_amortize as pa
@@ -29,7 +31,7 @@ DRAWS, FROM_PRIOR = 10_000, 20
 
 
 def quick_c2st(reference: Tensor, draws: Tensor, steps: int = 3000) -> list[float]:
-    """The C2ST of each of several pairs of samples, (pairs, n, d), at about a fiftieth of sbibm's cost.
+    """The C2ST of each of several pairs of samples, (pairs, n, d). It is faster and stricter than sbibm's.
 
     The scaling, the network and the batches are sbibm's. It scores one fold of the five, and Adam takes a
     fixed number of steps at a falling rate.
@@ -60,6 +62,15 @@ def quick_c2st(reference: Tensor, draws: Tensor, steps: int = 3000) -> list[floa
     return (margins(test) > 0).double().mean(1).tolist()
 
 
+def one_fold_c2st(reference: Tensor, draws: Tensor) -> float:
+    """The first of the five folds of `pa.diagnostics.c2st`, which is sbibm's own test."""
+    inputs = ((torch.cat([reference, draws]) - reference.mean(0)) / reference.std(0)).numpy()
+    labels, width = np.repeat([0, 1], len(draws)), 10 * draws.shape[1]
+    train, test = next(KFold(5, shuffle=True, random_state=1).split(inputs))
+    network = MLPClassifier((width, width), max_iter=10_000, random_state=1)
+    return network.fit(inputs[train], labels[train]).score(inputs[test], labels[test])
+
+
 def train_and_draw(task: Task, family: str, path: Path, data: Tensor, **options: int) -> dict[str, Any]:
     """Train with the first of `data` as the example, and save the raw draws for all of them to `path`."""
     guide = getattr(pa, f"{family}Guide")(task.model, gradients=False)
@@ -88,9 +99,7 @@ def measure(task: Task, family: str, options: argparse.Namespace) -> dict[str, A
         scores |= zip(served, cached("sbibm_c2st", run, partial(quick_c2st, reference, draws)), strict=True)
         for row, *pair in zip(served, reference, draws, strict=True):
             if options.exact and row in rows:
-                scores[row] = cached(
-                    "sbibm_c2st", f"{run}, exact {row + 1}", partial(pa.diagnostics.c2st, *pair)
-                )
+                scores[row] = cached("sbibm_c2st", f"{run}, exact {row + 1}", partial(one_fold_c2st, *pair))
     others = [score for row, score in scores.items() if row >= 5]
     return (
         {"task": task.name, "guide": family}

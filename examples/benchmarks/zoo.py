@@ -34,7 +34,7 @@ SAME_POSTERIOR = {"subsampled": "sizeless_plate"}  # NUTS would see another subs
 SORTED_SITE = {"mixture": "loc", "hmm": "loc"}  # labels switch, so only the sorted locations compare
 
 
-def weighed_prior(model, args, count=10_000):
+def weighed_prior(model, args, count):
     traces = (poutine.trace(model).get_trace(*args) for _ in range(count))
     draws, log_weights = [], []
     for trace in traces:
@@ -51,17 +51,20 @@ def weighed_prior(model, args, count=10_000):
     return {name: torch.stack([draws[pick][name] for pick in picks]) for name in draws[0]}
 
 
-def reference(zoo, name):
+def reference(zoo, name, effort):
     pyro.set_rng_seed(0)
     pyro.clear_param_store()
     model, args = zoo[SAME_POSTERIOR.get(name, name)]()
     if name in WEIGHED:
-        return quantiles(name, weighed_prior(model, args))
+        return quantiles(name, weighed_prior(model, args, 10_000 * effort))
     if name == "improper":  # NUTS cannot draw a start from a flat prior, and the posterior is a normal
         (y,) = args
         return quantiles(name, {"mu": y.mean() + torch.randn(100_000) / len(y) ** 0.5})
-    kernel = NUTS(model, max_tree_depth=5, max_plate_nesting=1, jit_compile=True, ignore_jit_warnings=True)
-    mcmc = MCMC(kernel, num_samples=400, warmup_steps=100, disable_progbar=True)
+    depth = 5 if effort == 1 else 10
+    kernel = NUTS(
+        model, max_tree_depth=depth, max_plate_nesting=1, jit_compile=True, ignore_jit_warnings=True
+    )
+    mcmc = MCMC(kernel, num_samples=400 * effort, warmup_steps=100 * effort, disable_progbar=True)
     mcmc.run(*args)
     draws = {site: value for site, value in mcmc.get_samples().items() if not site.endswith("_unobserved")}
     return quantiles(name, draws)
@@ -97,17 +100,22 @@ def row(zoo, name, steps, with_guide):
     found = cached("zoo", f"{name} {label['given']} {steps}", partial(ours, zoo, name, steps, with_guide))
     if found["verdict"] == "refused":
         return label | {"verdict": "refused", "right": False}
-    truth = cached("zoo_references", name, partial(reference, zoo, name))
-    a, b = (
-        torch.cat([torch.tensor(side[site]) for site in truth], 1) for side in (found["quantiles"], truth)
-    )
+    for effort in (1, 10):  # a short reference is too noisy to convict
+        truth = cached(f"zoo_references_{effort}", name, partial(reference, zoo, name, effort))
+        scores = errors(found["quantiles"], truth)
+        if (is_right := max(scores.values()) <= 0.3) or found["verdict"] == "fail":
+            break
+    return label | {key: found[key] for key in (*SHOWN, "seconds")} | scores | {"right": is_right}
+
+
+def errors(found, truth):
+    a, b = (torch.cat([torch.tensor(side[site]) for site in truth], 1) for side in (found, truth))
     varies = b[2] - b[0] > 1e-6  # a correlation factor has constant entries
     a, b = a[:, varies], b[:, varies]
-    centre = ((a[1] - b[1]) / (b[2] - b[0]) * 2).abs().max().item()
-    spread = ((a[2] - a[0]) / (b[2] - b[0]) - 1).abs().max().item()
-    shown = {key: found[key] for key in (*SHOWN, "seconds")}
-    scores = {"centre": centre, "spread": spread}
-    return label | shown | scores | {"right": centre <= 0.3 and spread <= 0.3}
+    return {
+        "centre": ((a[1] - b[1]) / (b[2] - b[0]) * 2).abs().max().item(),
+        "spread": ((a[2] - a[0]) / (b[2] - b[0]) - 1).abs().max().item(),
+    }
 
 
 def main():

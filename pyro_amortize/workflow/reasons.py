@@ -22,9 +22,9 @@ REMEDIES = {
     "learned likelihood": "Train longer with resume=True, or on more simulations",
     "drift": "The posterior may be improper, so give these sites proper priors",
     "modes": "Constrain these sites so that one mode is left, as a positive or an ordered prior does",
-    "diverged": "Give these sites tighter priors, or reparameterise them",
+    "diverged": "Give these sites tighter priors, or reparameterise the model",
     "budget": "Raise budget= to let the chains run longer, or tighten the priors of these sites",
-    "": "Longer chains did not help, so tighten the priors of these sites, or reparameterise them",
+    "": "Longer chains did not help, so tighten the priors of these sites, or reparameterise the model",
 }
 
 
@@ -43,6 +43,6 @@ def explain_failures(result: Result, layout: Layout) -> list[str]:
         if sites:
             test += f", at {', '.join(sites[:MAX_SITES])}" + " and others" * (len(sites) > MAX_SITES)
         else:
-            remedy = remedy.replace("these sites", "the latent sites").replace("them", "the model")
+            remedy = remedy.replace("these sites", "the latent sites")
         texts[row] = f"{test[0].upper()}{test[1:]}{joint}{cause}. {remedy}."
     return texts
