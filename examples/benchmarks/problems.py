@@ -28,10 +28,6 @@ def _exact(value: float) -> Tensor:
 STANDARD = RegressionPrior((2.0, 0.0), (3.0, 1.0), dist.Gamma(_exact(1.0), _exact(1.0)))
 VAGUE = RegressionPrior((0.0, 0.0), (100.0, 100.0), dist.HalfCauchy(_exact(10.0)))
 
-# The estimated effects of coaching, and their standard errors (Rubin 1981).
-SCHOOL_EFFECTS = torch.tensor([28.0, 8.0, -3.0, 7.0, -1.0, 1.0, 18.0, 12.0])
-SCHOOL_ERRORS = torch.tensor([15.0, 10.0, 16.0, 11.0, 9.0, 11.0, 10.0, 18.0])
-
 
 def regression(N: int, x: Tensor | None = None, y: Tensor | None = None) -> None:
     beta = pyro.sample("beta", dist.Normal(torch.tensor([2.0, 0.0]), torch.tensor([3.0, 1.0])).to_event(1))
@@ -59,36 +55,6 @@ def eight_schools(sigma: Tensor, y: Tensor | None = None) -> None:
         pyro.sample("y", dist.Normal(theta, sigma), obs=y)
 
 
-def logistic(x: Tensor, y: Tensor | None = None) -> None:
-    beta = pyro.sample("beta", dist.Normal(torch.zeros(x.shape[1]), 1.0).to_event(1))
-    with pyro.plate("rows", len(x)):
-        pyro.sample("y", dist.Bernoulli(logits=x @ beta), obs=y)
-
-
-def poisson(x: Tensor, y: Tensor | None = None) -> None:
-    intercept = pyro.sample("intercept", dist.Normal(1.0, 1.0))
-    beta = pyro.sample("beta", dist.Normal(torch.zeros(x.shape[1]), 0.5).to_event(1))
-    with pyro.plate("rows", len(x)):
-        pyro.sample("y", dist.Poisson((intercept + x @ beta).exp()), obs=y)
-
-
-def student(x: Tensor, y: Tensor | None = None) -> None:
-    beta = pyro.sample("beta", dist.Normal(torch.zeros(x.shape[1]), 2.0).to_event(1))
-    sigma = pyro.sample("sigma", dist.LogNormal(0.0, 0.7))
-    with pyro.plate("rows", len(x)):
-        pyro.sample("y", dist.StudentT(3.0, x @ beta, sigma), obs=y)
-
-
-def growth(t: Tensor, y: Tensor | None = None) -> None:
-    """A logistic growth curve."""
-    top = pyro.sample("top", dist.LogNormal(2.0, 0.5))
-    rate = pyro.sample("rate", dist.LogNormal(0.0, 0.5))
-    middle = pyro.sample("middle", dist.Normal(5.0, 1.5))
-    sigma = pyro.sample("sigma", dist.LogNormal(-1.0, 0.5))
-    with pyro.plate("rows", len(t)):
-        pyro.sample("y", dist.Normal(top * torch.sigmoid(rate * (t - middle)), sigma), obs=y)
-
-
 def squared_slope(x: Tensor, y: Tensor | None = None) -> None:
     """The data cannot tell the slope's sign, and the prior favours one, so there are two unequal modes."""
     intercept = pyro.sample("intercept", dist.Normal(0.0, 1.0))
@@ -105,21 +71,6 @@ def positive_slope_share(x: Tensor, y: Tensor) -> float:
     return ((-misfit - (slope - 0.3).square()) / 2).softmax(0)[slope > 0].sum().item()
 
 
-def exact_schools(sigma: Tensor, y: Tensor, num_draws: int) -> dict[str, Tensor]:
-    """Draws of `eight_schools`: tau from a grid, and the rest, which is normal given tau."""
-    sigma, y = sigma.double(), y.double()
-    grid = torch.linspace(-12, 14, 5000, dtype=torch.float64)[:, None].exp()
-    weights = 1 / (sigma**2 + grid**2)
-    precision, pull = weights.sum(1) + 1 / 25, weights @ y
-    log_likelihood = (weights.log().sum(1) - weights @ y**2 + pull**2 / precision - precision.log()) / 2
-    log_prior = (grid / (25 + grid**2)).log()[:, 0]
-    cells = torch.multinomial((log_likelihood + log_prior).softmax(0), num_draws, replacement=True)
-    tau, noise = grid[cells], torch.randn(num_draws, 1 + len(y), dtype=torch.float64)
-    mu = (pull / precision)[cells] + noise[:, 0] * precision[cells].rsqrt()
-    theta_trans = tau * (y - mu[:, None]) * weights[cells] + noise[:, 1:] * sigma * weights[cells].sqrt()
-    return {"mu": mu, "tau": tau[:, 0], "theta_trans": theta_trans}
-
-
 def awkward_regressions(seed: int) -> dict[str, tuple[int, Tensor, Tensor]]:
     """Arguments of `regression` that its prior would hardly ever simulate."""
     x, noise = torch.randn(2, 10, generator=torch.Generator().manual_seed(seed))
@@ -131,12 +82,6 @@ def awkward_regressions(seed: int) -> dict[str, tuple[int, Tensor, Tensor]]:
         "x times 30": (10, 30 * x, y),
         "one outlier of 400": (10, x, torch.cat([torch.tensor([400.0]), y[1:]])),
     }
-
-
-def covariates(rows: int, columns: int, intercept: bool = True) -> Tensor:
-    """Standard normal columns, the first of them constant if there is an `intercept`."""
-    x = torch.randn(rows, columns)
-    return torch.cat([torch.ones(rows, 1), x[:, 1:]], 1) if intercept else x
 
 
 @dataclass(frozen=True)
@@ -164,11 +109,6 @@ class Problem:
 
 PROBLEMS = {
     "regression": Problem(regression, lambda: (10,), ("x", "y")),
-    "logistic": Problem(logistic, lambda: (covariates(200, 6),)),
-    "eight schools": Problem(eight_schools, lambda: (SCHOOL_ERRORS,)),
-    "poisson": Problem(poisson, lambda: (covariates(50, 3, intercept=False),)),
-    "student": Problem(student, lambda: (covariates(50, 3),)),
-    "growth": Problem(growth, lambda: (torch.linspace(0, 10, 30),)),
     "squared slope": Problem(squared_slope, lambda: (torch.randn(20),)),
 }
 

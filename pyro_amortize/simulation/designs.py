@@ -36,11 +36,9 @@ class Design:
         on_axes = {name for axis in structure.axes for name in axis.arguments}
         inputs = [*structure.covariates, *structure.mask_arguments]
         self.varied = [] if function else [name for name in dict.fromkeys(inputs) if name in on_axes]
-        self.changes_shape = bool(self.sizes)
         self._require_size()
         if function:
             trial = self._from_function(8)
-            self.changes_shape = any(data.layout.key != program.example.layout.key for data in trial)
             self.shares_runs = len(trial) == 1 and program.simulation.batches(trial[0])
         else:
             self.shares_runs = not self.sizes

@@ -54,13 +54,6 @@ def test_exact_regression_on_hard_data_against_quadrature(case):
     assert 0.02 < below < 0.98
 
 
-def test_eight_schools_has_one_effect_for_each_school():
-    nodes = poutine.trace(problems.eight_schools).get_trace(problems.SCHOOL_ERRORS).nodes
-    mu, tau, theta_trans = (nodes[site]["value"] for site in ("mu", "tau", "theta_trans"))
-    torch.testing.assert_close(nodes["y"]["fn"].loc, mu + tau * theta_trans)
-    assert nodes["theta"]["value"].shape == problems.SCHOOL_EFFECTS.shape
-
-
 def test_errors_find_the_worst_parameter():
     standard = torch.randn(100, 3)
     standard = (standard - standard.mean(0)) / standard.std(0)
