@@ -52,3 +52,8 @@ def test_a_model_with_constants_of_its_own_runs_on_a_gpu(tmp_path):
     assert_near(draws.cpu(), *exact_slope(X, Y))
     guide.save(tmp_path / "guide")
     assert_near(ran(pa.load(tmp_path / "guide", model), X, Y).get_samples()["slope"], *exact_slope(X, Y))
+
+
+def test_a_device_with_no_float64_is_refused():
+    with pytest.raises(ValueError, match="no float64"):
+        pa.FlowGuide(print, device="mps")

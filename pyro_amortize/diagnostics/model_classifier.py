@@ -14,7 +14,7 @@ from torch import nn
 from pyro_amortize.arguments import Arguments, as_arguments
 from pyro_amortize.diagnostics.panels import BAND, single_axes
 from pyro_amortize.internals import exclusive
-from pyro_amortize.program.devices import placed
+from pyro_amortize.program.devices import as_device, placed
 from pyro_amortize.program.layout import MAX_ELEMENTS
 from pyro_amortize.program.program import Program
 from pyro_amortize.progress import silenced
@@ -52,7 +52,7 @@ class ModelClassifier:
             raise TypeError(f"models must be {{name: model}}, not {models!r}.")
         if len(models) < 2:
             raise ValueError("A classifier needs two or more models to choose between.")
-        self.models, self._summary, self._device = dict(models), summary, torch.device(device or "cpu")
+        self.models, self._summary, self._device = dict(models), summary, as_device(device)
         self._observed = [observed] if isinstance(observed, str) else list(observed or ())
         self._classification: Classification | None = None
 

@@ -11,6 +11,7 @@ from pyro_amortize.amortizers.ensemble import as_own
 from pyro_amortize.files import OtherKindError
 from pyro_amortize.guides.guide import restored
 from pyro_amortize.guides.likelihood import LearnedLikelihood
+from pyro_amortize.program.devices import as_device
 from pyro_amortize.serialization.guide_file import read_guide
 from pyro_amortize.workflow.learner import Learner
 
@@ -40,7 +41,7 @@ def load(
         except OtherKindError as error:
             raise TypeError(f"{error} A guide needs its model: pa.load(path, model).") from None
     summary = as_own(summary) if isinstance(summary, list) else summary
-    contents = read_guide(path, summary, torch.device(device or "cpu"))
+    contents = read_guide(path, summary, as_device(device))
     learner = Learner(model, contents.method, contents.observed, device, summary)
     learner.trained = contents.trained
     return restored(contents.family, learner)

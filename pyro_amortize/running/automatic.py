@@ -19,6 +19,7 @@ from pyro_amortize.density.joint import JointDensity
 from pyro_amortize.errors import DataError, UnsupportedModelError
 from pyro_amortize.guides.families import FlowGuide
 from pyro_amortize.guides.guide import Guide
+from pyro_amortize.program.devices import as_device
 from pyro_amortize.program.layout import Datasets
 from pyro_amortize.program.program import Program
 from pyro_amortize.program.reading import Batch
@@ -96,7 +97,7 @@ class AutomaticGuide(Policy):
 
     def program(self, example: Arguments, settings: Settings) -> Program:
         given = (*example.args, *example.kwargs.values())
-        device = next((value.device for value in given if isinstance(value, Tensor)), torch.device("cpu"))
+        device = as_device(next((value.device for value in given if isinstance(value, Tensor)), None))
         program = self._tracked.current(example, Subject(self.model, [], device).read)
         if program is not self._program:
             self._program = program

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from pyro_amortize.arguments import Arguments, as_arguments
 from pyro_amortize.errors import UnsupportedModelError
+from pyro_amortize.program.devices import as_device
 from pyro_amortize.program.execution import Values
 from pyro_amortize.program.identity import claim
 from pyro_amortize.program.layout import join, take
@@ -51,7 +52,7 @@ class Simulator:
         n_jobs: int | None = None,
     ) -> None:
         arguments = as_arguments(model_args, model_kwargs)
-        self._program = Program(model, arguments, observed or (), None, torch.device(device or "cpu"), False)
+        self._program = Program(model, arguments, observed or (), None, as_device(device), False)
         structure = self._program.structure
         if obstacle := structure.no_simulator or structure.no_prior_draws:
             raise UnsupportedModelError(

@@ -86,6 +86,7 @@ class _Run:
             if latest != -negated_earliest:
                 raise ValueError(f"The ranks see different files at {plan.checkpoint}. Use a shared folder.")
         self.schedule = Schedule(plan, self.position)
+        self.unread_losses: list[Tensor] = []
         self.recent_losses: list[float] = []
         self.skips_in_a_row = 0
 
@@ -123,28 +124,36 @@ class _Run:
         self.weights.clear_gradients()
         with torch.enable_grad():
             loss = self.synchronised(batch, position.progress).mean()
-            # Also when the loss is not finite, since the other ranks wait for this gradient.
-            loss.backward()
-        value = loss.item()
-        (broken,) = self.ranks.largest(not math.isfinite(value))
-        if not broken and self.weights.update(self.schedule.learning_rate(), position.step):
-            self.recent_losses.append(value)
-            self.skips_in_a_row = 0
-        else:
-            position.skipped += 1
-            self.skips_in_a_row += 1
+            # A loss that is not finite makes the gradient NaN, so that every rank skips this step.
+            (loss * (1 + 0 * loss.detach())).backward()
+        is_taken = self.weights.update(self.schedule.learning_rate(), position.step)
+        self.unread_losses.append(loss.detach().where(is_taken, math.nan))
         position.step += 1
+        if len(self.unread_losses) + self.skips_in_a_row >= min(_MAX_SKIPS_IN_A_ROW, self.plan.steps):
+            self._read_losses()
+
+    def _read_losses(self) -> None:
+        """Many at once, since each reading waits for the device. NaN stands for a skipped step."""
+        for value in torch.stack(self.unread_losses).tolist() if self.unread_losses else ():
+            if math.isnan(value):
+                self.position.skipped += 1
+                self.skips_in_a_row += 1
+            else:
+                self.recent_losses.append(value)
+                self.skips_in_a_row = 0
+        self.unread_losses = []
         if self.skips_in_a_row >= min(_MAX_SKIPS_IN_A_ROW, self.plan.steps):
             raise FloatingPointError(
                 f"The training loss or its gradient was not finite for {self.skips_in_a_row} steps in a row, "
-                f"up to step {position.step}. The best weights so far are restored. Look for extreme values "
-                "in the simulations, or lower the learning rate."
+                f"up to step {self.position.step}. The best weights so far are restored. Look for extreme "
+                "values in the simulations, or lower the learning rate."
             )
 
     def _check(self) -> None:
         """Validate, keep the weights if they are the best, and write the checkpoint."""
         position, plan = self.position, self.plan
         last = position.progress >= 1
+        self._read_losses()
         self.ranks.share(self.objective.buffers())
         with self.weights.averaged():
             if self.latest is None or self.latest[0] != position.step:

@@ -34,11 +34,12 @@ class Rotation:
     def back(self, matrix: Tensor) -> Tensor:
         return self.axes[0] @ matrix @ self.axes[1].T
 
-    def learn(self, gradient: Tensor, moments: tuple[Tensor, Tensor], clipping: float, step: int) -> None:
+    def learn(self, gradient: Tensor, moments: tuple[Tensor, Tensor], clipping: Tensor, step: int) -> None:
         """Note a gradient, and now and then turn the axes, and Adam's two moments with them."""
         if step % STEPS_PER_SAMPLE == 0:
-            for covariance, side in zip(self.covariances, (gradient, gradient.T), strict=True):
-                covariance.addmm_(side, side.T, beta=MEMORY, alpha=clipping**-2)
+            clipped = (gradient / clipping).nan_to_num_(0.0)  # all zeros if any gradient is not finite
+            for covariance, side in zip(self.covariances, (clipped, clipped.T), strict=True):
+                covariance.addmm_(side, side.T, beta=MEMORY)
         if step % STEPS_PER_TURN != STEPS_PER_TURN // 4:
             return
         turns = []

@@ -1,6 +1,5 @@
 """The tensors of a training run: the weights, AdamW's moments, the moving average and the best so far."""
 
-import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
@@ -67,19 +66,20 @@ class Weights:
             value.grad = None
 
     @torch.no_grad()
-    def update(self, learning_rate: float, step: int) -> bool:
-        """Step along the clipped gradient, or return False if it is not finite. Unused weights stay put."""
+    def update(self, learning_rate: float, step: int) -> Tensor:
+        """Step along the clipped gradient if it is finite, and return whether it was, with no wait for that.
+
+        Unused weights stay put.
+        """
         gradients = {index: value.grad for index, value in enumerate(self.trained) if value.grad is not None}
         if not gradients:
-            return True
+            return self.trained[0].new_ones((), dtype=torch.bool)
         norm = torch.stack(internals.foreach_norm(list(gradients.values()))).norm()
-        if not math.isfinite(norm):
-            return False
-        clipping = (norm.float() / _LARGEST_GRADIENT_NORM).clamp_min(1.0)
+        is_finite, clipping = norm.isfinite(), (norm.float() / _LARGEST_GRADIENT_NORM).clamp_min(1.0)
         moves = {}  # a rotated matrix takes its step from zero, along its own axes
         for index in sorted(self.rotations.keys() & gradients.keys()):
             rotation, moments = self.rotations[index], (self.first_moments[index], self.second_moments[index])
-            rotation.learn(gradients[index], moments, float(clipping), step)
+            rotation.learn(gradients[index], moments, clipping, step)
             gradients[index] = rotation.into(gradients[index])
             moves[index] = torch.zeros_like(gradients[index])
         adamw(
@@ -92,6 +92,7 @@ class Weights:
             fused=True,
             # The kernel divides the gradients by this, so clipping needs no pass of its own.
             grad_scale=clipping,
+            found_inf=(~is_finite).float(),
             amsgrad=False,
             beta1=0.9,
             beta2=0.99,
@@ -107,7 +108,7 @@ class Weights:
             # The warm-up lets even a short run forget its initial weights.
             decay = min(self.plan.average, (1 + step) / (10 + step))
             internals.foreach_lerp_(self.average, self.trained, 1 - decay)
-        return True
+        return is_finite
 
     @contextmanager
     def averaged(self) -> Iterator[None]:

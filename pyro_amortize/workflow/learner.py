@@ -13,7 +13,7 @@ from pyro_amortize.amortizers.trained import FitReport, Trained
 from pyro_amortize.arguments import Arguments, Copier
 from pyro_amortize.errors import DataError, UnsupportedModelError
 from pyro_amortize.program.calls import Call
-from pyro_amortize.program.devices import placed
+from pyro_amortize.program.devices import as_device, placed
 from pyro_amortize.program.execution import UNKNOWN, Kind
 from pyro_amortize.program.program import Program
 from pyro_amortize.workflow.methods import Method
@@ -46,7 +46,7 @@ class Learner:
             raise TypeError(f"The model must be callable, not {type(model).__name__}.")
         names = [observed] if isinstance(observed, str) else list(observed or ())
         self.subject, self.method, self.own = (
-            Subject(model, names, torch.device(device or "cpu")),
+            Subject(model, names, as_device(device)),
             method,
             own,
         )

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
+from pyro_amortize.internals import EagerDispatchMode
 from pyro_amortize.randomness import seeded
 from pyro_amortize.training import Plan, train
 from pyro_amortize.training.loop import _as_good, _winsorise
@@ -221,3 +222,18 @@ def test_a_checkpoints_tensors_hold_all_of_a_rotated_run():
             weights.trained[0].grad = gradient.clone()
             weights.update(0.1, step)
     assert torch.equal(first.trained[0], resumed.trained[0])
+
+
+def test_a_step_does_not_wait_for_the_device():
+    reads = []
+
+    class Noting(EagerDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            if operation is torch.ops.aten._local_scalar_dense.default:
+                reads.append(operation)
+            return operation(*args, **(kwargs or {}))
+
+    with Noting():
+        assert torch.ones(()).item() == len(reads)
+        train(Mean(), stream(), held_out(), replace(PLAN, checks=2, soap=True))
+    assert len(reads) < PLAN.steps / 5
