@@ -4,6 +4,7 @@ import pyro
 import pyro.distributions as dist
 import torch
 
+import pyro_amortize as pa
 from tests.helpers import line, normal_mean
 
 X = torch.linspace(-1.3, 1.7, 10) + 0.012345
@@ -52,6 +53,18 @@ def wave(y):
         pyro.sample("y", dist.Normal(size * (1.3 * torch.arange(len(y))).sin(), 1.0), obs=y)
 
 
+def ringing(y):
+    rate = pyro.sample("rate", dist.Normal(0.0, 1.0))
+    mean = (torch.linspace(0.2, 3, 12) * (2 + 0.5 * rate)).sin()
+    pyro.sample("y", dist.Delta(mean + 0.1 * torch.randn(12), event_dim=1), obs=y)
+
+
+def trials(y):
+    mu = pyro.sample("mu", dist.Normal(0.0, 1.0))
+    with pyro.plate("trials", len(y)):
+        pyro.sample("y", pa.Simulated(lambda rng, mu: rng.laplace(mu), mu, batched=True), obs=y)
+
+
 KINDS = {
     "gradients": (logistic, (torch.linspace(-2, 2, 40), (WAVE + torch.linspace(-1, 1, 40) > 0).float())),
     "pretrained": (shifted, (Y[:2],)),
@@ -62,6 +75,9 @@ KINDS = {
     "series": (wave, (WAVE + WAVE.flip(0),)),
     "sizes": (normal_mean, (Y,)),
     "multilevel": (groups, (WAVE[:24].reshape(8, 3) + X[:8, None],)),
+    "emulated": (ringing, ((2.1 * torch.linspace(0.2, 3, 12)).sin() + 0.1 * WAVE[:12],)),
+    "trials": (trials, (Y,)),
+    "ensemble": (line, (X, Y)),
     "composed": (groups, (WAVE[:15].reshape(5, 3),)),
 }
 FAMILIES = (line, (X, Y))
