@@ -17,6 +17,12 @@ _CALLERS, _WORKERS = threading.RLock(), threading.RLock()
 _thread = threading.local()
 _subsample = SubsampleMessenger._subsample
 foreach_copy_, foreach_lerp_, foreach_norm = torch._foreach_copy_, torch._foreach_lerp_, torch._foreach_norm
+SOFTMAXES = {torch.ops.aten._softmax.default, torch.ops.aten._log_softmax.default}
+TO_COPY = torch.ops.aten._to_copy.default
+SOFTMAX_BACKWARD, INDEX_PUT = (
+    torch.ops.aten._softmax_backward_data.__name__,
+    torch.ops.aten._index_put_impl_.__name__,
+)
 IS_ALL_TRUE = torch._is_all_true  # what a distribution's validation calls
 
 

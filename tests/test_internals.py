@@ -15,7 +15,7 @@ from pyro_amortize import internals
 
 
 def test_no_other_module_names_a_private_part_of_torch_or_pyro():
-    private = re.compile(r"\b(torch|pyro)(\.\w+)*\._[a-zA-Z]|from (torch|pyro)\S* import .*\b_[a-zA-Z]")
+    private = re.compile(r"\b(torch|pyro|aten)(\.\w+)*\._[a-zA-Z]|from (torch|pyro)\S* import .*\b_[a-zA-Z]")
     assert private.search("torch._C") and private.search("from pyro.a import b, _c")
     sources = Path(pa.__file__).parent.rglob("*.py")
     assert [path.name for path in sources if private.search(path.read_text())] == ["internals.py"]

@@ -23,8 +23,8 @@ def regressions(count):
     return [(10, x, y) for x, y in zip(drawn["x"], drawn["y"], strict=True)]
 
 
-def cpu_seconds(answerer, datasets, **options):
-    mcmc = pa.Amortized(answerer, seed=0, disable_progbar=True, compile=False, **options)
+def cpu_seconds(sampler, datasets, **options):
+    mcmc = pa.Amortized(sampler, seed=0, disable_progbar=True, compile=False, **options)
     return timed(partial(mcmc.run_many, datasets, keep_draws=False))[1], mcmc.guide
 
 

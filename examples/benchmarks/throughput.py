@@ -36,16 +36,16 @@ from pyro_amortize.program.reading import read
 from pyro_amortize.running import Runner
 from pyro_amortize.running.automatic import AutomaticGuide
 from pyro_amortize.running.named import Policy
-from pyro_amortize.workflow.answering import Answerer
+from pyro_amortize.workflow.answering import PosteriorSampler
 
 COUNT, DRAWS = 300, 1000
 SIZES = {"ragged_logistic": {"rows": (30, 400)}, "dose_curve": {"times": (6, 14)}}
 # The time in each of these counts for the innermost one.
 PARTS = [
     ("reading", Runner, "read"),
-    ("network", Answerer, "__call__"),
-    ("sampler", Answerer, "_ladder"),
-    ("results", Answerer, "_verified"),
+    ("network", PosteriorSampler, "__call__"),
+    ("sampler", PosteriorSampler, "_ladder"),
+    ("results", PosteriorSampler, "_verified"),
     ("flow", Whitened, "sample_and_log_prob"),
     ("densities", JointDensity, "__call__"),
     ("gradients", JointDensity, "value_and_grad"),

@@ -25,6 +25,8 @@ OWN_FINDINGS = ("whitening", "gains", "efficiency", "missed", "searched")  # of 
 
 @dataclass(frozen=True)
 class EnsembleConfig(AmortizerConfig):
+    """The sizes of each member of an `EnsembleAmortizer`."""
+
     members: list[AmortizerConfig]
     coverages: list[CoverageConfig]
 

@@ -35,6 +35,8 @@ class Family(Protocol):
 
 @dataclass
 class Elementwise:
+    """Independent coordinates, each with a location and a scale."""
+
     loc: Tensor
     scale: Tensor
 

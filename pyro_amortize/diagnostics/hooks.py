@@ -22,6 +22,8 @@ from pyro_amortize.simulation.sources import Simulations, split
 
 @dataclass
 class Fitted:
+    """Simulated data sets, with the latents that made them and their posterior draws."""
+
     truth: Values
     draws: Values
     observed: Values
@@ -44,8 +46,8 @@ def simulate_and_fit(
     arguments = as_arguments(model_args or (), model_kwargs) if is_given else runner.policy.example
     if arguments is None:
         raise ValueError("calibrate needs model_args, since nothing has been fitted or run in this process.")
-    answerer = runner.answerer(arguments, settings)
-    target = answerer.target
+    sampler = runner.sampler(arguments, settings)
+    target = sampler.target
     if obstacle := target.structure.no_simulator or target.structure.no_prior_draws:
         raise UnsupportedModelError(
             f"Calibration simulates from the model, which is impossible because {obstacle}."
@@ -58,7 +60,7 @@ def simulate_and_fit(
     parts = _simulate(Simulations(source, design), count)
 
     positions = list(torch.arange(count).split([len(part) for part in parts]))
-    run = collect(amortized, answerer, [(at, part.data) for at, part in zip(positions, parts, strict=True)])
+    run = collect(amortized, sampler, [(at, part.data) for at, part in zip(positions, parts, strict=True)])
     owners = [(part, int(at[0])) for at, part in zip(positions, parts, strict=True) for _ in at]
     truths = []
     for drawn in run.parts:
@@ -88,7 +90,7 @@ def simulate_and_fit(
         return total[:, 0], total[:, 1:]
 
     observed = gather_datasets([part.data.observed for part in parts], positions)
-    has_likelihood = answerer.has_density and bool(target.informative)
+    has_likelihood = sampler.has_density and bool(target.informative)
     draws = gathered([drawn.values for drawn in run.parts])
     return Fitted(
         gathered(truths), draws, observed, run.summaries, log_likelihood if has_likelihood else None

@@ -23,6 +23,8 @@ _BLOCKS = 20
 
 
 class JointTests(NamedTuple):
+    """The truth's ranks under statistics of all latents together, and a classifier test's p-value."""
+
     ranks: dict[str, np.ndarray]
     p_classifier: float
 

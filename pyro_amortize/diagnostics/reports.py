@@ -15,6 +15,8 @@ _MAX_ROWS = 60
 
 
 class Report(ABC):
+    """A finding that prints as a sentence and a table."""
+
     table: pd.DataFrame
 
     @property

@@ -273,9 +273,9 @@ def runner_of(amortized: Amortized) -> tuple[Runner, Settings]:
     return amortized._runner, amortized._settings()
 
 
-def collect(amortized: Amortized, answerer: Any, batches: list[Batch]) -> Run:
+def collect(amortized: Amortized, sampler: Any, batches: list[Batch]) -> Run:
     """Answer the batches as `run_many` would, and leave the last run as it is."""
-    return amortized._collector(many=True).answer(Window(answerer, batches, {}))
+    return amortized._collector(many=True).answer(Window(sampler, batches, {}))
 
 
 def last_run(amortized: Amortized) -> Run:

@@ -31,7 +31,7 @@ from pyro_amortize.running import Runner, Settings
 class Window(NamedTuple):
     """Data sets that have been read: what will answer them, the good ones, and why each other one is bad."""
 
-    answerer: Any
+    sampler: Any
     batches: list[Batch]
     errors: dict[int, str]
 
@@ -98,7 +98,7 @@ class Collector:
         with exclusive(), silenced(self.settings.disable_progbar):
             window = self._read_first(pilot, inputs.labels, upcoming(pilot))
             if store is not None:
-                _require_same_model(store, window.answerer.target)
+                _require_same_model(store, window.sampler.target)
             max_size = self._window_size(window)
             seed = draw_seed() if self.settings.seed is None else self.settings.seed % 2**63
             with self._progress(inputs.count) as advance:
@@ -123,11 +123,11 @@ class Collector:
             return self._answer(window, advance)
 
     def _answer(self, window: Window, advance: Callable[[int], None]) -> Run:
-        (answerer, batches, errors), pieces = window, []
+        (sampler, batches, errors), pieces = window, []
         advance(len(errors))
         if batches:
-            require_memory([(len(data), answerer.returned(data)) for _, data in batches], answerer.num_draws)
-            for piece in self.runner.answer(answerer, batches, self.settings.n_jobs if self.many else 1):
+            require_memory([(len(data), sampler.returned(data)) for _, data in batches], sampler.num_draws)
+            for piece in self.runner.answer(sampler, batches, self.settings.n_jobs if self.many else 1):
                 pieces.append(piece)
                 advance(len(piece.data))
         positions = [piece.positions for piece in pieces]
@@ -163,7 +163,7 @@ class Collector:
         window = self._read(datasets, labels, 0, upcoming)
         if not window.batches:
             raise DataError(f"None of {len(datasets):,} data sets can be used. The first: {window.errors[0]}")
-        drawn = list(window.answerer.returned(window.batches[0][1]))
+        drawn = list(window.sampler.returned(window.batches[0][1]))
         if self.sites is not None and not set() < set(self.sites) <= set(drawn):
             raise ValueError(f"save_params is {list(self.sites)}, but the latent sites are {drawn}.")
         return window
@@ -192,12 +192,12 @@ class Collector:
         return Window(*read, errors)
 
     def _window_size(self, pilot: Window) -> int:
-        answerer, count, total = pilot.answerer, 0, 0
+        sampler, count, total = pilot.sampler, 0, 0
         for _, data in pilot.batches:
-            drawn = sum(site.shape.numel() * site.dtype.itemsize for site in answerer.returned(data).values())
+            drawn = sum(site.shape.numel() * site.dtype.itemsize for site in sampler.returned(data).values())
             given = sum(array.nbytes for array in data.call.arrays.values())
             count += len(data)
-            total += len(data) * (answerer.num_draws * drawn + 4 * given)  # with copies, and stacked
+            total += len(data) * (sampler.num_draws * drawn + 4 * given)  # with copies, and stacked
         return int(np.clip(self.window_bytes * count // total, 1, self.max_window))
 
     def _joined(self, kept: list[tuple[Checks, Values]]) -> Run:

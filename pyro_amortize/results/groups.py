@@ -19,6 +19,8 @@ from pyro_amortize.results.run import Draws, Run, chosen
 
 @dataclass(frozen=True)
 class Wanted:
+    """Which optional groups an ArviZ result gets."""
+
     log_likelihood: bool
     posterior_predictive: bool
     prior: bool

@@ -25,7 +25,7 @@ from pyro_amortize.program.program import Program
 from pyro_amortize.program.reading import Batch
 from pyro_amortize.running.named import NamedGuide, Policy
 from pyro_amortize.simulation.designs import sizes_spanning
-from pyro_amortize.workflow.answering import Answerer, Answers, GuidedAnswerer
+from pyro_amortize.workflow.answering import Answers, GuidedSampler, PosteriorSampler
 from pyro_amortize.workflow.learner import is_useful
 from pyro_amortize.workflow.options import FitOptions, Settings
 from pyro_amortize.workflow.tracking import Subject, Tracked
@@ -115,41 +115,41 @@ class AutomaticGuide(Policy):
             self._account.price = math.inf
         return False
 
-    def answerer(self, target: Program, settings: Settings) -> Answerer:
+    def sampler(self, target: Program, settings: Settings) -> PosteriorSampler:
         trained = self._named and self._named.learner.trained
         is_needed = settings.needs_guide or target.structure.no_density
         if self._named is None or not trained or not (is_needed or is_useful(trained.report)):
-            return Answerer(target, settings)
+            return PosteriorSampler(target, settings)
         self._named.program(self._example, settings)
-        return GuidedAnswerer(target, settings, trained=trained, program=target)
+        return GuidedSampler(target, settings, trained=trained, program=target)
 
-    def next_round(self, answerer: Answerer, pending: list[Batch]) -> tuple[Answerer, float]:
+    def next_round(self, sampler: PosteriorSampler, pending: list[Batch]) -> tuple[PosteriorSampler, float]:
         account, waiting = self._account, sum(len(data) for _, data in pending) + self._upcoming
-        if account.pays(waiting) and self._plan(pending, answerer.settings) and account.pays(waiting):
+        if account.pays(waiting) and self._plan(pending, sampler.settings) and account.pays(waiting):
             self._train(Budget(work=0.0))
         if self._account is not account:
-            answerer, account = self.answerer(answerer.target, answerer.settings), self._account
+            sampler, account = self.sampler(sampler.target, sampler.settings), self._account
         if math.isinf(account.price):
-            return answerer, math.inf
+            return sampler, math.inf
         count = max(self.pilot, 4 * account.count)
         data = pending[0][1][:count]
         # A value costs under half of a gradient, and the network's draws about a millisecond.
         self._floor = (
-            0.4 * JointDensity(answerer.target, data).cost(self.proposals * len(data)) / len(data) + 1e-3
+            0.4 * JointDensity(sampler.target, data).cost(self.proposals * len(data)) / len(data) + 1e-3
         )
-        return answerer, count
+        return sampler, count
 
-    def adapted(self, answerer: Answerer, data: Datasets) -> Answerer:
-        if self._named is None or not isinstance(answerer, GuidedAnswerer):
-            return answerer
+    def adapted(self, sampler: PosteriorSampler, data: Datasets) -> PosteriorSampler:
+        if self._named is None or not isinstance(sampler, GuidedSampler):
+            return sampler
         try:
-            if data.layout.key != answerer.target.example.layout.key:
-                answerer.trained.amortizer(JointDensity(answerer.target, data[:1], compile=False))
-            return self._named.adapted(answerer, data)
+            if data.layout.key != sampler.target.example.layout.key:
+                sampler.trained.amortizer(JointDensity(sampler.target, data[:1], compile=False))
+            return self._named.adapted(sampler, data)
         except DataError:
-            if answerer.settings.needs_guide or not answerer.has_density:
+            if sampler.settings.needs_guide or not sampler.has_density:
                 raise
-            return Answerer(answerer.target, answerer.settings)
+            return PosteriorSampler(sampler.target, sampler.settings)
 
     def note(self, answers: Answers) -> None:
         if math.isfinite(self._account.price):

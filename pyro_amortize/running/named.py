@@ -17,7 +17,7 @@ from pyro_amortize.program.program import Program
 from pyro_amortize.program.reading import Batch
 from pyro_amortize.results.memory import require_memory
 from pyro_amortize.simulation.designs import sizes_spanning
-from pyro_amortize.workflow.answering import Answerer, Answers
+from pyro_amortize.workflow.answering import Answers, PosteriorSampler
 from pyro_amortize.workflow.learner import warn_of_change
 from pyro_amortize.workflow.options import Settings
 from pyro_amortize.workflow.retargeting import NewMass, new_mass, require_same_beyond
@@ -53,13 +53,13 @@ class Policy(Protocol):
     def prepare(self, example: Arguments, batches: list[Batch], settings: Settings, upcoming: int) -> bool:
         """Do any training that must come first. Returns whether `program` may have changed."""
 
-    def answerer(self, target: Program, settings: Settings) -> Answerer: ...
+    def sampler(self, target: Program, settings: Settings) -> PosteriorSampler: ...
 
-    def next_round(self, answerer: Answerer, pending: list[Batch]) -> tuple[Answerer, float]:
+    def next_round(self, sampler: PosteriorSampler, pending: list[Batch]) -> tuple[PosteriorSampler, float]:
         """What answers the next data sets, and how many of them before it is asked again."""
-        return answerer, math.inf
+        return sampler, math.inf
 
-    def adapted(self, answerer: Answerer, data: Datasets) -> Answerer:
+    def adapted(self, sampler: PosteriorSampler, data: Datasets) -> PosteriorSampler:
         """For one batch, whose shapes, strings and other objects may not be the example's."""
 
     def note(self, answers: Answers) -> None:
@@ -138,11 +138,11 @@ class NamedGuide(Policy):
         self.guide.fit(**options | dict(settings.fit_options))
         return True
 
-    def answerer(self, target: Program, settings: Settings) -> Answerer:
+    def sampler(self, target: Program, settings: Settings) -> PosteriorSampler:
         own, trained, mass = self._own, self.learner.trained, None
         assert trained is not None
         if self._changed and not self.learner.can_serve(own):
-            return Answerer(target, settings, self._changed)
+            return PosteriorSampler(target, settings, self._changed)
         if target is not own:
             if not settings.check or target.structure.no_density:
                 require_same_beyond(own, target, [*prior_sites(own), *prior_sites(target)])
@@ -151,18 +151,18 @@ class NamedGuide(Policy):
             if mass := self._new_mass[1]:
                 warnings.warn(str(mass), stacklevel=5)
         leaves_support = mass is not None and mass.is_impossible
-        kind = self.learner.method.answerer
+        kind = self.learner.method.sampler
         return kind(
             target, settings, self._changed, trained=trained, program=own, leaves_support=leaves_support
         )
 
-    def adapted(self, answerer: Answerer, data: Datasets) -> Answerer:
-        answerer.require_layout(data)
+    def adapted(self, sampler: PosteriorSampler, data: Datasets) -> PosteriorSampler:
+        sampler.require_layout(data)
         given = data.own_call(0)
         if _objects(self._own, given) == self._objects:
-            return answerer
+            return sampler
         call = self._own.bind(self.learner.method.readable(self.learner.subject, _arguments(given)))
-        return replace(answerer, changed=self.learner.changed_sites(call))
+        return replace(sampler, changed=self.learner.changed_sites(call))
 
 
 def _objects(program: Program, call: Call) -> tuple[Any, ...]:

@@ -20,7 +20,7 @@ from pyro_amortize.randomness import chunk_seed, draw_seed
 from pyro_amortize.running.automatic import AutomaticGuide
 from pyro_amortize.running.named import NamedGuide, Policy
 from pyro_amortize.simulation.workers import spread
-from pyro_amortize.workflow.answering import Answerer, Answers
+from pyro_amortize.workflow.answering import Answers, PosteriorSampler
 from pyro_amortize.workflow.options import Settings
 
 CHUNK_VALUES, GPU_CHUNK_VALUES = 2**22, 2**26  # drawn values, over all data sets, that are refined together
@@ -75,7 +75,7 @@ class Runner:
         settings: Settings,
         on_error: OnError | None = None,
         upcoming: int = 0,
-    ) -> tuple[Answerer, list[Batch]]:
+    ) -> tuple[PosteriorSampler, list[Batch]]:
         """What will answer these data sets, trained if need be; and the data sets, checked and grouped.
 
         Args:
@@ -93,24 +93,24 @@ class Runner:
         ):
             program = self.policy.program(example, settings)
             batches = self._batches(program, datasets, many, settings, on_error)
-        return self.policy.answerer(program, settings), batches
+        return self.policy.sampler(program, settings), batches
 
-    def answerer(self, example: Arguments, settings: Settings) -> Answerer:
+    def sampler(self, example: Arguments, settings: Settings) -> PosteriorSampler:
         """What would answer data sets like `example`, which need not hold data itself."""
         program = self.policy.program(example, settings)
         if self.policy.prepare(example, [], settings, 0):
             program = self.policy.program(example, settings)
-        return self.policy.answerer(program, settings)
+        return self.policy.sampler(program, settings)
 
-    def answer(self, answerer: Answerer, batches: list[Batch], n_jobs: int | None) -> Iterator[Piece]:
+    def answer(self, sampler: PosteriorSampler, batches: list[Batch], n_jobs: int | None) -> Iterator[Piece]:
         """The answers, a chunk at a time. The policy may train between rounds of chunks."""
         pending = deque(batches)
         while pending:
-            answerer, count = self.policy.next_round(answerer, list(pending))
-            chunks: list[tuple[Tensor, Answerer, Datasets]] = []
+            sampler, count = self.policy.next_round(sampler, list(pending))
+            chunks: list[tuple[Tensor, PosteriorSampler, Datasets]] = []
             while pending and count > 0:
                 positions, data = pending.popleft()
-                own, taken = self.policy.adapted(answerer, data), int(min(count, len(data)))
+                own, taken = self.policy.adapted(sampler, data), int(min(count, len(data)))
                 step, count = _chunk_size(data, own), count - taken
                 rows = [slice(start, min(start + step, taken)) for start in range(0, taken, step)]
                 own = replace(own, chunks_ahead=len(rows) * self._windows)
@@ -159,13 +159,13 @@ def _pieces(program: Program, positions: Tensor, data: Datasets, found: Answers)
         )
 
 
-def _answer(task: tuple[Answerer, Datasets]) -> list[Answers]:
+def _answer(task: tuple[PosteriorSampler, Datasets]) -> list[Answers]:
     return task[0](task[1])
 
 
-def _chunk_size(data: Datasets, answerer: Answerer) -> int:
-    budget = CHUNK_VALUES if answerer.target.model.device.type == "cpu" else GPU_CHUNK_VALUES
-    if not answerer.target.evaluation.is_vectorised and answerer.has_density:
+def _chunk_size(data: Datasets, sampler: PosteriorSampler) -> int:
+    budget = CHUNK_VALUES if sampler.target.model.device.type == "cpu" else GPU_CHUNK_VALUES
+    if not sampler.target.evaluation.is_vectorised and sampler.has_density:
         return 1  # a batch would save nothing, and workers need pieces to share
-    by_draws = budget // (max(answerer.num_draws, 1000) * (data.layout.size + 1))
+    by_draws = budget // (max(sampler.num_draws, 1000) * (data.layout.size + 1))
     return max(1, min(by_draws, budget // 4 // data.elements))

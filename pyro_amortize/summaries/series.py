@@ -117,6 +117,8 @@ class SeriesNetwork(RowNetwork):
 
 
 class GRUNetwork(SeriesNetwork):
+    """The network that `GRU` builds."""
+
     def __init__(self, columns: int, sizes: GRU) -> None:
         super().__init__(columns, sizes.width, sizes.out_features)
         self.recurrence = nn.GRU(sizes.width, sizes.width, sizes.depth, batch_first=True)
@@ -126,6 +128,8 @@ class GRUNetwork(SeriesNetwork):
 
 
 class CNNNetwork(SeriesNetwork):
+    """The network that `CNN` builds."""
+
     def __init__(self, columns: int, sizes: CNN) -> None:
         super().__init__(columns, sizes.width, sizes.out_features)
         self.layers = nn.ModuleList(
@@ -142,6 +146,8 @@ class CNNNetwork(SeriesNetwork):
 
 
 class TimeTransformerNetwork(SeriesNetwork):
+    """The network that `TimeTransformer` builds."""
+
     def __init__(self, columns: int, sizes: TimeTransformer) -> None:
         super().__init__(columns, sizes.width, sizes.out_features)
         self.log_frequencies = nn.Parameter(torch.linspace(math.log(0.5), math.log(64), sizes.frequencies))

@@ -65,6 +65,8 @@ class SetTransformer(Summary):
 
 
 class DeepSetNetwork(RowNetwork):
+    """The network that `DeepSet` builds."""
+
     def __init__(self, columns: int, sizes: DeepSet) -> None:
         super().__init__(sizes.out_features)
         self.embed = _row_mlp(columns, sizes.width, sizes.depth)
@@ -93,6 +95,8 @@ class DeepSetNetwork(RowNetwork):
 
 
 class SetTransformerNetwork(RowNetwork):
+    """The network that `SetTransformer` builds."""
+
     def __init__(self, columns: int, sizes: SetTransformer) -> None:
         super().__init__(sizes.out_features)
         width = sizes.width

@@ -68,8 +68,8 @@ class Answers:
 
 
 @dataclass(frozen=True)
-class Answerer:
-    """Answers with no guide.
+class PosteriorSampler:
+    """Makes checked draws for a batch of data sets, with no guide.
 
     Attributes:
         target: The model that the draws are meant for.
@@ -151,7 +151,7 @@ class Answerer:
             )
         for row in indices(~agrees)[:, None]:
             program, own = reread(self.target, data, int(row))
-            plain = Answerer(program, replace(self.settings, compile=False))
+            plain = PosteriorSampler(program, replace(self.settings, compile=False))
             alone = plain._joint(program, own)
             (again,) = plain._verified(alone, plain._ladder(alone, None, None), seen.select(row), False)
             parts.append(replace(again, rows=row, reread=(program, own)))
@@ -200,8 +200,8 @@ class Answerer:
 
 
 @dataclass(frozen=True, kw_only=True)
-class GuidedAnswerer(Answerer):
-    """Answers with a trained guide.
+class GuidedSampler(PosteriorSampler):
+    """The same, starting from a trained guide.
 
     Attributes:
         program: The guide's own model, which is `target` unless `model=` was given.

@@ -21,6 +21,8 @@ from pyro_amortize.workflow.trainer import Trainer
 
 @dataclass(frozen=True)
 class EnsembleMethod(SimulatingMethod):
+    """Several posterior estimators, trained on the same simulations."""
+
     members: list[PosteriorMethod]
 
     def trainer_on(

@@ -19,7 +19,7 @@ from pyro_amortize.program.layout import MAX_ELEMENTS
 from pyro_amortize.program.program import Program
 from pyro_amortize.simulation.sources import Source
 from pyro_amortize.summaries import Summary
-from pyro_amortize.workflow.answering import GuidedAnswerer
+from pyro_amortize.workflow.answering import GuidedSampler
 from pyro_amortize.workflow.multilevel_trainer import MultilevelTrainer
 from pyro_amortize.workflow.options import FitOptions
 from pyro_amortize.workflow.posterior_trainer import PosteriorTrainer
@@ -32,11 +32,11 @@ class Method(Config, ABC):
     """A frozen dataclass of the user's choices. It is saved with the guide.
 
     Attributes:
-        answerer: What turns the amortizer's output into checked draws.
+        sampler: What turns the amortizer's output into checked draws.
         serves_any_size: Whether it needs no `sizes=`, and may leave the groups' own sites out.
     """
 
-    answerer: ClassVar[type[GuidedAnswerer]] = GuidedAnswerer
+    sampler: ClassVar[type[GuidedSampler]] = GuidedSampler
     serves_any_size: ClassVar[bool] = False
 
     def readable(self, subject: Subject, arguments: Arguments) -> Arguments:

@@ -25,9 +25,9 @@ from pyro_amortize.density.graph.nodes import (
     nodes_in,
 )
 from pyro_amortize.density.graph.recurrences import SCAN
+from pyro_amortize.internals import SOFTMAXES
 
 ADD, MUL, DIV, SUM = aten.add.Tensor, aten.mul.Tensor, aten.div.Tensor, aten.sum.dim_IntList
-SOFTMAXES = {aten._softmax.default, aten._log_softmax.default}
 CROSS_ENTROPY = aten.binary_cross_entropy_with_logits.default
 
 

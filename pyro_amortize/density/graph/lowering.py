@@ -28,7 +28,7 @@ from pyro_amortize.density.graph.nodes import (
     operations,
 )
 from pyro_amortize.density.graph.recurrences import SCAN
-from pyro_amortize.internals import schema
+from pyro_amortize.internals import SOFTMAX_BACKWARD, schema
 
 LOG2_E = math.log2(math.e)
 BATCH = {Level.CONSTANT: "1, 1", Level.SHARED: "1, 1", Level.DATA: "b, 1", Level.POINT: "b, n"}
@@ -214,7 +214,7 @@ class _Source:
             else:
                 args.append(self._name(value))
         name = node.op.overloadpacket.__name__
-        function = node.op if name in ("slice", "_softmax_backward_data") else getattr(torch, name, node.op)
+        function = node.op if name in ("slice", SOFTMAX_BACKWARD) else getattr(torch, name, node.op)
         args += [f"{key}={self._name(value)}" for key, value in node.kwargs.items()]
         return f"{self._name(function)}({', '.join(args)})" if names else None
 

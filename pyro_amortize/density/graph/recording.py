@@ -24,7 +24,7 @@ from pyro_amortize.density.graph.nodes import (
     nodes_in,
     operations,
 )
-from pyro_amortize.internals import EagerDispatchMode, schema
+from pyro_amortize.internals import INDEX_PUT, TO_COPY, EagerDispatchMode, schema
 
 COPIES = operations("alias clone lift_fresh lift_fresh_copy")
 RESHAPES = operations("view _unsafe_view reshape squeeze unsqueeze")
@@ -139,7 +139,7 @@ class _Recorder(EagerDispatchMode):
             return builder.constant(result)
         if op in (aten.copy.default, aten.fill.Tensor):
             return builder.expand(builder.cast(nodes[1], result.dtype), result.shape)
-        if op is aten._to_copy.default and result.device == nodes[0].value.device:
+        if op is TO_COPY and result.device == nodes[0].value.device:
             return builder.cast(nodes[0], result.dtype)
         if op is EXPAND:
             return builder.emit(EXPAND, nodes[0], result.shape)
@@ -160,7 +160,7 @@ class _Recorder(EagerDispatchMode):
 
     def _mutate(self, op: Any, entry: _Entry, nodes: list[Any], kwargs: dict[str, Any]) -> None:
         name, overload = op.__name__.split(".")
-        name = "index_put" if name == "_index_put_impl_" else name.removesuffix("_")
+        name = "index_put" if name == INDEX_PUT else name.removesuffix("_")
         pure = getattr(getattr(aten, name, None), overload, None)
         if pure is None or schema(pure).is_mutable or (torch.Tag.inplace_view in op.tags and entry.base):
             raise self.refuse(f"{op} writes in place")

@@ -18,7 +18,7 @@ from pyro_amortize.program.layout import Datasets, Site
 from pyro_amortize.samplers.mixture import StudentMixture
 from pyro_amortize.samplers.raw import judge_raw
 from pyro_amortize.samplers.tensors import spaced
-from pyro_amortize.workflow.answering import Answers, GuidedAnswerer, Typicality
+from pyro_amortize.workflow.answering import Answers, GuidedSampler, Typicality
 from pyro_amortize.workflow.compositional.sampling import GlobalSampler, from_draws, normal_draws, resampled
 from pyro_amortize.workflow.ladder import run_ladder
 from pyro_amortize.workflow.retargeting import require_same_beyond
@@ -30,7 +30,7 @@ COMPARED_DRAWS = 2000
 
 
 @dataclass(frozen=True, kw_only=True)
-class CompositionalAnswerer(GuidedAnswerer):
+class CompositionalSampler(GuidedSampler):
     """Answers one data set at a time, since each may have very many groups."""
 
     def __post_init__(self) -> None:

@@ -13,8 +13,8 @@ from pyro_amortize.density.joint import JointDensity
 from pyro_amortize.errors import UnsupportedModelError
 from pyro_amortize.program.checks import check_values
 from pyro_amortize.program.program import Program
-from pyro_amortize.workflow.answering import GuidedAnswerer
-from pyro_amortize.workflow.compositional.answering import CompositionalAnswerer
+from pyro_amortize.workflow.answering import GuidedSampler
+from pyro_amortize.workflow.compositional.answering import CompositionalSampler
 from pyro_amortize.workflow.compositional.sampling import raw_approximation
 from pyro_amortize.workflow.compositional.trainer import CompositionalTrainer
 from pyro_amortize.workflow.methods import Method
@@ -27,7 +27,7 @@ from pyro_amortize.workflow.trainer import Trainer
 class CompositionalMethod(Method):
     """Reads the model, and trains, on a few groups of `plate` at a time, however many the data have."""
 
-    answerer: ClassVar[type[GuidedAnswerer]] = CompositionalAnswerer
+    sampler: ClassVar[type[GuidedSampler]] = CompositionalSampler
     serves_any_size: ClassVar[bool] = True
 
     plate: str
