@@ -16,24 +16,28 @@ import torch
 import pyro_amortize as pa
 from examples.benchmarks.harness import cached, print_table
 from examples.benchmarks.sbibm_tasks import load_task
-from pyro_amortize.networks.factors import PretrainedFactor
+from pyro_amortize.amortizers.emulated import EmulatedAmortizer
+from pyro_amortize.networks.factors import WhitenedFactor
 from pyro_amortize.training.soap import Rotation
 
 WITHOUT = {
     "nothing": nullcontext,
-    "pretraining": lambda: mock.patch.object(PretrainedFactor, "pretraining", return_value=None),
+    "pretraining": lambda: mock.patch("pyro_amortize.amortizers.posterior.PretrainedFactor", WhitenedFactor),
     "feature selection": lambda: mock.patch(
         "pyro_amortize.networks.factors.needs_selection", lambda *_: False
     ),
     "the unwhitened rival": lambda: mock.patch(
         "pyro_amortize.workflow.posterior_trainer.unwhitened_rival", return_value=None
     ),
+    "the emulator": lambda: mock.patch.object(EmulatedAmortizer, "suits", return_value=False),
     "SOAP": lambda: mock.patch.object(Rotation, "suits", return_value=False),
 }
 # Each task, with the aids that training uses on it.
 TASKS = {
-    "slcp": ["nothing", "pretraining", "the unwhitened rival", "SOAP"],
+    "slcp": ["nothing", "the unwhitened rival", "SOAP"],
     "bernoulli_glm_raw": ["nothing", "pretraining", "feature selection", "SOAP"],
+    "lotka_volterra": ["nothing", "pretraining", "the emulator", "SOAP"],
+    "two_moons": ["nothing", "pretraining", "SOAP"],
 }
 SIMULATIONS = 2500
 

@@ -9,15 +9,12 @@ import functools
 import resource
 import time
 import warnings
-from collections import defaultdict
 
 import numpy as np
 
 import pyro_amortize as pa
 from examples import many_groups
 from examples.benchmarks.harness import RESULTS, cached, print_table
-from pyro_amortize.program.layout import take
-from pyro_amortize.randomness import seeded
 
 RUNS = [
     *((groups, False) for groups in (100, 1000, 10_000)),
@@ -41,13 +38,8 @@ def trained() -> pa.ScoreGuide:
 
 def measure(groups: int, refine: bool, seed: int) -> dict:
     y, exact = many_groups.simulate(groups, seed), many_groups.reference
-    mcmc = pa.Amortized(trained(), 4000, check=False, local_sites=False, seed=seed)
+    mcmc = pa.Amortized(trained(), 4000, refine=refine, check=False, local_sites=False, seed=seed)
     began = time.process_time()
-    if not refine:  # the draws of refine=False, without the recentring that would judge them
-        with seeded(seed):
-            pooled = trained().posterior(y)._q
-            draws = take(pooled.few.global_values(pooled.raw(4000).draws[0]), 0)
-        return dict(zip(("gap", "ratio"), many_groups.errors(draws, exact(y)), strict=True))
     with warnings.catch_warnings(action="ignore", category=pa.PosteriorWarning):
         mcmc.run(y)
     seconds, checks = time.process_time() - began, mcmc.diagnostics()
@@ -69,9 +61,7 @@ def main() -> None:
             cached("composition", f"{run} {seed}", functools.partial(measure, *run, seed))
             for seed in range(5)
         ]
-        column = defaultdict(
-            lambda: np.array([np.nan]), {key: np.array([one[key] for one in found]) for key in found[0]}
-        )
+        column = {key: np.array([one[key] for one in found]) for key in found[0]}
         rows.append(
             {
                 "groups": f"{run[0]:,}",

@@ -76,6 +76,8 @@ class Chains:
         """The steps that most of the data sets need. This waits for the device, so it is seldom asked."""
         step_size = self.step_size.median(1, keepdim=True).values
         wanted = self.kernel.num_steps(self.length, step_size, self.target.dim)
+        # A data set with no valid point would ask for the most, and all would pay for it.
+        wanted = wanted.where(self.state.log_p.isfinite().any(1, keepdim=True), 1.0)
         return min(float(wanted.quantile(0.8)), max_steps)
 
     def step(self, num_steps: float, index: int) -> tuple["Chains", Info]:

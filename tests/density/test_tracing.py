@@ -289,7 +289,8 @@ def test_compiling_that_fails_changes_nothing(monkeypatch, fault):
 
 
 def test_the_compiled_density_is_the_models(monkeypatch):
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))  # C++ takes a minute
+    eagerly = partial(torch.compile, backend="eager", fullgraph=True)  # C++ takes a minute
+    monkeypatch.setattr(torch, "compile", lambda function, **_: eagerly(function))
     monkeypatch.setattr("pyro_amortize.density.tracing._kept", {})
     density = density_of(learning, pairs(5), compile=True)
     assert_same(density, torch.randn(5, 7, 1))
