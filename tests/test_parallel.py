@@ -1,3 +1,4 @@
+import pickle
 import subprocess
 import sys
 
@@ -5,6 +6,8 @@ import pytest
 import torch
 
 import pyro_amortize as pa
+from pyro_amortize.program.program import Program
+from pyro_amortize.program.reading import read
 from tests.helpers import assert_near, exact_slope, fitted, line, normal_mean, ran
 
 X = torch.linspace(-1.3, 1.7, 10)
@@ -57,3 +60,13 @@ def test_a_model_with_constants_of_its_own_runs_on_a_gpu(tmp_path):
 def test_a_device_with_no_float64_is_refused():
     with pytest.raises(ValueError, match="no float64"):
         pa.FlowGuide(print, device="mps")
+
+
+def test_a_worker_gets_the_calls_of_its_own_rows_as_they_were():
+    x, ys = torch.randn(2000), torch.randn(30, 2000)
+    ((_, data),) = read(Program(line, pa.Arguments(x, ys[0])), [(x, y) for y in ys], many=True)
+    sent = pickle.loads(pickle.dumps(data[10:20]))
+    assert len(sent.calls) == 10 and len(pickle.dumps(sent.calls)) < 12 * x.nbytes  # x goes once
+    call = sent.own_call(3)
+    assert call.key == data.own_call(13).key
+    assert torch.equal(call.values["x"], x) and torch.equal(call.values["y"], ys[13])

@@ -3,7 +3,7 @@
 import copy
 import hashlib
 import inspect
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -124,6 +124,33 @@ class Call:
         if not leaves:
             return self.values
         return {name: _rebuild(name, value, leaves, self.hidden) for name, value in self.values.items()}
+
+
+def _suits_numpy(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and tensor.dtype is not torch.bfloat16
+
+
+class PackedCalls(Sequence[Call]):
+    """Calls on their way to a worker. Tensors travel as NumPy arrays, which pickle many times faster."""
+
+    def __init__(self, calls: Iterable[Call]) -> None:
+        views: dict[int, tuple[Tensor, np.ndarray]] = {}  # so that a tensor which they share is sent once
+        self._parts = []
+        for call in calls:
+            arrays = {
+                name: views.setdefault(id(value), (value, value.numpy(force=True)))[1]
+                for name, value in call.values.items()
+                if type(value) is Tensor and value.is_cpu and _suits_numpy(value)
+            }
+            self._parts.append((call.signature, call.values | arrays, list(arrays), call.named, call.hidden))
+
+    def __len__(self) -> int:
+        return len(self._parts)
+
+    def __getitem__(self, index: Any) -> Any:
+        signature, values, packed, named, hidden = self._parts[index]
+        tensors = {name: torch.tensor(values[name], device="cpu") for name in packed}
+        return Call(signature, values | tensors, named).hiding(hidden)
 
 
 def same_labels(first: list[Any], second: list[Any]) -> bool:

@@ -13,7 +13,7 @@ from torch.distributions.constraints import Constraint
 
 from pyro_amortize.errors import DataError, UnsupportedModelError
 from pyro_amortize.program import supports
-from pyro_amortize.program.calls import Call
+from pyro_amortize.program.calls import Call, PackedCalls
 from pyro_amortize.program.execution import Instance, Kind, Run, Values, Visit, Visits
 from pyro_amortize.program.structure import Structure
 
@@ -158,7 +158,10 @@ class Datasets:
         if self.origins is None:
             return vars(self)
         used, origins = self.origins.unique(return_inverse=True)
-        return vars(self) | {"calls": [self.calls[index] for index in used.tolist()], "origins": origins}
+        return vars(self) | {
+            "calls": PackedCalls(self.calls[index] for index in used.tolist()),
+            "origins": origins,
+        }
 
     def __len__(self) -> int:
         return self.size
