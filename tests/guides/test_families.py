@@ -83,7 +83,11 @@ def test_a_consistency_guide_has_no_density():
 
 def test_the_whitening_is_trained_first_and_survives_saving(tmp_path):
     guide = trained(pa.FlowGuide)
-    assert list(dict.fromkeys(record.stage for record in guide.history))[:2] == ["pretraining", "moments"]
+    assert list(dict.fromkeys(record.stage for record in guide.history)) == [
+        "pretraining",
+        "moments",
+        "unwhitened",
+    ]
     guide.save(tmp_path / "guide.safetensors")
     loaded = pa.load(tmp_path / "guide.safetensors", model)
     assert torch.equal(*(each.posterior(Y).sample(20, seed=0)["root"] for each in (guide, loaded)))
