@@ -65,7 +65,7 @@ class Copier:
             if last is None or last[0] is not value or not _is_equal(last[1], value):
                 last = self._last[place] = value, self._copied(value, place)
             return last[1]
-        if isinstance(value, ARRAYS) and not isinstance(value, torch.Tensor):
+        if isinstance(value, np.ndarray | pd.Series | pd.DataFrame):
             return value.copy()
         if isinstance(value, Arguments):
             return Arguments(*self(value.args, place), **self(value.kwargs, place))

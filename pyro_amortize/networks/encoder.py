@@ -223,11 +223,9 @@ def _black_box_features(table: Table, rows: Rows) -> list[Tensor]:
     """What a few simulations teach a pooling network badly: extremes, and moments on a log scale."""
     if not table.is_black_box:
         return []
-    features, logged = (
-        [table_quantiles(rows.values[..., table.covariates :], rows.present)],
-        rows.values.clone(),
-    )
+    features = [table_quantiles(rows.values[..., table.covariates :], rows.present)]
     if table.positive:
+        logged = rows.values.clone()
         logged[..., table.positive] = logged[..., table.positive].clamp_min(1e-38).log()
         features.append(table_moments(logged, rows.present, table.covariates)[0])
     return features

@@ -88,7 +88,7 @@ class _Run:
         self.schedule = Schedule(plan, self.position)
         self.unread_losses: list[Tensor] = []
         self.recent_losses: list[float] = []
-        self.skips_in_a_row = 0
+        self.skips_in_a_row, self.max_skips = 0, min(_MAX_SKIPS_IN_A_ROW, plan.steps)
 
     def finish(self) -> None:
         """Train from the present position to the end."""
@@ -129,7 +129,7 @@ class _Run:
         is_taken = self.weights.update(self.schedule.learning_rate(), position.step)
         self.unread_losses.append(loss.detach().where(is_taken, math.nan))
         position.step += 1
-        if len(self.unread_losses) + self.skips_in_a_row >= min(_MAX_SKIPS_IN_A_ROW, self.plan.steps):
+        if len(self.unread_losses) + self.skips_in_a_row >= self.max_skips:
             self._read_losses()
 
     def _read_losses(self) -> None:
@@ -142,7 +142,7 @@ class _Run:
                 self.recent_losses.append(value)
                 self.skips_in_a_row = 0
         self.unread_losses = []
-        if self.skips_in_a_row >= min(_MAX_SKIPS_IN_A_ROW, self.plan.steps):
+        if self.skips_in_a_row >= self.max_skips:
             raise FloatingPointError(
                 f"The training loss or its gradient was not finite for {self.skips_in_a_row} steps in a row, "
                 f"up to step {self.position.step}. The best weights so far are restored. Look for extreme "
