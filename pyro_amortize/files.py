@@ -33,6 +33,7 @@ def write_tensors(
     }
     label = {"kind": kind, "version": version, "metadata": json.loads(json.dumps(metadata))}
     content = save(copies, {_KEY: json.dumps(label | {"checksum": _checksum(copies, label["metadata"])})})
+    path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
     try:
         with partial.open("xb") as file:

@@ -26,7 +26,6 @@ RUNS = [
 def trained() -> pa.ScoreGuide:
     path = RESULTS / "composition.safetensors"
     if not path.exists():
-        RESULTS.mkdir(exist_ok=True)
         began = time.process_time()
         guide = pa.ScoreGuide(many_groups.model, compose="groups").fit(
             (many_groups.simulate(250_000, 0),), seed=0

@@ -47,7 +47,6 @@ def narrowed(N: int, x: Tensor, y: Tensor) -> None:
 def trained(family, model, *example, max_seconds: float | None = None):
     path = RESULTS / f"guidance-{model.__name__}-{family.__name__}.safetensors"
     if not path.exists():
-        RESULTS.mkdir(exist_ok=True)
         family(model, gradients=False).fit(example, max_seconds=max_seconds, seed=0).save(path)
     return pa.load(path, model)
 

@@ -62,7 +62,6 @@ def trained(
     def train() -> float:
         guide, (example,) = family(problem.model), problem.simulate(1, seed=0)[0]
         seconds = timed(lambda: guide.fit(example, max_seconds=max_seconds, seed=0, disable_progbar=True))[1]
-        RESULTS.mkdir(exist_ok=True)
         guide.save(path)
         return seconds
 

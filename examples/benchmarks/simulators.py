@@ -139,7 +139,6 @@ def hierarchy(seed):
     path = RESULTS / "simulators likelihood.safetensors"
 
     def learn():
-        RESULTS.mkdir(exist_ok=True)
         likelihood = pa.LearnedLikelihood(drift_diffusion.trials, drift_diffusion.RANGES, batched=True)
         return timed(lambda: likelihood.fit(**QUIET).save(path))[1]
 

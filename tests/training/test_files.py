@@ -22,6 +22,12 @@ def test_round_trip_of_shared_and_strided_tensors(path):
     assert (metadata, version) == ({"sizes": {"rows": [1, None]}}, 1)
 
 
+def test_a_missing_folder_is_made(tmp_path):
+    path = tmp_path / "runs" / "first" / "file"
+    write_tensors(path, {}, {"sites": ["mu"]}, "guide", 2)
+    assert read_tensors(path, "guide", 2)[1] == {"sites": ["mu"]}
+
+
 def test_every_cut_is_called_truncated(path):
     content = path.read_bytes()
     for length in range(len(content)):
