@@ -1,15 +1,18 @@
 """Measuring an amortizer on held-out simulations."""
 
 import math
+import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from pyro_amortize.amortizers.base import Amortizer, Conditioned
+from pyro_amortize.amortizers.posterior import PosteriorAmortizer
 from pyro_amortize.base import Budget
 from pyro_amortize.density.joint import JointDensity
+from pyro_amortize.errors import PosteriorWarning
 from pyro_amortize.networks.coverage import REFERENCE, Coverage, CoverageConfig
 from pyro_amortize.networks.tables import Table
 from pyro_amortize.program.program import Program
@@ -69,6 +72,31 @@ def log_densities(
     """log q(true latents | data) of each simulation. Unlike efficiency, it can see a missing mode."""
     joints = ((JointDensity(program, part.data, compile=False), part.z) for part in in_time(parts, budget))
     return torch.cat([amortizer(joint).q.log_prob(z).flatten() for joint, z in joints])
+
+
+def own_log_densities(amortizer: PosteriorAmortizer, program: Program, parts: list[JointDraws]) -> Tensor:
+    """The same in the model's own coordinates, for an amortizer of one factor.
+
+    An estimator with no density is judged by the one that it imitates.
+    """
+    found = []
+    for part in parts:
+        inputs = amortizer.encoder.prepare(part.data)
+        q = amortizer.main(inputs["features"], amortizer.encoder(inputs)[0], part.z.dtype)
+        with warnings.catch_warnings(action="ignore", category=PosteriorWarning):  # the gains' caps absorb it
+            log_q = replace(q, estimator=q.estimator.with_density()).log_prob(part.z)
+        found.append(log_q - sum(program.constrain(part.data, part.z)[1].values()))
+    return torch.cat(found).flatten().nan_to_num(-1e30, -1e30, -1e30)
+
+
+def worst_gain(after: Tensor, before: Tensor) -> float:
+    """The mean rise of the lowest tenth of the log densities.
+
+    The plain mean would reward a guide for sharpening posteriors that are already sharp, above one that
+    holds up on rare data.
+    """
+    count = math.ceil(len(after) / 10)
+    return mean_gain(after.sort().values[:count], before.sort().values[:count])
 
 
 def mean_gain(after: Tensor, before: Tensor | float = 0.0) -> float:

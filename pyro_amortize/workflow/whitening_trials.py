@@ -14,7 +14,6 @@ from pyro_amortize.amortizers.emulated import EmulatedAmortizer, EmulatedConfig
 from pyro_amortize.amortizers.laplace import TARGETS, LaplaceAmortizer, LaplaceConfig
 from pyro_amortize.amortizers.posterior import PosteriorAmortizer
 from pyro_amortize.amortizers.trained import Whitening
-from pyro_amortize.amortizers.unwhitened import regret_gain
 from pyro_amortize.base import Budget
 from pyro_amortize.density.joint import JointDensity
 from pyro_amortize.simulation.joint import JointDraws
@@ -78,8 +77,10 @@ class UnwhitenedTrial(Trial):
         trainer = self.trainer
         trainer.train(self.rival, "unwhitened", trainer.planned, 0.7)
         count = int(min(1000, max(100 * trainer.options.planning_budget.seconds_left, 32)))
-        held_out = trainer.prepared(trainer.base.encoder, split(self.source.held_out, count)[0])
-        self.report.gains["none"] = gain = regret_gain(self.rival, trainer.base, held_out)
+        held_out = split(self.source.held_out, count)[0]
+        # In unconstrained coordinates the lowest densities lie at a prior's bounds, however good a guide is.
+        scores = (assessment.own_log_densities(a, self.program, held_out) for a in (self.rival, trainer.base))
+        self.report.gains["none"] = gain = assessment.worst_gain(*scores)
         if gain > 0:
             trainer.amortizer = trainer.base = self.rival
         return self._conclude("none", gain > 0)

@@ -12,7 +12,7 @@ import torch
 import pyro_amortize as pa
 from examples import robot_arm
 from pyro_amortize.guides.guide import learner_of
-from pyro_amortize.workflow import trainer
+from pyro_amortize.workflow import assessment, trainer
 from tests.helpers import ran
 
 Y = torch.tensor(1.5)
@@ -119,3 +119,10 @@ def test_the_better_rival_is_kept_and_can_be_saved(untrained, monkeypatch, tmp_p
     points = guide.posterior(Y).sample(2000, seed=0)["point"]
     assert (points.norm(dim=1) - Y).abs().median() < 0.15 and points.mean(0).abs().max() < 0.3
     assert ran(guide, Y).diagnostics()["verdict"] == "unchecked"
+
+
+def test_a_rival_is_judged_by_its_worst_simulations():
+    steady = torch.zeros(100)
+    sharper_but_fragile = torch.cat([torch.full((95,), 1.0), torch.full((5,), -5.0)])
+    assert assessment.mean_gain(sharper_but_fragile, steady) > 0
+    assert assessment.worst_gain(sharper_but_fragile, steady) == pytest.approx(-2.0)
