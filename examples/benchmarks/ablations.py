@@ -19,6 +19,7 @@ from examples.benchmarks.sbibm_tasks import load_task
 from pyro_amortize.amortizers.emulated import EmulatedAmortizer
 from pyro_amortize.networks.factors import WhitenedFactor
 from pyro_amortize.training.soap import Rotation
+from pyro_amortize.workflow.surrogate_trial import SurrogateTrial
 
 WITHOUT = {
     "nothing": nullcontext,
@@ -29,15 +30,16 @@ WITHOUT = {
     "the unwhitened rival": lambda: mock.patch(
         "pyro_amortize.workflow.posterior_trainer.unwhitened_rival", return_value=None
     ),
+    "the surrogate": lambda: mock.patch.object(SurrogateTrial, "may_pay", return_value=False),
     "the emulator": lambda: mock.patch.object(EmulatedAmortizer, "suits", return_value=False),
     "SOAP": lambda: mock.patch.object(Rotation, "suits", return_value=False),
 }
 # Each task, with the aids that training uses on it.
 TASKS = {
-    "slcp": ["nothing", "the unwhitened rival", "SOAP"],
+    "slcp": ["nothing", "the unwhitened rival", "the surrogate", "SOAP"],
     "bernoulli_glm_raw": ["nothing", "pretraining", "feature selection", "SOAP"],
     "lotka_volterra": ["nothing", "pretraining", "the emulator", "SOAP"],
-    "two_moons": ["nothing", "pretraining", "SOAP"],
+    "two_moons": ["nothing", "pretraining", "the surrogate", "SOAP"],
 }
 SIMULATIONS = 2500
 

@@ -24,7 +24,7 @@ class FitReport:
         source_detail: The same in words, with the reason.
         rounds: What each round trained on, in words, if the prior was truncated in rounds.
         whitening: By the data's "moments", by the density's "gradients", by an "emulator", or "none".
-        gains: For each other whitening that was tried, its held-out gain over the moments, in nats.
+        gains: The held-out gain in nats of each other whitening that was tried, and of a "surrogate".
         varied: The covariates that were varied from the example's.
         simulations: How many were made.
         dropped, dropped_because: The share of them that were invalid, and why.

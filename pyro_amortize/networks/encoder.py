@@ -94,7 +94,13 @@ class Encoder(nn.Module):
         return encoder
 
     def prepare(self, data: Datasets) -> Inputs:
-        inputs = self._unscaled([extract(table, data) for table in self.tables])
+        return self.prepare_rows(self.extract(data))
+
+    def extract(self, data: Datasets) -> list[Rows]:
+        return [extract(table, data) for table in self.tables]
+
+    def prepare_rows(self, extracted: list[Rows]) -> Inputs:
+        inputs = self._unscaled(extracted)
         inputs["features"] = self.features(inputs["features"])
         if "group_features" in inputs:
             inputs["group_features"] = self.group_features(inputs["group_features"])

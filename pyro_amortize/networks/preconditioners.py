@@ -47,6 +47,10 @@ class LinearPreconditioner(nn.Module):
         """What a network that improves on the guess `loc` should read, (B, num_inputs)."""
         return squash(features)
 
+    def is_relevant(self, feature: int) -> bool:
+        """Whether the feature may say something about the latents."""
+        return True
+
     @torch.no_grad()
     def fit(self, features: Tensor, z: Tensor, budget: Budget) -> None:
         """Fit to features (n, k) and latents (n, d). A deadline cuts the rounds short."""

@@ -44,6 +44,10 @@ class SelectingPreconditioner(LinearPreconditioner):
     def inputs(self, features: Tensor, loc: Tensor) -> Tensor:
         return torch.cat([squash(features) * self.gains, squash((loc - self.centre) / self.spread)], 1)
 
+    def is_relevant(self, feature: int) -> bool:
+        is_in_guess = (self.loc_weights[1 + feature].abs() > QUIET_GAIN * self.spread).any()
+        return bool(self.gains[feature] == 1 or is_in_guess)
+
     @torch.no_grad()
     def fit(self, features: Tensor, z: Tensor, budget: Budget) -> None:
         super().fit(features, z, budget)

@@ -191,8 +191,8 @@ class Program:
             terms = dict(log_probs(visits))
         return terms | {("jacobian", name): visits[name].log_jacobian for name in unconstrained}
 
-    def _given(self, data: Datasets, z: Tensor) -> tuple[Values, Values]:
-        """Values by site, unconstrained where the support is dynamic; and the others' log-Jacobians."""
+    def constrain_static(self, data: Datasets, z: Tensor) -> tuple[Values, Values]:
+        """As `constrain`, with no run of the model: a site whose support is dynamic stays unconstrained."""
         given, log_jacobians = data.layout.unpack(z), {}
         for name, site in data.layout.latent.items():
             if name not in self.structure.dynamic_support:
@@ -202,7 +202,7 @@ class Program:
 
     def log_joint(self, data: Datasets, z: Tensor) -> Tensor:
         """log p(z, data) in unconstrained coordinates, with minus infinity wherever the model fails."""
-        given, log_jacobians = self._given(data, z)
+        given, log_jacobians = self.constrain_static(data, z)
         given |= _placeholders(data, z)
         task = partial(self._terms, unconstrained=self.structure.dynamic_support, layout=data.layout)
         try:
@@ -214,7 +214,7 @@ class Program:
 
     def constrain(self, data: Datasets, z: Tensor) -> tuple[Values, Values]:
         """The values of the latent sites, and each one's log-Jacobian."""
-        given, log_jacobians = self._given(data, z)
+        given, log_jacobians = self.constrain_static(data, z)
         if dynamic := self.structure.dynamic_support:
 
             def task(instance: Instance, given: Values) -> Outputs:

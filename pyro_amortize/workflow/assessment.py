@@ -85,7 +85,7 @@ def own_log_densities(amortizer: PosteriorAmortizer, program: Program, parts: li
         q = amortizer.main(inputs["features"], amortizer.encoder(inputs)[0], part.z.dtype)
         with warnings.catch_warnings(action="ignore", category=PosteriorWarning):  # the gains' caps absorb it
             log_q = replace(q, estimator=q.estimator.with_density()).log_prob(part.z)
-        found.append(log_q - sum(program.constrain(part.data, part.z)[1].values()))
+        found.append(log_q - sum(program.constrain_static(part.data, part.z)[1].values()))
     return torch.cat(found).flatten().nan_to_num(-1e30, -1e30, -1e30)
 
 

@@ -16,9 +16,10 @@ WHITENINGS = {
     "none": "none",
 }
 TRIED = {
-    "gradients": "whitening by gradients",
-    "emulator": "whitening by an emulator",
-    "none": "no whitening",
+    "gradients": "whitening by gradients: {:+.2f} nats over the moments",
+    "emulator": "whitening by an emulator: {:+.2f} nats over the moments",
+    "none": "no whitening: {:+.2f} nats over the moments",
+    "surrogate": "more training, on a learned surrogate of the simulator: {:+.2f} nats",
 }
 
 
@@ -91,7 +92,7 @@ def _training(trained: Trained[Any]) -> list[str]:
 def _findings(report: FitReport) -> list[str]:
     lines = [f"whitening: {WHITENINGS[report.whitening]}"]
     for name, gain in report.gains.items():
-        lines.append(f"{TRIED[name]}: {gain:+.2f} nats over the moments, on held-out simulations")
+        lines.append(f"{TRIED[name].format(gain)}, on held-out simulations")
     if report.efficiency is not None:
         lines.append(
             f"on held-out simulations: median importance efficiency {report.efficiency:.0%}; "

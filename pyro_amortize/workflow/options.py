@@ -14,7 +14,11 @@ from pyro_amortize.training.ranks import is_distributed
 
 @dataclass(frozen=True)
 class FitOptions:
-    """The arguments of `guide.fit`, with `max_seconds` as the deadline of `budget`."""
+    """The arguments of `guide.fit`, with `max_seconds` as the deadline of `budget`.
+
+    Attributes:
+        is_provisional: Whether the guide only serves to aim a later round.
+    """
 
     budget: Budget = field(default_factory=Budget)
     num_simulations: int | None = None
@@ -26,6 +30,7 @@ class FitOptions:
     n_jobs: int | None = None
     checkpoint: Path | None = None
     rounds: int = 1
+    is_provisional: bool = False
 
     @classmethod
     def capped(

@@ -29,6 +29,7 @@ from pyro_amortize.summaries import Summary
 from pyro_amortize.training.batches import Batch, cut, merged, stream
 from pyro_amortize.workflow import assessment, checkpoints, effort
 from pyro_amortize.workflow.options import FitOptions
+from pyro_amortize.workflow.surrogate_trial import SurrogateTrial
 from pyro_amortize.workflow.trainer import Trainer, held_still
 from pyro_amortize.workflow.whitening_trials import (
     EmulatorTrial,
@@ -179,9 +180,12 @@ class PosteriorTrainer(Trainer):
                 if trial.run():
                     return
                 trial = None
-        if trial and trial.may_pay():
-            yield trial.work
-            trial.run()
+        # A surrogate serves whichever rival won, and a normal fit then starts from its result.
+        surrogate = SurrogateTrial(self)
+        for later in (trial, surrogate) if isinstance(trial, UnwhitenedTrial) else (surrogate, trial):
+            if later and later.may_pay():
+                yield later.work
+                later.run()
 
     def _trial(self) -> Trial | None:
         """The one other whitening that is worth trying."""
@@ -224,11 +228,21 @@ class PosteriorTrainer(Trainer):
         batches = stream(next_pool, source.epochs, batch_size)
         return partial(self.optimise, batches=batches, validation=validation, num_examples=source.count)
 
-    def train(self, amortizer: PosteriorAmortizer, stage: str, steps: int, time_share: float) -> None:
+    def train(
+        self,
+        amortizer: PosteriorAmortizer,
+        stage: str,
+        steps: int,
+        time_share: float,
+        fresh: Iterator[Batch] | None = None,
+    ) -> None:
+        """On the source's examples, or on `fresh` batches. The source's held-out ones validate either."""
         source, budget = self.source, self.budget.share(time_share)
         optimise = self.optimiser(amortizer, budget)
         first = amortizer.main.pretraining()
-        if first and (not self.is_resumed or source is self.options.simulations):  # or a new round
+        if fresh:
+            optimise = partial(optimise, batches=fresh, num_examples=None)
+        elif first and (not self.is_resumed or source is self.options.simulations):  # or a new round
             plain_steps = steps / effort.estimator_effort(amortizer, self.regime)
             optimise("pretraining", first, steps=plain_steps, budget=budget.share(1 / 3))
         with held_still(first.parameters() if first else ()):

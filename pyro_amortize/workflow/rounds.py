@@ -86,7 +86,8 @@ class Rounds:
         spent, used = trained.report.simulations if trained else 0, 0
         lines: list[str] = []
         for number, count in enumerate(counts, 1):
-            budget = self.options.budget.share(1 / (len(counts) - number + 2) if number < len(counts) else 1)
+            later = len(counts) - number
+            budget = self.options.budget.share(1 / (later + 2) if later else 1)
             if lines and trained and (trained.report.interrupted or budget.seconds_left < 0):
                 break
             try:
@@ -97,7 +98,8 @@ class Rounds:
                 trained.report.interrupted = True
                 break
             earlier = trained if reused >= MIN_KEPT_SHARE * used else None
-            options = FitOptions(budget, source.count, self.options.max_steps, simulations=source)
+            caps = budget, source.count, self.options.max_steps
+            options = FitOptions(*caps, simulations=source, is_provisional=later > 0)
             history = trained.history if trained and not earlier else []
             trained, used = fit(options, earlier), source.count or 0
             trained.history[:0] = history

@@ -31,6 +31,8 @@ TITLES = {
     "gradients": "Training with gradients",
     "unwhitened": "Training a second guide",
     "emulator": "Training an emulator",
+    "surrogate likelihood": "Training a surrogate",
+    "surrogate": "Training on the surrogate",
 }
 
 

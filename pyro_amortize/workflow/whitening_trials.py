@@ -1,4 +1,4 @@
-"""Other whitenings than the data's moments. Each is trained, and kept if held-out simulations favour it."""
+"""Trials: further training that is kept if held-out simulations favour it. These try other whitenings."""
 
 import copy
 import math
@@ -61,6 +61,16 @@ class Trial(ABC):
         ]
         return assessment.mean_gain(torch.cat(gains))
 
+    def _scores(self, *amortizers: PosteriorAmortizer) -> list[Tensor]:
+        """Their log densities of the same held-out simulations, whatever their estimator.
+
+        They are in the model's own coordinates. In unconstrained ones the lowest lie at a prior's bounds,
+        however good a guide is.
+        """
+        count = int(min(1000, max(100 * self.trainer.options.planning_budget.seconds_left, 32)))
+        held_out = split(self.source.held_out, count)[0]
+        return [assessment.own_log_densities(amortizer, self.program, held_out) for amortizer in amortizers]
+
     def _gain(self) -> float:
         trainer = self.trainer
         return assessment.mean_gain(*map(trainer.log_densities, (trainer.amortizer, trainer.base)))
@@ -76,11 +86,7 @@ class UnwhitenedTrial(Trial):
     def run(self) -> bool:
         trainer = self.trainer
         trainer.train(self.rival, "unwhitened", trainer.planned, 0.7)
-        count = int(min(1000, max(100 * trainer.options.planning_budget.seconds_left, 32)))
-        held_out = split(self.source.held_out, count)[0]
-        # In unconstrained coordinates the lowest densities lie at a prior's bounds, however good a guide is.
-        scores = (assessment.own_log_densities(a, self.program, held_out) for a in (self.rival, trainer.base))
-        self.report.gains["none"] = gain = assessment.worst_gain(*scores)
+        self.report.gains["none"] = gain = assessment.worst_gain(*self._scores(self.rival, trainer.base))
         if gain > 0:
             trainer.amortizer = trainer.base = self.rival
         return self._conclude("none", gain > 0)
