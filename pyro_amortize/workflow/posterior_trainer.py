@@ -31,10 +31,10 @@ from pyro_amortize.workflow import assessment, checkpoints, effort
 from pyro_amortize.workflow.options import FitOptions
 from pyro_amortize.workflow.surrogate_trial import SurrogateTrial
 from pyro_amortize.workflow.trainer import Trainer, held_still
+from pyro_amortize.workflow.trials import Trial
 from pyro_amortize.workflow.whitening_trials import (
     EmulatorTrial,
     GradientTrial,
-    Trial,
     UnwhitenedTrial,
     train_emulator,
     train_residual,

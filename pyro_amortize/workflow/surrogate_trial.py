@@ -8,7 +8,7 @@ from pyro_amortize.networks.conditional import Conditional
 from pyro_amortize.training.batches import Batch, cut, merged, size_of, stream
 from pyro_amortize.workflow import assessment, effort
 from pyro_amortize.workflow.trainer import held_still
-from pyro_amortize.workflow.whitening_trials import Trial
+from pyro_amortize.workflow.trials import Trial
 
 MIN_SIMULATIONS = 1000
 MIN_EPOCHS = 20  # a guide that passes over its simulations less often is short of steps, not of simulations

@@ -1,9 +1,8 @@
-"""Trials: further training that is kept if held-out simulations favour it. These try other whitenings."""
+"""Other whitenings than the data's moments. Each is trained, and kept if held-out simulations favour it."""
 
 import copy
 import math
 import warnings
-from abc import ABC, abstractmethod
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -13,7 +12,6 @@ from torch import Tensor
 from pyro_amortize.amortizers.emulated import EmulatedAmortizer, EmulatedConfig
 from pyro_amortize.amortizers.laplace import TARGETS, LaplaceAmortizer, LaplaceConfig
 from pyro_amortize.amortizers.posterior import PosteriorAmortizer
-from pyro_amortize.amortizers.trained import Whitening
 from pyro_amortize.base import Budget
 from pyro_amortize.density.joint import JointDensity
 from pyro_amortize.simulation.joint import JointDraws
@@ -21,59 +19,12 @@ from pyro_amortize.simulation.sources import split
 from pyro_amortize.training.batches import Batch, merged, stream
 from pyro_amortize.workflow import assessment, effort
 from pyro_amortize.workflow.trainer import held_still
+from pyro_amortize.workflow.trials import Trial
 
 if TYPE_CHECKING:
     from pyro_amortize.workflow.posterior_trainer import PosteriorTrainer
 
 HOPELESS = -0.5  # nats: a residual cannot make up for a normal fit that loses more to the moments
-
-
-class Trial(ABC):
-    """One rival to the amortizer that `trainer` has trained on the moments."""
-
-    def __init__(self, trainer: "PosteriorTrainer") -> None:
-        self.trainer, self.program, self.source = trainer, trainer.program, trainer.source
-        self.report, self.policy = trainer.report, trainer.policy
-
-    @property
-    def work(self) -> float:
-        """About what `run` costs."""
-        return self.trainer.planned * self.trainer.step_work
-
-    def may_pay(self) -> bool:
-        return True
-
-    @abstractmethod
-    def run(self) -> bool:
-        """Train the rival. If it is better, make it the trainer's amortizer and return true."""
-
-    def _conclude(self, whitening: Whitening, is_kept: bool) -> bool:
-        if is_kept:
-            self.report.whitening = whitening
-            self.trainer.assess()
-        return is_kept
-
-    def _gain_of_fit(self, laplace: LaplaceAmortizer) -> float:
-        """Of its normal fit alone, over the moments."""
-        parts = assessment.in_time(self.trainer.held_out(2), self.trainer.measuring(0.1))
-        gains = [
-            laplace.whitening_gain(JointDensity(self.program, p.data, False), p.z).flatten() for p in parts
-        ]
-        return assessment.mean_gain(torch.cat(gains))
-
-    def _scores(self, *amortizers: PosteriorAmortizer) -> list[Tensor]:
-        """Their log densities of the same held-out simulations, whatever their estimator.
-
-        They are in the model's own coordinates. In unconstrained ones the lowest lie at a prior's bounds,
-        however good a guide is.
-        """
-        count = int(min(1000, max(100 * self.trainer.options.planning_budget.seconds_left, 32)))
-        held_out = split(self.source.held_out, count)[0]
-        return [assessment.own_log_densities(amortizer, self.program, held_out) for amortizer in amortizers]
-
-    def _gain(self) -> float:
-        trainer = self.trainer
-        return assessment.mean_gain(*map(trainer.log_densities, (trainer.amortizer, trainer.base)))
 
 
 class UnwhitenedTrial(Trial):
@@ -92,7 +43,23 @@ class UnwhitenedTrial(Trial):
         return self._conclude("none", gain > 0)
 
 
-class EmulatorTrial(Trial):
+class NormalFitTrial(Trial):
+    """Whitening by a normal fit to each data set, with an estimator for its residual."""
+
+    def _gain_of_fit(self, laplace: LaplaceAmortizer) -> float:
+        """Of its normal fit alone, over the moments."""
+        parts = assessment.in_time(self.trainer.held_out(2), self.trainer.measuring(0.1))
+        gains = [
+            laplace.whitening_gain(JointDensity(self.program, p.data, False), p.z).flatten() for p in parts
+        ]
+        return assessment.mean_gain(torch.cat(gains))
+
+    def _gain(self) -> float:
+        trainer = self.trainer
+        return assessment.mean_gain(*map(trainer.log_densities, (trainer.amortizer, trainer.base)))
+
+
+class EmulatorTrial(NormalFitTrial):
     """A normal fit on a learned mean and noise of the data, where simulations are limited."""
 
     def is_possible(self) -> bool:
@@ -116,7 +83,7 @@ class EmulatorTrial(Trial):
         return self._conclude("emulator", trainer.amortizer is emulated)
 
 
-class GradientTrial(Trial):
+class GradientTrial(NormalFitTrial):
     """A Laplace fit on the model's own density."""
 
     @property
