@@ -12,7 +12,7 @@ from pyro_amortize.workflow.trials import Trial
 
 MIN_SIMULATIONS = 1000
 MIN_EPOCHS = 20  # a guide that passes over its simulations less often is short of steps, not of simulations
-COPIES, EPOCHS = 3, 3  # in a pool: learned simulations for each real one, and the passes over it
+COPIES, EPOCHS = 3, 3  # in a pool: learned simulations for each real one, and the least passes over it
 PRIOR_EFFORT = 0.1  # beside the likelihood's
 VALIDATED_ROWS = 4096
 
@@ -31,11 +31,10 @@ class SurrogateTrial(Trial):
         trainer, count = self.trainer, self.trainer.regime.num_simulations or 0
         if count < MIN_SIMULATIONS or self.source.kind == "density" or trainer.options.is_provisional:
             return False
-        pilot = trainer.prepared(trainer.base.encoder, self.source.pilot)
-        batch = sum(size_of(part) * effort.batch_size(trainer.base, part) for part in pilot) / count
         steps = trainer.planned / effort.estimator_effort(trainer.base, trainer.regime)
         has_time = trainer.options.planning_budget.seconds_left > self.work
-        return has_time and steps * batch >= MIN_EPOCHS * count and bool(learnable_columns(trainer.base))
+        is_overfitted = steps * self._mean_batch() >= MIN_EPOCHS * count
+        return has_time and is_overfitted and bool(learnable_columns(trainer.base))
 
     def run(self) -> bool:
         trainer, base, pilot = self.trainer, self.trainer.base, self.source.pilot
@@ -44,7 +43,9 @@ class SurrogateTrial(Trial):
         def next_pool() -> list[Batch]:
             return merged(real + [surrogate.simulate(part, COPIES) for part in pilot])
 
-        batches = stream(next_pool, EPOCHS, partial(effort.batch_size, base))
+        # Large data sets have small batches, and are dear to draw.
+        epochs = round(EPOCHS * effort.MAX_BATCH / self._mean_batch())
+        batches = stream(next_pool, epochs, partial(effort.batch_size, base))
         earlier, gain = copy.deepcopy(base), 0.0
         try:
             trainer.train(base, "surrogate", trainer.planned, 0.6, batches)
@@ -53,6 +54,11 @@ class SurrogateTrial(Trial):
             if gain <= 0:
                 base.load_state_dict(earlier.state_dict())
         return self._conclude(self.report.whitening, gain > 0)
+
+    def _mean_batch(self) -> float:
+        base = self.trainer.base
+        pilot = self.trainer.prepared(base.encoder, self.source.pilot)
+        return sum(size_of(part) * effort.batch_size(base, part) for part in pilot) / sum(map(size_of, pilot))
 
     def _surrogate(self) -> Surrogate:
         source = self.source
