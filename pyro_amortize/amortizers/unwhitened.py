@@ -7,7 +7,7 @@ import torch
 
 from pyro_amortize.amortizers.posterior import PosteriorAmortizer
 from pyro_amortize.networks.encoder import Inputs
-from pyro_amortize.networks.factors import UnwhitenedFactor
+from pyro_amortize.networks.factors import EmbeddingFactor, UnwhitenedFactor
 
 
 def unwhitened_rival(
@@ -27,7 +27,9 @@ def unwhitened_rival(
     slopes = torch.linalg.pinv(centred, rtol=1e-9) @ residual.clamp(*centred.aminmax())
     if torch.linalg.eigvals(slopes).real.max() <= unlocated:
         return None
-    config = replace(base.config, main=replace(base.config.main, kind=UnwhitenedFactor.__name__))
+    main = base.config.main
+    kind = EmbeddingFactor if main.features > main.size and not main.summary else UnwhitenedFactor
+    config = replace(base.config, main=replace(main, kind=kind.__name__))
     rival = PosteriorAmortizer(config, deepcopy(base.encoder)).to(z.device)
     prior = {"centre": z.mean(0), "spread": z.std(0).clamp_min(1e-30)}
     rival.main.load_state_dict(

@@ -193,12 +193,24 @@ class UnwhitenedFactor(Factor):
         super().__init__(config)
         self.register_buffer("centre", torch.zeros(self.size, dtype=torch.float64))
         self.register_buffer("spread", torch.ones(self.size, dtype=torch.float64))
-        self.estimator = config.estimator.build(self.size, self.preconditioner.num_inputs + config.summary)
+        self.embedding, context = self._embedding(self.preconditioner.num_inputs + config.summary)
+        self.estimator = config.estimator.build(self.size, context)
 
     def forward(self, features: Tensor, summary: Tensor, dtype: torch.dtype) -> Whitened:
         inputs = self.preconditioner.inputs(features, self.preconditioner(features)[0])
         loc, scale = (part.to(dtype).expand(len(inputs), -1) for part in (self.centre, self.spread))
-        return Whitened(loc, scale, torch.cat([inputs, summary], 1), self.estimator)
+        return Whitened(loc, scale, self.embedding(torch.cat([inputs, summary], 1)), self.estimator)
+
+    def _embedding(self, inputs: int) -> tuple[nn.Module, int]:
+        """What the data pass through on their way to the estimator, and its number of outputs."""
+        return nn.Identity(), inputs
+
+
+class EmbeddingFactor(UnwhitenedFactor):
+    """For data that no summary network has condensed. Gates can form products of them, such as variances."""
+
+    def _embedding(self, inputs: int) -> tuple[nn.Module, int]:
+        return GatedMLP(inputs, self.config.width, 2), self.config.width
 
 
 def residual_loss(estimator: Estimator, residual: Tensor, context: Tensor, progress: float) -> Tensor:

@@ -12,8 +12,9 @@ import torch
 import pyro_amortize as pa
 from examples import robot_arm
 from pyro_amortize.guides.guide import learner_of
+from pyro_amortize.networks.factors import EmbeddingFactor
 from pyro_amortize.workflow import assessment, trainer
-from tests.helpers import ran
+from tests.helpers import fitted, ran
 
 Y = torch.tensor(1.5)
 
@@ -126,3 +127,19 @@ def test_a_rival_is_judged_by_its_worst_simulations():
     sharper_but_fragile = torch.cat([torch.full((95,), 1.0), torch.full((5,), -5.0)])
     assert assessment.mean_gain(sharper_but_fragile, steady) > 0
     assert assessment.worst_gain(sharper_but_fragile, steady) == pytest.approx(-2.0)
+
+
+def test_a_rival_condenses_a_long_vector_first_and_can_be_saved(monkeypatch, tmp_path):
+    def spread_alone(y):
+        root = pyro.sample("root", dist.Uniform(-2.0, 2.0))
+        pyro.sample(
+            "y", pa.Simulated(lambda rng, root: root**2 * rng.normal(size=4) * [1, 2, 3, 4], root), obs=y
+        )
+
+    monkeypatch.setattr(assessment, "worst_gain", lambda *_: 1.0)
+    y = torch.tensor([2.0, -4.5, 7.0, -9.0])  # root is about 1.5, or -1.5
+    fitted(spread_alone, y, steps=150, num_simulations=5000).save(tmp_path / "guide")
+    guide = pa.load(tmp_path / "guide", spread_alone)
+    assert isinstance(learner_of(guide).trained.amortizer.main, EmbeddingFactor)
+    roots = guide.posterior(y).sample(2000, seed=0)["root"]
+    assert roots.abs().median() == pytest.approx(1.55, abs=0.2) and 0.35 < (roots > 0).float().mean() < 0.65
