@@ -8,6 +8,7 @@ from enum import StrEnum
 from functools import cached_property, partial
 from typing import Any
 
+import pandas as pd
 import pyro
 import pyro.distributions as dist
 import torch
@@ -17,7 +18,7 @@ from torch import Tensor
 from torch.distributions.constraints import Constraint
 
 from pyro_amortize import internals
-from pyro_amortize.errors import UnsupportedModelError
+from pyro_amortize.errors import DataError, UnsupportedModelError
 from pyro_amortize.program import supports
 from pyro_amortize.program.bounds import support_of
 from pyro_amortize.program.calls import Call
@@ -189,6 +190,11 @@ class Run(Messenger):
         kind = _classify(msg, base, mask, self.instance.structure)
         if name in self.instance.structure.declared and mask is False:
             mask = None
+        if isinstance(msg["value"], pd.DataFrame):
+            raise DataError(
+                f"The site '{name}' observes a DataFrame, and Pyro needs a tensor. In the model, write "
+                "obs=torch.tensor(frame[columns].to_numpy())."
+            )
         if isinstance(base, Simulated | Learned) and isinstance(msg["value"], tuple):
             msg["value"] = stacked(msg["value"])
         if isinstance(base, Simulated):

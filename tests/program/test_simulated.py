@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pyro
 import pyro.distributions as dist
 import pytest
@@ -175,3 +176,13 @@ def test_groups_of_simulated_trials_are_independent():
     structure = read(model, torch.randint(2, (4, 6)), torch.randn(4, 6)).structure
     assert structure.group_axis == "subjects"
     assert [axis.name for axis in structure.axes if axis.exchangeable] == ["subjects", "trials"]
+
+
+def test_an_observed_frame_is_refused_with_the_remedy():
+    def model(frame):
+        mean = pyro.sample("mean", dist.Normal(0.0, 1.0))
+        with pyro.plate("rows", len(frame)):
+            pyro.sample("y", pa.Simulated(lambda rng, mean: rng.normal(mean, size=2), mean), obs=frame)
+
+    with pytest.raises(pa.DataError, match=r"'y' observes a DataFrame.*to_numpy"):
+        fitted(model, pd.DataFrame({"a": [0.1, 0.2, 0.4], "b": [1.0, 2.0, 0.0]}))
