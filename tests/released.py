@@ -81,3 +81,4 @@ KINDS = {
     "composed": (groups, (WAVE[:15].reshape(5, 3),)),
 }
 FAMILIES = (line, (X, Y))
+UNITS = {"ann": (X, Y), "bo": (X[:6], -Y[:6]), "cy": (X, Y * torch.nan)}  # of the stores of draws

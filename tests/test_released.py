@@ -1,7 +1,10 @@
-"""Released guides give what their own release recorded beside them: densities, or else draws."""
+"""Released files give what their own release recorded: densities, or else draws."""
 
 import json
+import math
 import platform
+import shutil
+import tarfile
 import warnings
 from pathlib import Path
 
@@ -12,9 +15,10 @@ import pyro_amortize as pa
 from pyro_amortize.files import read_tensors, write_tensors
 from pyro_amortize.serialization.guide_file import KIND, VERSION
 from tests import released
-from tests.helpers import assert_near, ran
+from tests.helpers import assert_near, line, normal_mean, ran
 
-FILES = sorted(path.with_suffix(".safetensors") for path in (Path(__file__).parent / "saved").rglob("*.json"))
+SAVED = Path(__file__).parent / "saved"
+FILES = sorted(path.with_suffix(".safetensors") for path in SAVED.rglob("*.json"))
 pytestmark = pytest.mark.filterwarnings("ignore::pyro_amortize.errors.PosteriorWarning")
 each_file = pytest.mark.parametrize("path", FILES, ids=lambda path: "/".join(path.parts[-2:]))
 
@@ -51,3 +55,33 @@ def test_the_record_notices_lost_weights(path, tmp_path):
     write_tensors(tmp_path / "blank", blank, metadata, KIND, version)
     with pytest.raises(AssertionError):
         assert_as_recorded(tmp_path / "blank", path)
+
+
+@pytest.fixture
+def released_store(tmp_path):
+    with tarfile.open(SAVED / "version-1" / "draws.zarr.tar.gz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    return tmp_path / "draws.zarr"
+
+
+def reopened(store, model=line, datasets=released.UNITS):
+    many = pa.Amortized(model, 200, seed=0, disable_progbar=True)
+    many.run_many(datasets, errors="skip", store=store)
+    return many
+
+
+def test_a_released_store_of_draws_opens_whole(released_store):
+    for _ in range(2):
+        many = reopened(released_store)
+        assert many.table()["verdict"].tolist() == ["pass", "pass", "error"]
+        means = many.to_arviz().posterior["slope"].mean(("chain", "draw")).values
+        assert means == pytest.approx([0.867501, -0.217617, math.nan], abs=1e-5, nan_ok=True)
+
+
+def test_released_simulations_still_know_their_model(tmp_path):
+    folder = shutil.copytree(SAVED / "version-1" / "claimed-simulations", tmp_path / "copy")
+    before = pa.Simulator.read(folder)["y"]
+    with pytest.raises(ValueError, match="another model"):
+        pa.Simulator(normal_mean, (released.Y,)).write(folder, 210)
+    pa.Simulator(released.trials, (released.Y,)).write(folder, 210)
+    assert before.shape == (200, 10) and torch.equal(pa.Simulator.read(folder)["y"][:200], before)
