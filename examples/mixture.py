@@ -33,7 +33,7 @@ def main():
     print(f"share {draws['share'].mean():.2f}, centres {draws['centres'].mean(0).tolist()}")
 
     figure, axis = plt.subplots(figsize=(6, 3.5), layout="constrained")
-    axis.scatter(y, draws["is_high"].float().mean(0))
+    axis.scatter(y, mcmc.to_arviz().posterior["is_high"].mean(("chain", "draw")))
     axis.set(xlabel="y", ylabel="probability of the high component")
     figure.savefig("mixture.png", dpi=110)
     print("Saved mixture.png")

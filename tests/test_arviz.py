@@ -1,3 +1,5 @@
+import warnings
+
 import arviz as az
 import matplotlib.pyplot as plt
 import numpy as np
@@ -5,9 +7,12 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
+import xarray as xr
 from pyro.infer import MCMC, NUTS
 
 import pyro_amortize as pa
+from pyro_amortize.inference import last_run
+from pyro_amortize.results import read_group
 from tests.helpers import fitted, ran
 
 pytestmark = pytest.mark.arviz
@@ -58,13 +63,55 @@ def test_arviz_takes_the_result(result, tmp_path):
     assert again.checks["verdict"].item() == "pass"
 
 
-def test_nuts_has_the_same_layout_and_posterior(result):
+def read_zarr(result, path):
+    with warnings.catch_warnings(action="ignore"):  # of what Zarr's third format does not yet define
+        result.to_zarr(str(path))
+        return xr.open_datatree(path, engine="zarr").load()
+
+
+def test_a_result_goes_to_zarr_whole_whatever_its_sites_are_called(tmp_path):
+    def oddly_named(y):
+        means = [pyro.sample(name, dist.Normal(0.0, 1.0)) for name in (r"$\mu$", "a/b", "..", "zarr.json")]
+        with pyro.plate(r"\rows", len(y)):
+            pyro.sample("y", dist.Normal(sum(means), 1.0), obs=y)
+
+    mcmc = pa.Amortized(oddly_named, 20, seed=0, disable_progbar=True)
+    mcmc.run_many({"ann": (Y,), "bo": (Y[:5],)})
+    result = mcmc.to_arviz(log_likelihood=True)
+    again = read_zarr(result, tmp_path / "result")
+    assert set(again) == set(result) and again.attrs["verdict"] == '["pass", "pass"]'
+    for group in result:
+        written, held = (
+            {value.attrs.get("site", name): value.values for name, value in side.variables.items()}
+            for side in (again[group], read_group(result, group))
+        )
+        np.testing.assert_equal(written, held)
+    assert r"$\mu$" in result.posterior and "$%5Cmu$" in again.posterior
+    with pytest.raises(FileExistsError):
+        read_zarr(result, tmp_path / "result")
+
+
+def test_a_sampler_s_statistics_reach_arviz_where_a_data_set_has_them(guide):
+    mcmc = pa.Amortized(guide, 100, num_chains=2, seed=0)
+    mcmc.run_many([(X, Y), (X[:5], Y[:5])])
+    energy, part = torch.randn(1, 200), next(p for p in last_run(mcmc).parts if p.positions.item() == 1)
+    part.stats = {"energy": energy, "n_steps": torch.full((1, 200), 7)}
+    stats = mcmc.to_arviz().sample_stats
+    assert np.isnan(stats["energy"][..., 0]).all() and stats["n_steps"][0, 0].values.tolist() == [-1, 7]
+    assert list(mcmc[0].to_arviz().sample_stats.data_vars) == ["diverging"]
+    np.testing.assert_array_equal(mcmc[1].to_arviz().sample_stats["energy"], energy.view(2, 100))
+    az.plot_energy(mcmc[1].to_arviz())
+    plt.close("all")
+
+
+def test_nuts_has_the_same_layout_and_posterior(result, tmp_path):
     mcmc = MCMC(NUTS(model), 400, 100, disable_progbar=True)
     mcmc.run(X, y=Y)
     nuts = pa.from_mcmc(mcmc)
     for group in ("posterior", "log_likelihood", "observed_data", "constant_data"):
         ours, theirs = ({n: v.dims for n, v in side[group].data_vars.items()} for side in (result, nuts))
         assert ours == theirs
+    assert read_zarr(nuts, tmp_path / "nuts").posterior["weights"].equals(nuts.posterior["weights"])
     assert abs(pa.compare(result, nuts, c2st=False)["mean_gap"]).max() < 0.25
 
 

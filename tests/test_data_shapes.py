@@ -147,7 +147,8 @@ def test_a_change_point_matches_enumeration(enumerable):
     exact = dist.MultivariateNormal(1.5 * (not enumerable) * after, covariance).log_prob(y).softmax(0)
     guide = fitted(model, y, steps=30 if enumerable else 1000)
     assert ("summed out" if enumerable else "categorical head") in guide.explain()
-    for draws in (ran(guide, y, num_samples=4000).get_samples(), guide.posterior(y).sample(4000)):
+    checked = ran(guide, y, num_samples=4000, save_params=["when"]).get_samples()
+    for draws in (checked, guide.posterior(y).sample(4000)):
         assert draws["when"].dtype == torch.long
         assert (draws["when"].bincount(minlength=6) / 4000 - exact).abs().max() < 0.05
     if not enumerable:
@@ -166,7 +167,7 @@ def test_a_mixtures_assignments_are_summed_out_and_drawn():
     y, share = torch.linspace(-1, 3.5, 9), torch.linspace(0.001, 0.999, 999)[:, None]
     high, low = share * dist.Normal(2, 1).log_prob(y).exp(), (1 - share) * dist.Normal(0, 1).log_prob(y).exp()
     log_density = (high + low).log().sum(1) + dist.Beta(2.0, 2.0).log_prob(share[:, 0])
-    draws = ran(fitted(model, y), y, num_samples=4000).get_samples()
+    draws = ran(fitted(model, y), y, num_samples=4000, save_params=["share", "kind"]).get_samples()
     assert_near(draws["share"], *grid_moments(share[:, 0], log_density))
     assert (draws["kind"].float().mean(0) - log_density.softmax(0) @ (high / (high + low))).abs().max() < 0.04
 

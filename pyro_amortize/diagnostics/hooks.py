@@ -1,7 +1,7 @@
 """What the diagnostics need from an `Amortized`: fresh simulations with their fits, and summaries."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,8 +13,9 @@ from pyro_amortize.guides.guide import learner_of
 from pyro_amortize.inference import Amortized, collect, last_run, runner_of
 from pyro_amortize.program.execution import Values
 from pyro_amortize.program.layout import take
-from pyro_amortize.program.program import Program, sum_by_draw
+from pyro_amortize.program.program import Program
 from pyro_amortize.results.padding import gather_datasets
+from pyro_amortize.results.pointwise import total_log_likelihood
 from pyro_amortize.simulation.designs import Design
 from pyro_amortize.simulation.joint import JointDraws
 from pyro_amortize.simulation.sources import Simulations, split
@@ -85,15 +86,14 @@ def simulate_and_fit(
             both = {
                 n: torch.cat([v, drawn.values[n]], 1) for n, v in take(truth, (slice(None), None)).items()
             }
-            totals.append(sum(map(sum_by_draw, drawn.program.log_likelihood(drawn.data, both).values())))
-        total = torch.cat(totals)[torch.cat([p.positions for p in run.parts]).argsort()]  # type: ignore[arg-type]
+            totals.append(total_log_likelihood(replace(drawn, values=both)))
+        total = torch.cat(totals)[torch.cat([p.positions for p in run.parts]).argsort()]
         return total[:, 0], total[:, 1:]
 
     observed = gather_datasets([part.data.observed for part in parts], positions)
-    has_likelihood = sampler.has_density and bool(target.informative)
     draws = gathered([drawn.values for drawn in run.parts])
     return Fitted(
-        gathered(truths), draws, observed, run.summaries, log_likelihood if has_likelihood else None
+        gathered(truths), draws, observed, run.summaries, log_likelihood if sampler.has_density else None
     )
 
 

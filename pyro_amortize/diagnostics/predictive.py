@@ -10,6 +10,7 @@ import numpy as np
 from pyro_amortize.diagnostics.panels import ALARM, choose, panels
 from pyro_amortize.diagnostics.reports import Report, first_few
 from pyro_amortize.results import read_group
+from pyro_amortize.results.masking import WHOLE
 
 _MIN_DRAWS = 50
 _TAIL = 0.025
@@ -91,9 +92,11 @@ def tail_probabilities(
     sites = shared if var_names is None else [var_names] if isinstance(var_names, str) else list(var_names)
     if not sites or set(sites) - set(shared):
         raise ValueError(f"Cannot check {sites}: the sites that have both data and replicates are {shared}.")
-    values = {}
+    values, uncut = {}, read_group(result, "constant_data") if "constant_data" in list(result) else {}
     for site in sites:
         for suffix, observed, replicates in _datasets(site, data[site], predictive[site]):
+            if site + WHOLE in uncut:
+                observed, replicates = _with_gaps(uncut[site + WHOLE].values, observed, replicates)
             for name, statistic in statistics.items():
                 label = f"{name}({site}){suffix}"
                 found = np.array([statistic(array) for array in (observed, *replicates)], float)
@@ -118,6 +121,15 @@ def _datasets(site: str, data: Any, predictive: Any) -> Iterator[tuple[str, np.n
         return
     for index, label in enumerate(data["dataset"].values):
         yield f"[{label}]", *_with_same_gaps(*_unpadded(data.values[index], replicates[:, index]))
+
+
+def _with_gaps(
+    whole: np.ndarray, present: np.ndarray, replicates: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """A masked site and its replicates in their shape in the model, with NaN where it is masked."""
+    spread = np.full((len(replicates), *whole.shape), np.nan, whole.dtype)
+    spread[:, ~np.isnan(whole)] = replicates[:, ~np.isnan(present)]
+    return whole, spread
 
 
 def _unpadded(observed: np.ndarray, replicates: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -19,6 +19,7 @@ from pyro_amortize.guides.guide import Guide
 from pyro_amortize.inference.collecting import Collector, Window
 from pyro_amortize.inference.inputs import Inputs
 from pyro_amortize.internals import exclusive
+from pyro_amortize.program.execution import Kind
 from pyro_amortize.program.layout import take
 from pyro_amortize.program.reading import Batch
 from pyro_amortize.randomness import seeded
@@ -174,13 +175,22 @@ class Amortized:
     __iter__ = None  # or Python would iterate by position, whatever the labels
 
     def get_samples(self, num_samples: int | None = None, group_by_chain: bool = False) -> dict[str, Tensor]:
-        """The draws by site, as from `MCMC`; after `run_many`, of shape (draw, dataset, *site)."""
+        """The draws by site, as from `MCMC`; after `run_many`, of shape (draw, dataset, *site).
+
+        As after NUTS, discrete sites that were summed out are left out, unless `save_params` names them.
+        Their draws are in `to_arviz().posterior`.
+        """
         last = last_run(self)
-        return select_samples(last.by_chain(last.samples()), num_samples, group_by_chain)
+        samples = last.samples()
+        if last.sites is None:
+            summed = {name for part in last.parts for name in part.data.layout.of_kind(Kind.SUMMED)}
+            samples = {name: value for name, value in samples.items() if name not in summed}
+        return select_samples(last.by_chain(samples), num_samples, group_by_chain)
 
     def table(self, prob: float = 0.9) -> pd.DataFrame:
         """A row for each parameter, indexed after `run_many` by (dataset, parameter).
 
+        Deterministic sites count as parameters, but for those with a value for each point of the data.
         The columns are the posterior's `mean` and `sd`, the `lower` and `upper` ends of its central interval
         of probability `prob`, and the data set's `ess`, `verdict` and `outlier_p`.
         """
@@ -192,7 +202,7 @@ class Amortized:
         After `run_many` it prints a short overview, which names the failed and the atypical data sets.
         """
         last = last_run(self)
-        print(tables.overview(last) if last.many else summary_table(self.get_samples(None, True), prob))
+        print(tables.overview(last) if last.many else summary_table(last.by_chain(last.samples()), prob))
         print(describe_checks(last))
 
     def diagnostics(self) -> dict[str, Any]:
@@ -202,7 +212,7 @@ class Amortized:
         """
         last = last_run(self)
         found = {name: row.copy() if last.many else row.tolist()[0] for name, row in last.checks.items()}
-        samples = self.get_samples(group_by_chain=True) if last.parts else {}
+        samples = last.by_chain(last.samples()) if last.parts else {}
         for site, draws in samples.items():
             name = site
             while name in found or (name != site and name in samples):
@@ -238,7 +248,8 @@ class Amortized:
         Args:
             dims: Names for a site's dimensions. By default a plate's name is its dimension's.
             coords: Labels for a dimension, `dataset` included.
-            log_likelihood: Whether to add it pointwise. By default it is added after `run`, if there is one.
+            log_likelihood: Whether to add it pointwise, and `log_prior` with it. By default they are added
+                after `run`, if the model has a density.
             posterior_predictive: Whether to simulate data from each draw.
             prior: Whether to add the `prior` and `prior_predictive` groups.
         """

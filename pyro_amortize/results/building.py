@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 
 from pyro_amortize.results.containers import wrap_groups
+from pyro_amortize.results.masking import cut_to_present
 from pyro_amortize.results.naming import RESERVED, Axis, name_dimensions, name_variables, request_axes
 
 _LEADING = {
     "posterior": RESERVED,
     "log_likelihood": RESERVED,
+    "log_prior": RESERVED,
     "posterior_predictive": RESERVED,
     "prior": RESERVED,
     "prior_predictive": RESERVED,
@@ -21,6 +23,7 @@ _LEADING = {
     "sample_stats": RESERVED,
 }
 _OF_OBSERVATIONS = ("observed_data", "log_likelihood", "posterior_predictive", "prior_predictive")
+_OF_DENSITIES = ("log_likelihood", "log_prior")  # they lack the dimensions of a multivariate event
 _NOT_OF_SITES = ("checks", "sample_stats")
 
 
@@ -32,6 +35,7 @@ def build_result(
     dims: Mapping[str, Sequence[str | None]] | None = None,
     coords: Mapping[str, Any] | None = None,
     attrs: Mapping[str, Any] | None = None,
+    present: Mapping[str, np.ndarray] | None = None,
 ) -> Any:
     """Label the arrays and return them in the installed ArviZ's native container.
 
@@ -43,6 +47,7 @@ def build_result(
         dims: The user's names for a site's own dimensions, which win over the plates'.
         coords: The user's labels for a dimension, `dataset` included.
         attrs: Facts about the run. `None` is dropped, a bool becomes 0 or 1, and a container becomes JSON.
+        present: For the masked sites of one data set, which of their points are observed.
 
     A scalar observation gets one axis of length 1, as in ArviZ's own converters. A variable that had to be
     renamed keeps its site's name in `attrs["site"]`.
@@ -71,7 +76,7 @@ def build_result(
                 array = array[..., None]  # ArviZ's loo and predictive plots need an axis of observations.
                 if group == "log_likelihood" and np.ndim(groups.get("observed_data", {}).get(site, 0)):
                     own, given = (f"{name}_joint",), ()
-            most = len(given) if group == "log_likelihood" else array.ndim - start
+            most = len(given) if group in _OF_DENSITIES else array.ndim - start
             _check_given(site, given, most, set(names.values()))
             arrays[group, site] = array
             axes[group, site] = request_axes(name, array.shape[start:], own, given)
@@ -98,6 +103,8 @@ def build_result(
         datasets[group] = dataset.assign_coords(
             {dim: _labels_for(str(dim), length, labels) for dim, length in dataset.sizes.items()}
         )
+    for site, mask in (present or {}).items():
+        cut_to_present(datasets, names[site], mask, _OF_OBSERVATIONS)
     return wrap_groups(datasets, stored)
 
 

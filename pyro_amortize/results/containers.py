@@ -12,14 +12,16 @@ if TYPE_CHECKING:
 
 def wrap_groups(groups: Mapping[str, xr.Dataset], attrs: Mapping[str, Any]) -> Any:
     """Put the groups in the installed ArviZ's native container."""
-    import arviz as az  # On 1.x this also registers the accessors, such as `result.azstats`.
+    import arviz  # noqa: F401  On 1.x this registers the accessors, such as `result.azstats`.
     import xarray as xr
 
     if version("arviz").startswith("0."):
         from pyro_amortize.results.inference_data import CheckedData
 
-        return (CheckedData if "checks" in groups else az.InferenceData)(attrs=dict(attrs), **groups)
-    return xr.DataTree.from_dict({"/": xr.Dataset(attrs=attrs), **groups})
+        return CheckedData(attrs=dict(attrs), **groups)
+    from pyro_amortize.results.data_tree import ResultTree
+
+    return ResultTree.from_dict({"/": xr.Dataset(attrs=attrs), **groups})
 
 
 def read_group(result: Any, name: str) -> xr.Dataset:

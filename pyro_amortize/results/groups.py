@@ -10,10 +10,14 @@ import torch
 
 from pyro_amortize.errors import UnsupportedModelError
 from pyro_amortize.program import forward
-from pyro_amortize.program.execution import UNKNOWN, Instance, Kind, Values, values_of
+from pyro_amortize.program.execution import UNKNOWN, Kind, Values
 from pyro_amortize.program.layout import Datasets, take
 from pyro_amortize.results.building import build_result
+from pyro_amortize.results.derived import deterministic_values
+from pyro_amortize.results.labels import private_labels
 from pyro_amortize.results.padding import gather_datasets
+from pyro_amortize.results.pointwise import log_likelihoods, log_prior
+from pyro_amortize.results.replaying import on_first_draw
 from pyro_amortize.results.run import Draws, Run, chosen
 
 
@@ -31,46 +35,36 @@ def to_arviz(run: Run, wanted: Wanted, dims: Any, coords: Any, attrs: Mapping[st
     """A run in ArviZ's container. The verdict is also in `attrs`, since JSON keeps no group of our own."""
     parts, positions = run.require_draws(), [part.positions for part in run.parts]
     is_ragged = len({part.data.layout.key for part in parts}) > 1
+    if not run.is_whole and (wanted.log_likelihood or wanted.posterior_predictive):
+        missing = {name for p in parts for name in p.data.layout.of_kind(*UNKNOWN) if name not in p.values}
+        raise ValueError(f"That needs draws of the local sites {sorted(missing)}. Run with local_sites=True.")
     by_part = [_drawn_groups(part, wanted, run.sites) | _data_groups(part, is_ragged) for part in parts]
+    if wanted.log_likelihood:
+        for own, part, terms in zip(by_part, parts, log_likelihoods(parts), strict=True):
+            own |= {"log_likelihood": terms, "log_prior": log_prior(part)}
     groups: dict[str, Mapping[str, np.ndarray]] = {}
-    for group in by_part[0]:
-        gathered = gather_datasets([part[group] for part in by_part], positions, len(run))
+    for group in list(by_part[0]):
+        gathered = gather_datasets([own.pop(group) for own in by_part], positions, len(run))
         if group not in ("observed_data", "constant_data"):
             gathered = run.by_chain(gathered, 1 if group.startswith("prior") else None)
         elif not run.many:
             gathered = take(gathered, 0)
         groups[group] = {name: value.cpu().numpy() for name, value in gathered.items()}
-    groups["sample_stats"] = {"diverging": groups["sample_stats"]["diverging"] > 0}  # padding is -1
+    groups["sample_stats"] = {name: value.numpy() for name, value in run.by_chain(run.sample_stats()).items()}
     if run.checks:
         groups["checks"] = run.checks if run.many else {name: row[0] for name, row in run.checks.items()}
         attrs = {**attrs, "verdict": groups["checks"]["verdict"].tolist()}
     if run.many:
         coords = {"dataset": run.coordinate(), **(coords or {})}
-    else:
-        _drop_masked(groups, parts[0].data)
-    return build_result(groups, plates=_plates(parts), many=run.many, dims=dims, coords=coords, attrs=attrs)
+    present = {} if run.many else _present(parts[0].data, groups.get("log_likelihood", {}))
+    return build_result(
+        groups, plates=_plates(parts), many=run.many, dims=dims, coords=coords, attrs=attrs, present=present
+    )
 
 
 def _drawn_groups(part: Draws, wanted: Wanted, sites: Sequence[str] | None) -> dict[str, Values]:
-    program, data, values, layout = part.program, part.data, part.values, part.data.layout
-    num_draws = next(iter(values.values())).shape[1]
-    diverging = (
-        torch.zeros(len(data), num_draws, dtype=torch.bool) if part.diverging is None else part.diverging
-    )
-    groups = {"posterior": dict(values), "sample_stats": {"diverging": diverging.cpu()}}
-    missing = [name for name in layout.of_kind(*UNKNOWN) if name not in values]
-    if missing and (wanted.log_likelihood or wanted.posterior_predictive):
-        raise ValueError(f"That needs draws of the local sites {missing}. Run with local_sites=True.")
-    if layout.of_kind(Kind.DETERMINISTIC) and not missing:
-        groups["posterior"] |= program.evaluation.map(_deterministic, data, values, num_draws)
-    groups["posterior"] = chosen(groups["posterior"], sites)
-    if wanted.log_likelihood:
-        groups["log_likelihood"] = program.log_likelihood(data, values)
-        # A factor inside a plate is a likelihood written by hand.
-        if factors := [name for name, site in layout.of_kind(Kind.FACTOR).items() if site.frames]:
-            groups["log_likelihood"] |= program.evaluation.map(
-                partial(_terms, factors), data, values, num_draws
-            )
+    program, data, layout, num_draws = part.program, part.data, part.data.layout, part.num_draws
+    groups = {"posterior": chosen(part.values, sites) | deterministic_values(part, sites or layout.sites)}
     simulate = partial(forward.simulate, layout=layout)
 
     def simulated(given: Values, *kinds: Kind) -> list[Values]:
@@ -82,22 +76,16 @@ def _drawn_groups(part: Draws, wanted: Wanted, sites: Sequence[str] | None) -> d
         return [{name: outputs["value", name] for name in layout.of_kind(kind)} for kind in kinds]
 
     if wanted.posterior_predictive:
-        (groups["posterior_predictive"],) = simulated(values, Kind.OBSERVED)
+        find_private = partial(private_labels, nesting=layout.nesting)
+        redrawn = on_first_draw(find_private, part) if layout.of_kind(Kind.SUMMED) else set()
+        given = {name: value for name, value in part.values.items() if name not in redrawn}
+        (groups["posterior_predictive"],) = simulated(given, Kind.OBSERVED)
     if wanted.prior:
         if obstacle := program.structure.no_prior_draws:
             raise UnsupportedModelError(f"prior=True is impossible, because {obstacle}.")
         groups["prior_predictive"], *others = simulated({}, Kind.OBSERVED, Kind.DETERMINISTIC, *UNKNOWN)
         groups["prior"] = {name: value for sites in others[::-1] for name, value in sites.items()}
     return groups
-
-
-def _deterministic(instance: Instance, given: Values) -> Values:
-    return values_of(instance.run(given), Kind.DETERMINISTIC)
-
-
-def _terms(names: Sequence[str], instance: Instance, given: Values) -> Values:
-    visits = instance.run(given)
-    return {name: visits[name].log_prob() for name in names}
 
 
 def _data_groups(part: Draws, is_ragged: bool) -> dict[str, Values]:
@@ -128,11 +116,12 @@ def _plates(parts: Sequence[Draws]) -> dict[str, list[str | None]]:
     return plates
 
 
-def _drop_masked(groups: dict[str, Mapping[str, np.ndarray]], data: Datasets) -> None:
-    """Masked points are no observations, and would break `az.loo`: the rest go on one axis of their own."""
-    terms = dict(groups.get("log_likelihood", {}))
-    for name, mask in data.masks.items():
-        if name in terms and not mask.all():
-            present = mask[0].reshape(*terms[name].shape[2:], -1)[..., 0].cpu().numpy()
-            terms[f"{name}_present"] = terms.pop(name)[:, :, present]
-    groups["log_likelihood"] = terms
+def _present(data: Datasets, log_likelihood: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """For each site that has gaps, which points are observed. A multivariate event is one point."""
+    present = {}
+    for name, mask in take(data.masks, 0).items():
+        if not mask.all():
+            event_dim = data.layout.sites[name].support.event_dim
+            rank = log_likelihood[name].ndim - 2 if name in log_likelihood else mask.dim() - event_dim
+            present[name] = mask.reshape(*mask.shape[:rank], -1).any(-1).cpu().numpy()
+    return present

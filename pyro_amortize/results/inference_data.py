@@ -1,12 +1,14 @@
-"""ArviZ 0.23's container, with a `checks` group that `az.concat` and `to_dataframe` pass over.
+"""ArviZ 0.23's container, with a `checks` group and a `to_zarr` for Zarr 3.
 
-Those two refuse any group of their own list that has no chains and draws, so `checks` is kept off the list.
+`az.concat` and `to_dataframe` refuse any listed group that has no draws, so `checks` is kept off their list.
 """
 
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import arviz as az
+
+from pyro_amortize.results.data_tree import ResultTree
 
 
 def _with_checks(name: str) -> Callable[..., Any]:
@@ -47,5 +49,15 @@ class CheckedData(az.InferenceData):
         (object if name == "checks" else az.InferenceData).__delattr__(self, name)
 
     __repr__, _repr_html_, sel, isel = map(_with_checks, ("__repr__", "_repr_html_", "sel", "isel"))
-    to_netcdf, to_zarr, to_dict = map(_with_checks, ("to_netcdf", "to_zarr", "to_dict"))
-    to_datatree = _with_checks("to_datatree")
+    to_netcdf, to_dict, to_datatree = map(_with_checks, ("to_netcdf", "to_dict", "to_datatree"))
+
+    def to_zarr(self, store: Any = None, **options: Any) -> Any:
+        """Write the groups as ArviZ 1.x does, and return the Zarr group. ArviZ's own method refuses Zarr 3.
+
+        `options` are those of `xarray.DataTree.to_zarr`. `xarray.open_datatree` reads the store.
+        """
+        import zarr
+
+        store = zarr.storage.MemoryStore() if store is None else store
+        ResultTree.from_dict(self.to_datatree().to_dict()).to_zarr(store, **options)
+        return zarr.open_group(store, mode="r")

@@ -1,10 +1,10 @@
 """What a run keeps: its draws, batch by batch, and the checks of every data set."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -16,20 +16,39 @@ from pyro_amortize.program.layout import Datasets, take
 from pyro_amortize.program.program import Program
 from pyro_amortize.results.padding import Checks, gather_datasets
 
+T = TypeVar("T")
+
 
 @dataclass
 class Draws:
-    """Draws (data sets, draws, *site) for data sets of one shape, and their places in the user's list."""
+    """Draws (data sets, draws, *site) for data sets of one shape, and their places in the user's list.
+
+    Attributes:
+        diverging: Whether each draw, (data sets, draws), ended a divergent transition.
+        stats: The sampler's other statistics of each draw, under ArviZ's names, such as `energy`. They are
+            NaN, or -1 for a count, for a data set whose sampler has none.
+    """
 
     program: Program
     positions: Tensor
     data: Datasets
     values: Values
     diverging: Tensor | None = None
+    stats: Values = field(default_factory=dict)
 
     def __getitem__(self, rows: slice) -> "Draws":
         diverging = None if self.diverging is None else self.diverging[rows]
-        return Draws(self.program, self.positions[rows], self.data[rows], take(self.values, rows), diverging)
+        values, stats = take(self.values, rows), take(self.stats, rows)
+        return Draws(self.program, self.positions[rows], self.data[rows], values, diverging, stats)
+
+    @property
+    def num_draws(self) -> int:
+        return next(iter(self.values.values())).shape[1]
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether no local site was left out."""
+        return self.values.keys() >= self.data.layout.of_kind(*UNKNOWN).keys()
 
 
 @dataclass
@@ -62,7 +81,7 @@ class Run:
     @property
     def is_whole(self) -> bool:
         """Whether no local site was left out."""
-        return all(set(part.values) >= set(part.data.layout.of_kind(*UNKNOWN)) for part in self.parts)
+        return all(part.is_whole for part in self.parts)
 
     def require_draws(self) -> list[Draws]:
         if self.store:
@@ -75,6 +94,20 @@ class Run:
         """(data sets, draws, *site)."""
         values = [chosen(part.values, self.sites) for part in self.require_draws()]
         return gather_datasets(values, [part.positions for part in self.parts], len(self))
+
+    def sample_stats(self) -> Values:
+        """(data sets, draws): `diverging`, and each other statistic that some data set has."""
+        parts = self.require_draws()
+        diverging = torch.zeros(len(self), parts[0].num_draws, dtype=torch.bool, device="cpu")
+        for part in parts:
+            if part.diverging is not None:
+                diverging[part.positions] = part.diverging.cpu()
+        stats = gather_datasets([part.stats for part in parts], [part.positions for part in parts], len(self))
+        return {"diverging": diverging} | {
+            name: value.cpu()
+            for name, value in stats.items()
+            if not (value.isnan() if value.is_floating_point() else value == -1).all()
+        }
 
     def by_chain(self, values: Values, num_chains: int | None = None) -> Values:
         """From (data sets, draws, *site) to (chain, draw, [dataset], *site)."""
@@ -124,7 +157,7 @@ class Run:
         return {position: (index, row, rank) for rank, (position, index, row) in enumerate(places)}
 
 
-def chosen(values: Mapping[str, Tensor], sites: Sequence[str] | None) -> Values:
+def chosen(values: Mapping[str, T], sites: Collection[str] | None) -> dict[str, T]:
     return {name: value for name, value in values.items() if sites is None or name in sites}
 
 

@@ -8,8 +8,12 @@ import torch
 from torch import Tensor
 
 from pyro_amortize.program.execution import Values
+from pyro_amortize.program.layout import join
+from pyro_amortize.randomness import seeded
+from pyro_amortize.results.derived import deterministic_values, tabled_sites
 from pyro_amortize.results.padding import gather_datasets
-from pyro_amortize.results.run import Run, chosen
+from pyro_amortize.results.replaying import PIECE_ELEMENTS
+from pyro_amortize.results.run import Draws, Run, chosen
 
 KEPT_PROBS = (0.5, 0.9, 0.95)  # the intervals of a run that keeps no draws
 
@@ -29,7 +33,20 @@ def describe_draws(run: Run, probs: Sequence[float]) -> Values:
             figures = [np.full_like(mean, count), mean, sd, *np.moveaxis(low + share * (high - low), -1, 0)]
         return torch.from_numpy(np.stack(figures, 1)).to(draws.dtype if draws.is_floating_point() else None)
 
-    described = [{n: describe(v) for n, v in chosen(part.values, run.sites).items()} for part in run.parts]
+    def describe_part(part: Draws) -> Values:
+        found = {name: describe(value) for name, value in chosen(part.values, run.sites).items()}
+        sites = chosen(part.data.layout.sites, derived).values()
+        if size := part.num_draws * sum(site.shape.numel() for site in sites):
+            step = max(1, PIECE_ELEMENTS // size)  # their draws are never all held at once
+            pieces = (
+                deterministic_values(part[i : i + step], derived) for i in range(0, len(part.data), step)
+            )
+            found |= join([{name: describe(value) for name, value in piece.items()} for piece in pieces])
+        return found
+
+    derived = tabled_sites(run.parts) if run.sites is None else set()
+    with seeded(0 if derived else None):  # a simulator draws as it runs
+        described = [describe_part(part) for part in run.parts]
     return gather_datasets(described, [part.positions for part in run.parts], len(run))
 
 

@@ -1,0 +1,110 @@
+"""The log likelihood and the log prior of each draw, point by point."""
+
+import warnings
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.func import vmap
+
+from pyro_amortize.errors import UnsupportedModelError
+from pyro_amortize.internals import is_batched
+from pyro_amortize.program.execution import Instance, Kind, Run, Values
+from pyro_amortize.program.layout import take
+from pyro_amortize.results.labels import leave_one_out
+from pyro_amortize.results.replaying import on_every_draw, on_first_draw
+from pyro_amortize.results.run import Draws
+
+
+def log_likelihoods(parts: Sequence[Draws]) -> list[Values]:
+    """For each part, the terms (data sets, draws, *points) of the data, with any labels summed out.
+
+    A site is left out only if no latent can reach it. One that a closed gate shields in every draw stays,
+    or models would be compared on different data.
+    """
+    found = []
+    kept: set[str] = set()
+    for part in parts:
+        if obstacle := part.program.structure.no_density:
+            raise UnsupportedModelError(f"The model has no log likelihood: {obstacle}.")
+        found.append(terms := _log_likelihood(part))
+        constant = {name for name, term in terms.items() if _is_constant(term)} - kept
+        kept |= terms.keys() - (on_first_draw(partial(_unreached, constant), part) if constant else set())
+    return [{name: term for name, term in terms.items() if name in kept} for terms in found]
+
+
+def log_prior(part: Draws) -> Values:
+    """The terms of the latent sites. Those of summed sites belong to the likelihood."""
+    terms = on_every_draw(_prior_terms, part)
+    # A reparameteriser may keep a latent's density in a `Delta`. Other `Delta`s hold zeros.
+    return {name: term for name, term in terms.items() if name in part.data.layout.latent or term.any()}
+
+
+def total_log_likelihood(part: Draws) -> Tensor:
+    """(data sets, draws): the log density of the observed sites, given every latent and label."""
+    return on_every_draw(_total, part)["total"]
+
+
+def _log_likelihood(part: Draws) -> Values:
+    layout, visits = part.data.layout, on_first_draw(Instance.run, part)
+    # A factor inside a plate is a likelihood written by hand.
+    names = [n for n, v in visits.items() if v.kind is Kind.OBSERVED or (v.kind is Kind.FACTOR and v.frames)]
+    if not names:
+        return {}
+    plated = [name for name in layout.latent if visits[name].frames]
+    if labels := [name for name in plated if getattr(visits[name].base, "has_enumerate_support", False)]:
+        warnings.warn(
+            f"The log likelihood is conditional on the draws of {labels[:5]}, which were not summed out, so "
+            "LOO and WAIC may be far too good. Write the mixture with dist.MixtureSameFamily.",
+            stacklevel=1,
+        )
+    if not layout.of_kind(Kind.SUMMED):
+        return on_every_draw(partial(_terms, names), part)
+    return on_every_draw(partial(leave_one_out, nesting=layout.nesting, names=names), part)
+
+
+def _terms(names: Collection[str], instance: Instance, given: Values) -> Values:
+    visits = instance.run(given)
+    return {name: visits[name].log_prob() for name in names}
+
+
+def _prior_terms(instance: Instance, given: Values) -> Values:
+    return {
+        name: visit.log_prob()
+        for name, visit in instance.run(given).items()
+        if visit.is_scored and visit.kind in (Kind.LATENT, Kind.DETERMINISTIC)
+    }
+
+
+def _total(instance: Instance, given: Values) -> Values:
+    terms = [visit.log_prob().sum() for visit in instance.run(given).values() if visit.kind is Kind.OBSERVED]
+    return {"total": sum(terms[1:], terms[0])}
+
+
+def _is_constant(term: Tensor) -> bool:
+    return torch.equal(term.amin(1), term.amax(1))
+
+
+def _unreached(names: Collection[str], instance: Instance, given: Values) -> set[str]:
+    """Those of the sites whose density is computed from no latent, whatever its value.
+
+    vmap marks all that is computed from its inputs, and raises where such a value reaches Python, as in an
+    `if`. So nothing is known of the sites that come after that, and they count as reached.
+    """
+    found = set()
+
+    def run(latents: Values) -> Tensor:
+        handler = Run(instance, latents)
+        with suppress(Exception):
+            instance.run_with(handler)
+        for name in handler.visits.keys() & names:
+            with suppress(Exception):
+                if not is_batched(handler.visits[name].log_prob()):
+                    found.add(name)
+        return torch.zeros(())
+
+    with warnings.catch_warnings(action="ignore"):  # of operations that vmap runs slowly
+        vmap(run)(take(given, None))
+    return found
