@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -33,17 +33,23 @@ def cached(benchmark: str, name: str, compute: Callable[[], Any], folder: Path =
 
     A benchmark that was stopped goes on where it was. Delete the file to measure again.
     """
-    path = folder / f"{benchmark}.json"
-    results = json.loads(path.read_text()) if path.exists() else {}
-    if name not in results:
+    if name not in stored(benchmark, folder):
         result = compute()
         # Read again, because `compute` may have stored results of its own.
-        results = (json.loads(path.read_text()) if path.exists() else {}) | {name: result}
-        folder.mkdir(parents=True, exist_ok=True)
-        partial = path.with_suffix(".partial")
-        partial.write_text(json.dumps(results, indent=1, default=lambda array: array.tolist()))
-        partial.replace(path)
-    return json.loads(path.read_text())[name]
+        _store(benchmark, stored(benchmark, folder) | {name: result}, folder)
+    return stored(benchmark, folder)[name]
+
+
+def stored(benchmark: str, folder: Path = RESULTS) -> dict[str, Any]:
+    """The results that `cached` has kept so far, by name."""
+    path = folder / f"{benchmark}.json"
+    return json.loads(path.read_text()) if path.exists() else {}
+
+
+def forget(benchmark: str, names: Iterable[str], folder: Path = RESULTS) -> None:
+    """Drop these results, so that `cached` computes them again."""
+    dropped = set(names)
+    _store(benchmark, {k: v for k, v in stored(benchmark, folder).items() if k not in dropped}, folder)
 
 
 def timed(work: Callable[[], Any]) -> tuple[Any, float]:
@@ -74,6 +80,13 @@ def print_table(rows: Sequence[Mapping[str, Any]] | pd.DataFrame) -> None:
     frame = pd.DataFrame(rows, dtype=object)
     for line in [frame.columns, ["---"] * frame.shape[1], *frame.itertuples(index=False)]:
         print("| " + " | ".join(map(_cell, line)) + " |")
+
+
+def _store(benchmark: str, results: Mapping[str, Any], folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    partial = folder / f"{benchmark}.partial"
+    partial.write_text(json.dumps(results, indent=1, default=lambda array: array.tolist()))
+    partial.replace(partial.with_suffix(".json"))
 
 
 def _cell(value: Any) -> str:

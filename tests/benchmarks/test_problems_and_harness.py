@@ -68,5 +68,7 @@ def test_cache_and_table(tmp_path, capsys):
     assert harness.cached("speed", "a", lambda: {"x": torch.tensor(0.5)}, tmp_path) == {"x": 0.5}
     assert harness.cached("speed", "b", lambda: 2, tmp_path) == 2
     assert harness.cached("speed", "a", pytest.fail, tmp_path) == {"x": 0.5}
+    harness.forget("speed", ["a"], tmp_path)
+    assert harness.stored("speed", tmp_path) == {"b": 2}
     harness.print_table([{"N": 10, "error": 0.12345}, {"N": 200, "error": 12345.6}])
     assert capsys.readouterr().out == "| N | error |\n| --- | --- |\n| 10 | 0.123 |\n| 200 | 12,346 |\n"
