@@ -4,15 +4,18 @@ import hashlib
 import json
 import os
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import filelock
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
+LOCK = ".lock"
 _KEY = "pyro_amortize"
 _LONGEST_HEADER = 100_000_000  # The format's own limit.
 
@@ -21,10 +24,22 @@ class OtherKindError(ValueError):
     """The file is one of ours, but holds something else than was asked for."""
 
 
+@contextmanager
+def locked(folder: str | Path) -> Iterator[None]:
+    """Be the folder's only writer inside the block. The system frees the lock of a process that is killed."""
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    try:
+        held = filelock.FileLock(Path(folder) / LOCK).acquire(blocking=False)
+    except filelock.Timeout:
+        raise ValueError(f"Another run is writing to {folder}. Wait for it, or use another folder.") from None
+    with held:
+        yield
+
+
 def write_tensors(
     path: str | Path, tensors: Mapping[str, Tensor], metadata: dict[str, Any], kind: str, version: int
 ) -> None:
-    """Write a file atomically: a process that dies meanwhile leaves the old file intact."""
+    """Write a file atomically."""
     path = Path(path)
     # The format takes only contiguous tensors that share no memory.
     copies = {
@@ -33,6 +48,11 @@ def write_tensors(
     }
     label = {"kind": kind, "version": version, "metadata": json.loads(json.dumps(metadata))}
     content = save(copies, {_KEY: json.dumps(label | {"checksum": _checksum(copies, label["metadata"])})})
+    write_atomically(path, content)
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """A process that dies meanwhile leaves the old file intact."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
     try:

@@ -57,9 +57,8 @@ def test_the_record_notices_lost_weights(path, tmp_path):
         assert_as_recorded(tmp_path / "blank", path)
 
 
-@pytest.fixture
-def released_store(tmp_path):
-    with tarfile.open(SAVED / "version-1" / "draws.zarr.tar.gz") as archive:
+def unpacked(version, tmp_path):
+    with tarfile.open(SAVED / f"version-{version}" / "draws.zarr.tar.gz") as archive:
         archive.extractall(tmp_path, filter="data")
     return tmp_path / "draws.zarr"
 
@@ -70,16 +69,28 @@ def reopened(store, model=line, datasets=released.UNITS):
     return many
 
 
-def test_a_released_store_of_draws_opens_whole(released_store):
-    for _ in range(2):
-        many = reopened(released_store)
-        assert many.table()["verdict"].tolist() == ["pass", "pass", "error"]
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_released_store_of_draws_opens_whole_and_takes_more(version, tmp_path):
+    store = unpacked(version, tmp_path)
+    for datasets in (released.UNITS, released.UNITS | {"di": released.UNITS["ann"]}):
+        many = reopened(store, datasets=datasets)
+        assert many.table()["verdict"].tolist() == ["pass", "pass", "error", "pass"][: len(datasets)]
         means = many.to_arviz().posterior["slope"].mean(("chain", "draw")).values
-        assert means == pytest.approx([0.867501, -0.217617, math.nan], abs=1e-5, nan_ok=True)
+        assert means[:3] == pytest.approx([0.867501, -0.217617, math.nan], abs=1e-5, nan_ok=True)
 
 
-def test_released_simulations_still_know_their_model(tmp_path):
-    folder = shutil.copytree(SAVED / "version-1" / "claimed-simulations", tmp_path / "copy")
+def test_a_released_store_refuses_a_change_that_its_hash_cannot_see(tmp_path):
+    store = unpacked(1, tmp_path)
+    with pytest.raises(ValueError, match="unlike the posterior of data set 'bo'"):
+        reopened(store, lambda x, y: line(x, y + 3 * x * (len(x) == 6)))
+    (store / "posterior/slope/c/0/0/0").unlink()
+    with pytest.raises(ValueError, match="unlike the posterior of data set 'ann'"):
+        reopened(store)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_released_simulations_still_know_their_model(version, tmp_path):
+    folder = shutil.copytree(SAVED / f"version-{version}" / "claimed-simulations", tmp_path / "copy")
     before = pa.Simulator.read(folder)["y"]
     with pytest.raises(ValueError, match="another model"):
         pa.Simulator(normal_mean, (released.Y,)).write(folder, 210)

@@ -11,7 +11,9 @@ import torch
 from torch import nn
 
 import pyro_amortize as pa
-from tests.helpers import assert_near, fitted, line, normal_mean, ran
+from pyro_amortize.files import read_tensors
+from pyro_amortize.serialization.guide_file import KIND, VERSION
+from tests.helpers import assert_near, exact_slope, fitted, line, normal_mean, ran
 
 X = torch.linspace(-1.3, 1.7, 10) + 0.012345
 Y = 0.8 * X + torch.arange(10.0).sin()
@@ -71,6 +73,49 @@ def test_a_file_holds_none_of_the_data(saved):
     values = torch.cat([tensor.flatten().double() for tensor in safetensors.torch.load_file(saved).values()])
     assert not torch.isin(torch.cat([X, Y]).double(), values).any()
     assert f"{X[3]:.5f}".encode() not in saved.read_bytes()
+
+
+def whole_file(guide, path):
+    guide.save(path)
+    tensors, metadata, _ = read_tensors(path, KIND, VERSION)
+    return {name: value.numpy().tobytes() for name, value in tensors.items()}, metadata | {"history": None}
+
+
+def simulated_beside(y):
+    study = {"y": y, "bias": 0.0}  # the simulator can reach the data, and does not read them
+
+    def model():
+        toss = pa.Simulated(
+            lambda rng, p: rng.random(6) < p + study["bias"], pyro.sample("p", dist.Beta(1, 1))
+        )
+        pyro.sample("y", toss, obs=study["y"])
+
+    return model, ()
+
+
+@pytest.mark.parametrize("called", [lambda y: (normal_mean, (y,)), simulated_beside])
+def test_a_file_is_the_same_whatever_the_examples_data(called, tmp_path):
+    files = []
+    for y in torch.tensor([[1.0, 0, 0, 1, 0, 0], [0, 1, 1, 1, 0, 1]]):
+        model, args = called(y)
+        files.append(whole_file(fitted(model, *args, steps=2, num_simulations=100), tmp_path / "guide"))
+    assert files[0] == files[1]
+
+
+def test_a_guide_of_one_density_keeps_no_checksum_of_its_data(tmp_path):
+    def model(y):
+        pyro.factor("fit", -(y - pyro.sample("mu", dist.Normal(0.0, 2.0))).square().sum() / 2)
+
+    fitted(model, Y, steps=2).save(tmp_path / "guide")
+    assert safetensors.torch.load_file(tmp_path / "guide")["coverage.checksum"].isnan()
+    assert_near(ran(pa.load(tmp_path / "guide", model), Y).get_samples()["mu"], *exact_slope(1, Y))
+
+
+def test_saving_a_released_guide_again_drops_its_hash(tmp_path):
+    path = Path(__file__).parent / "saved" / "version-2" / "kinds" / "trials.safetensors"
+    digest = read_tensors(path, KIND, VERSION)[1]["fingerprint"]["example"]
+    pa.load(path, print).save(tmp_path / "again")
+    assert digest and digest.encode() not in (tmp_path / "again").read_bytes()
 
 
 def test_other_sites_are_refused(saved):

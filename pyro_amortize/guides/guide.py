@@ -15,11 +15,10 @@ from pyro_amortize.internals import exclusive
 from pyro_amortize.program.devices import placed
 from pyro_amortize.program.reading import read
 from pyro_amortize.progress import silenced
-from pyro_amortize.randomness import seeded
 from pyro_amortize.serialization.guide_file import Contents, write_guide
 from pyro_amortize.simulation.designs import Sizes
 from pyro_amortize.training import Record
-from pyro_amortize.workflow.checkpoints import agreed_seed
+from pyro_amortize.workflow.checkpoints import fitting
 from pyro_amortize.workflow.explanation import explain
 from pyro_amortize.workflow.learner import Learner, warn_of_change
 from pyro_amortize.workflow.options import FitOptions
@@ -109,7 +108,7 @@ class Guide:
         )
         if resume and learner.trained:
             options = options.continuing(learner.options, learner.trained.coverage.lengths)
-        with exclusive(), seeded(agreed_seed(seed, options.checkpoint)), silenced(disable_progbar):
+        with exclusive(), fitting(seed, options.checkpoint), silenced(disable_progbar):
             if not example.args and not example.kwargs:
                 if resume and learner.example:
                     example = learner.example
@@ -148,7 +147,11 @@ class Guide:
         return explain(learner.method.title(name), learner.program, learner.trained)
 
     def save(self, path: str | Path) -> None:
-        """Write one safetensors file, atomically, for `pa.load`. It holds no pickle and none of your data."""
+        """Write one safetensors file, atomically, for `pa.load`. It holds no pickle.
+
+        It owes nothing to the example's observed values, unless the guide was focused on them or fitted to
+        their density, as `explain()` tells. Of covariates it holds ranges and scalings.
+        """
         learner = self._learner
         if learner.trained is None:
             raise RuntimeError(

@@ -1,23 +1,21 @@
 """From the runner's stream of answers to a `Run`: whole in memory, or a window of data sets at a time."""
 
-import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, cast
 
 import numpy as np
 import torch
 
 from pyro_amortize.errors import DataError
-from pyro_amortize.inference.inputs import Inputs, digest
+from pyro_amortize.inference.inputs import Inputs
+from pyro_amortize.inference.resuming import Resumption, Window
+from pyro_amortize.inference.witnesses import Witnesses
 from pyro_amortize.internals import exclusive
 from pyro_amortize.program.execution import Values
-from pyro_amortize.program.fingerprint import Fingerprint
-from pyro_amortize.program.program import Program
-from pyro_amortize.program.reading import Batch
 from pyro_amortize.progress import progress_bar, silenced
 from pyro_amortize.randomness import chunk_seed, draw_seed, seeded
 from pyro_amortize.results.memory import require_memory
@@ -26,14 +24,6 @@ from pyro_amortize.results.run import Draws, Run, as_coordinate, quoted
 from pyro_amortize.results.store import Store
 from pyro_amortize.results.tables import KEPT_PROBS, describe_draws
 from pyro_amortize.running import Runner, Settings
-
-
-class Window(NamedTuple):
-    """Data sets that have been read: what will answer them, the good ones, and why each other one is bad."""
-
-    sampler: Any
-    batches: list[Batch]
-    errors: dict[int, str]
 
 
 @dataclass(frozen=True)
@@ -69,7 +59,14 @@ class Collector:
 
     def streamed(self, inputs: Inputs, path: str | Path | None) -> Run:
         """Keep only each window's checks and statistics. Its draws go to the store at `path`, if any."""
-        store = None if path is None else Store(path, self._options())
+        if path is None:
+            return self._streamed(inputs, None)
+        with Store.opened(path, self.settings.num_draws) as store:
+            run = self._streamed(inputs, store)
+            return replace(run, store=cast(Path, store.finish()))
+
+    def _streamed(self, inputs: Inputs, store: Store | None) -> Run:
+        resumption = None if store is None else Resumption(store, self._options(), inputs.labels)
         pilot = list(itertools.islice(inputs.datasets, self.pilot))
         datasets, start, kept = itertools.chain(pilot, inputs.datasets), 0, []
         coordinate = None if inputs.labels is None else as_coordinate(inputs.labels)
@@ -77,9 +74,6 @@ class Collector:
         def labels(given: list[Any]) -> np.ndarray:
             places = np.arange(start, start + len(given))
             return places if coordinate is None else coordinate[places]
-
-        def hashed(given: list[Any]) -> str:
-            return digest([given, labels(given).tolist()])
 
         def upcoming(given: list[Any]) -> int:
             if inputs.count is not None:
@@ -89,32 +83,39 @@ class Collector:
         def size() -> int:
             return max_size if store is None else min(max(self.min_window, start // 4), max_size)
 
-        if store is not None and store.windows:
-            for count, expected in store.windows:
-                if hashed(list(itertools.islice(datasets, count))) != expected:
-                    raise store.refusal("the draws for other data sets")
-                start += count
-            kept.append(store.read())
+        def answer(window: Window, advance: Callable[[int], None] = lambda count: None) -> Run:
+            with seeded(chunk_seed(seed, start)):  # so that a resumed run draws the same
+                return self._answer(window, advance)
+
         with exclusive(), silenced(self.settings.disable_progbar):
             window = self._read_first(pilot, inputs.labels, upcoming(pilot))
-            if store is not None:
-                _require_same_model(store, window.sampler.target)
-            max_size = self._window_size(window)
+            program, max_size = window.sampler.target, self._window_size(window)
             seed = draw_seed() if self.settings.seed is None else self.settings.seed % 2**63
             with self._progress(inputs.count) as advance:
-                advance(start)
+                if resumption:
+                    resumption.require_model(program)
+                    for count, note in resumption.store.windows:
+                        given = list(itertools.islice(datasets, count))
+                        resumption.require_labels(slice(start, start + count), labels(given))
+                        window = self._read(given, inputs.labels, start, upcoming(given))
+                        resumption.require_draws(start, given, labels(given), window, note, answer)
+                        start += count
+                        advance(count)
+                    kept += resumption.accept(program)
                 while given := list(itertools.islice(datasets, size())):
                     window = self._read(given, inputs.labels, start, upcoming(given))
-                    with seeded(chunk_seed(seed, start)):  # so that a resumed run draws the same
-                        run = self._answer(window, advance)
-                    kept.append((run.checks, describe_draws(run, KEPT_PROBS)))
+                    run = answer(window, advance)
+                    statistics = describe_draws(run, KEPT_PROBS)
+                    kept.append((run.checks, statistics))
                     if store is not None:
-                        store.append(run, kept[-1][1], labels(given), hashed(given))
+                        derived = [
+                            name for name in statistics if all(name not in p.values for p in run.parts)
+                        ]
+                        witnesses = Witnesses(window.sampler, window.batches, derived).of(run)
+                        store.append(run, statistics, labels(given), witnesses, derived)
                     start += len(given)
                     del run, window, given  # or two windows would be held at once
-        if store is not None:
-            store.finish()
-        return replace(self._joined(kept), labels=inputs.labels, store=None if store is None else store.path)
+        return replace(self._joined(kept), labels=inputs.labels)
 
     def answer(self, window: Window) -> Run:
         """The draws for the window's batches, and the verdict "error" for its bad data sets."""
@@ -209,17 +210,10 @@ class Collector:
 
     def _options(self) -> dict[str, Any]:
         """Those that change what the draws mean."""
-        settings, tilt = self.settings, self.settings.tilt
+        settings = self.settings
+        names = ("seed", "refine", "check", "guidance", "guidance_strength", "local_sites")
         return {
             "num_samples": settings.num_draws // self.num_chains,
             "num_chains": self.num_chains,
             "save_params": None if self.sites is None else sorted(self.sites),
-            "tilt": None if tilt is None else getattr(tilt, "__qualname__", type(tilt).__qualname__),
-        } | {name: getattr(settings, name) for name in ("seed", "refine", "check", "guidance", "local_sites")}
-
-
-def _require_same_model(store: Store, program: Program) -> None:
-    if not store.windows:
-        store.model = dataclasses.asdict(Fingerprint.of(program))
-    elif changed := Fingerprint(**store.model).changed_sites(program):
-        raise store.refusal(f"the draws of a model that differs at the sites {changed}")
+        } | {name: getattr(settings, name) for name in names}

@@ -1,16 +1,13 @@
 """The data sets that `run_many` is given, in any container, and their labels."""
 
-import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import pandas as pd
 from pandas.api.typing import DataFrameGroupBy, SeriesGroupBy
-from torch import Tensor
 
-from pyro_amortize.arguments import Arguments, Copier, is_record
+from pyro_amortize.arguments import Copier
 from pyro_amortize.errors import DataError
 
 
@@ -43,31 +40,3 @@ class Inputs:
             list(given) if isinstance(given, Mapping) else None,
             len(given) if isinstance(given, Sized) else None,
         )
-
-
-def digest(value: Any) -> str:
-    """A hash of the arrays, numbers and strings in nested containers. Other objects count by their type."""
-    found = hashlib.sha256()
-    for part in _contents(value):
-        found.update(part if isinstance(part, bytes) else repr(part).encode())
-    return found.hexdigest()
-
-
-def _contents(value: Any) -> Iterator[Any]:
-    if isinstance(value, Tensor):
-        value = value.numpy(force=True)
-    if isinstance(value, pd.DataFrame | pd.Series):
-        yield list(getattr(value, "columns", ()))
-        yield pd.util.hash_pandas_object(value).to_numpy().tobytes()
-    elif isinstance(value, np.ndarray) and value.dtype != object:
-        yield from ((value.shape, value.dtype.str), value.tobytes())
-    elif isinstance(value, list | tuple | np.ndarray):
-        yield len(value)
-        for item in value:
-            yield from _contents(item)
-    elif isinstance(value, Arguments):
-        yield from _contents((value.args, value.kwargs))
-    elif isinstance(value, Mapping) or is_record(value):
-        yield from _contents(list((value if isinstance(value, Mapping) else vars(value)).items()))
-    else:
-        yield value if np.isscalar(value) else type(value)

@@ -58,6 +58,11 @@ class Coverage(nn.Module):
         self.outliers = OutlierScore(config.features, config.reference)
         self.truncation = Truncation(*config.truncation) if config.truncation else None
 
+    @property
+    def identifies_data(self) -> bool:
+        """Whether the checksum is that of one data set's observed values, and so a hash of them."""
+        return self.of_data and len(self.is_fixed) > 0 and bool(self.is_fixed.all())
+
     def truncate(self, region: Truncation | None) -> None:
         """Note that training saw only the latents in `region`."""
         self.truncation = region

@@ -1,117 +1,235 @@
-"""A model's densities at fixed inputs, by which a later change of the model is noticed."""
+"""The one test of whether a model has changed: run it again where it was run before, and compare.
+
+Sites with a density are compared at a few made-up values. Those without one are compared by their
+simulations, unless the simulator's code and the values that it reads are as they were.
+"""
 
 import math
 import warnings
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+from weakref import WeakKeyDictionary
 
-import pyro.distributions as dist
+import pyro
 import torch
 from torch import Tensor
 
-from pyro_amortize.program import supports
+from pyro_amortize.program import made_up, reach
 from pyro_amortize.program.calls import Call
-from pyro_amortize.program.execution import Instance, Kind, Run, Visit
+from pyro_amortize.program.execution import UNKNOWN, Instance, Kind, Values, Visit
+from pyro_amortize.program.forward import Forward
+from pyro_amortize.program.made_up import EXAMPLE, PATTERNS, SCALED, MadeUp, Pattern
 from pyro_amortize.program.model import Model
-from pyro_amortize.program.probing import density_or_stand_in
+from pyro_amortize.program.probing import density_or_stand_in, has_log_prob
 from pyro_amortize.program.program import Program
+from pyro_amortize.program.reach import Reach
+from pyro_amortize.program.simulated import Simulated
+from pyro_amortize.program.sketches import Draw, Sample, random_streams
 from pyro_amortize.randomness import seeded
 
 Sums = dict[str, list[float]]  # by site
-EXAMPLE = "example"
-MULTINOMIALS = (torch.distributions.Multinomial, dist.DirichletMultinomial)
+Terms = dict[str, tuple[Visit, Tensor]]  # each site with its pointwise density
 
-
-class Pattern(NamedTuple):
-    """The values that one trial gives to the sites: a wave, in unconstrained coordinates.
-
-    Attributes:
-        signed: Whether the made-up arguments take both signs.
-        tail: If not zero, a site is moved this many of its distribution's sds from the mean. That reaches a
-            threshold on the model's own scale.
-    """
-
-    phase: float
-    amplitude: float
-    signed: bool = False
-    tail: float = 0.0
-
-
-PATTERNS = {
-    "positive": Pattern(0.0, 1.0),
-    "signed": Pattern(2.0, 3.0, signed=True),
-    EXAMPLE: Pattern(4.0, 2.0),
-    "low": Pattern(1.0, 0.3, tail=-2.5),
-    "high": Pattern(1.0, 0.3, tail=2.5),
-}
+_taken: WeakKeyDictionary[Program, "Fingerprint"] = WeakKeyDictionary()  # those that cost simulations
 
 
 @dataclass
 class Fingerprint:
-    """It holds shapes, the scalar arguments and a few sums, and none of the example's arrays.
+    """What a model did on made-up arguments. Only `to_dict` is fit for a file: it owes nothing to the data.
 
     Attributes:
         arrays: The shapes of the example's arrays.
-        numbers: Its scalar arguments.
+        numbers: Its scalar covariates.
         observed: The shapes of its observed sites.
         sums: What the first release measured, on positive arguments alone. Empty in later fingerprints.
         trials: The sums for each kind of argument on which the model ran.
-        example: A hash of the example's arrays, whose trial can be repeated only while they are at hand.
+        ranges: The coarse range of each covariate.
+        simulations: Of a model with no density, on the arguments of the trial `simulated_on`.
+        known: The states of the simulator's code and values in which it is known to give those simulations.
+        volatile: The paths of the values that the simulator changes by running, such as a counter.
+        example: The example's arrays.
+        ignored: Sites that are not compared, and `held`, the values that they take in place of their own.
     """
 
     arrays: dict[str, list[int]]
     numbers: dict[str, Any]
     observed: dict[str, list[int]]
-    sums: Sums
+    sums: Sums = field(default_factory=dict)
     trials: dict[str, Sums] = field(default_factory=dict)
-    example: str = ""
+    ranges: dict[str, list[Any]] = field(default_factory=dict)
+    simulations: Sample | None = None
+    simulated_on: str = SCALED
+    known: list[Reach] = field(default_factory=list)
+    volatile: list[str] = field(default_factory=list)
+    example: Values = field(default_factory=dict, repr=False)
+    ignored: list[str] = field(default_factory=list)
+    held: list[Values] = field(default_factory=lambda: [{}], repr=False)
 
     @classmethod
-    def of(cls, program: Program) -> "Fingerprint":
-        call = program.example.call
+    def of(cls, program: Program, ignoring: Collection[str] = ()) -> "Fingerprint":
+        """The model as it is now. Latent sites that it is `ignoring` may later change, even in support."""
+        if not ignoring and program in _taken and not _taken[program].changed_sites(program):
+            return _taken[program]
+        call, structure = program.example.call, program.structure
+        labels = {name for axis in structure.axes for name in axis.labels}
+        plain = {*structure.covariates} - {*structure.data, *structure.mask_arguments, *labels}
         fingerprint = cls(
             {name: list(array.shape) for name, array in call.arrays.items()},
             {
                 name: number.item() if hasattr(number, "item") else number
                 for name, number in call.numbers.items()
-                if name not in program.structure.data
+                if name in _scalar_inputs(program) and name not in structure.data
             },
             {name: list(value.shape[1:]) for name, value in program.example.observed.items()},
-            {},
-            example=program.digest,
+            ranges={name: made_up.coarse_range(a) for name, a in call.arrays.items() if name in plain},
+            example=dict(call.arrays),
+            ignored=list(ignoring),
+            held=[
+                {name: visit.value for name, visit in visits.items() if name in ignoring}
+                for visits in program.probe.surveys
+            ],
         )
-        for trial in PATTERNS:
-            if sums := fingerprint._trial(program, call, trial):
-                again = fingerprint._trial(program, call, trial) if program.structure.no_density else sums
-                # A site whose noise no seed controls is known by its name alone.
-                fingerprint.trials[trial] = sums | {name: [] for name in _differing(sums, again)}
+        fingerprint._record(program, call)
+        if fingerprint.simulations and not ignoring:
+            _taken[program] = fingerprint
         return fingerprint
 
-    def changed_sites(self, program: Program, call: Call | None = None) -> list[str]:
-        """The sites that were added or removed, or whose density or support is no longer the same.
+    def to_dict(self) -> dict[str, Any]:
+        """Without the example's trial, and without any hash that the data could have entered."""
+        kept = ("arrays", "numbers", "observed", "sums", "ranges", "simulated_on", "volatile")
+        is_made_up = self.simulations is not None and self.simulated_on != EXAMPLE
+        trials = {name: sums for name, sums in self.trials.items() if name != EXAMPLE}
+        known = [state for state in self.known[:1] if state.rest == "" or not trials]
+        return {name: getattr(self, name) for name in kept} | {
+            "trials": trials,
+            "simulations": asdict(self.simulations) if self.simulations and is_made_up else None,
+            "known": [[state.named, "" if trials else None] for state in known],
+        }
 
-        The model is run as it is now, with the strings, `None`s and other objects of `call`. The values
-        in the call's arrays, and its scalar covariates, do not count.
+    @classmethod
+    def from_dict(cls, fields: dict[str, Any]) -> "Fingerprint":
+        """Earlier releases kept a hash of the example, and a trial on it. Both are dropped."""
+        parsed: dict[str, Any] = {
+            "trials": {name: sums for name, sums in fields.get("trials", {}).items() if name != EXAMPLE},
+            "simulations": Sample(**fields["simulations"]) if fields.get("simulations") else None,
+            "known": [Reach(*state) for state in fields.get("known", ())],
+            "example": {},
+        }
+        return cls(**fields | parsed)
+
+    def changed_sites(self, program: Program, call: Call | None = None) -> list[str]:
+        """The sites that were added or removed, or whose density, support or simulations are not the same.
+
+        The model is run as it is now, with the `unread` parts of `call`. The values in the call's arrays,
+        and its scalar covariates, do not count.
         """
         call = call or program.example.call
         if self.sums:
             return self._changed_since_version_1(program, call)
+        if not self.trials:  # the model ran on nothing that was made up, so only its code can tell
+            is_same = not self.known or self.known[0].named == self._reach(program, call, {}).named
+            return [] if is_same else list(self.observed or program.example.layout.sites)
+        ignored, sample = set(self.ignored), self.simulations
+        if sample and sample.streams not in (None, random_streams()):
+            ignored.update(sample.names)
         changed: dict[str, None] = {}
+        runs: dict[str, Terms] = {}
+        generators = _generators(program, call)
         for trial, before in self.trials.items():
             if changed and PATTERNS[trial].tail:
                 break  # one site's tail moves the sites after it, and would blame them too
-            if trial != EXAMPLE or self.example == program.digest:
-                changed |= dict.fromkeys(_differing(before, self._trial(program, call, trial)))
-        return list(changed)
+            if trial != SCALED or EXAMPLE not in self.trials:
+                runs[trial] = self._trial(program, call, trial, generators)
+                differing = _differing(before, _sums(runs[trial]))
+                changed |= {name: None for name in differing if name not in ignored}
+        if changed or sample is None:
+            return list(changed)
+        state = self._reach(program, call, _made_up_run(runs))
+        if any(known.vouches_for(state) for known in self.known):
+            return []
+        with self._simulator(program, call, sample.names) as draw:
+            sites = sample.changed(draw, generators)
+        if not sites and state.rest is not None:
+            self.known.append(state)
+        return sites
 
-    def _trial(self, program: Program, call: Call, trial: str) -> Sums:
-        with seeded(0, program.model.generators(call) if program.structure.no_density else []):
-            visits = self._run(program, call, trial, PATTERNS[trial])
-        return {
-            name: [_total(terms), 0.0 if visit.kind is Kind.FACTOR else _total(visit.value)]
-            for name, (visit, terms) in visits.items()
-        }
+    def _record(self, program: Program, call: Call) -> None:
+        generators = _generators(program, call)
+        runs = {trial: run for trial in PATTERNS if (run := self._trial(program, call, trial, generators))}
+        self.trials = {trial: _sums(run) for trial, run in runs.items()}
+        self.simulated_on = next((trial for trial in (SCALED, "positive") if trial in runs), EXAMPLE)
+        if program.structure.no_density and self.simulated_on in runs:
+            self._record_simulator(program, call, _made_up_run(runs), generators)
+        if runs.keys() <= {EXAMPLE}:  # first, since a file keeps only that one
+            self.known.insert(0, self._reach(program, call, {}))
+
+    def _record_simulator(self, program: Program, call: Call, run: Terms, generators: list[Any]) -> None:
+        sampled = {name: visit for name, (visit, _) in run.items() if visit.kind in (Kind.OBSERVED, *UNKNOWN)}
+        opaque = [name for name, visit in sampled.items() if not has_log_prob(visit)]
+        names = [
+            n for n, visit in sampled.items() if n in opaque or visit.kind is Kind.OBSERVED or not opaque
+        ]
+        choices = [self._roots(program, call, run, is_paired) for is_paired in (False, True)]
+        before = [reach.leaves(roots) for roots in choices]
+        with self._simulator(program, call, [name for name in names if name not in self.ignored]) as draw:
+            self.simulations = Sample.of(draw, generators)
+        # A site whose noise no seed controls is known to the trials by its name alone.
+        for trial, sums in self.trials.items():
+            noisy = _differing(sums, _sums(self._trial(program, call, trial, generators)))
+            sums.update({name: [] for name in noisy + opaque * self.simulations.is_paired if name in sums})
+        choice = self.simulations.is_paired
+        after = reach.leaves(choices[choice])
+        self.volatile = [path for path, leaf in before[choice].items() if after.get(path, leaf) != leaf]
+        self.known.append(self._reach(program, call, run))
+
+    def _reach(self, program: Program, call: Call, run: Terms) -> Reach:
+        is_paired = self.simulations is not None and self.simulations.is_paired
+        return Reach.of(self._roots(program, call, run, is_paired), self.volatile)
+
+    def _roots(self, program: Program, call: Call, run: Terms, is_paired: bool) -> dict[str, Any]:
+        """What decides the simulations, beyond that which the trials compare."""
+        opaque = {name: visit.base for name, (visit, _) in run.items() if not has_log_prob(visit)}
+        roots: dict[str, Any] = {}
+        for name, site in opaque.items():
+            if isinstance(site, Simulated):
+                roots[f"site {name}"] = site.fn
+                roots |= {
+                    f"site {name} {index}": param
+                    for index, param in enumerate(site.params)
+                    if not isinstance(param, Tensor)
+                }
+        if is_paired or not opaque or not all(isinstance(site, Simulated) for site in opaque.values()):
+            # In lists, so that they count as data: a model may hold its own.
+            roots["model"] = [program.model.function]
+            roots |= {f"param {name}": value for name, value in pyro.get_param_store().items()}
+            owners = {entry[0].split("[")[0] for entry in unread(program, call)}
+            roots |= {f"argument {name}": [call.values[name]] for name in sorted(owners)}
+        return roots
+
+    @contextmanager
+    def _simulator(self, program: Program, call: Call, names: list[str]) -> Iterator[Draw]:
+        """Plain runs of the model from its prior, which do not depend on how it is batched."""
+        with _plainly(program, call) as instance:
+            leaves = self._leaves(program, call, self.simulated_on)
+
+            def draw(index: int) -> Values:
+                own = {name: x.clone() if isinstance(x, Tensor) else x for name, x in leaves.items()}
+                fresh = replace(instance, leaves=own)  # a model may write into its arguments
+                try:
+                    visits = fresh.run_with(Forward(fresh, self.held[index % len(self.held)]))
+                except Exception:
+                    return {}
+                return {name: visits[name].value for name in names if name in visits}
+
+            with seeded(0, program.model.generators(call)):
+                draw(0)  # a site spends random numbers on finding its shape, once
+            yield draw
+
+    def _trial(self, program: Program, call: Call, trial: str, generators: list[Any]) -> Terms:
+        with seeded(0, generators):
+            return self._run(program, call, trial, PATTERNS[trial])
 
     def _changed_since_version_1(self, program: Program, call: Call) -> list[str]:
         def measure(counts_all: bool) -> Sums:
@@ -133,18 +251,15 @@ class Fingerprint:
 
     def _run(
         self, program: Program, call: Call, trial: str, pattern: Pattern, counts_all: bool = False
-    ) -> dict[str, tuple[Visit, Tensor]]:
-        """Each site with its pointwise density. Empty if the model does not run on these arguments."""
-        model = Model(program.model.function, program.model.device)  # its own parameters start afresh
-        instance = Instance(model, program.structure, call)
+    ) -> Terms:
+        """Empty if the model does not run on these arguments."""
+        held = self.held[list(PATTERNS).index(trial) % len(self.held)]
         try:
-            with (
-                torch.no_grad(),
-                model.isolated(),
-                warnings.catch_warnings(action="ignore"),
-            ):
+            with _plainly(program, call) as instance:
                 instance = replace(instance, leaves=self._leaves(program, call, trial))
-                visits = instance.run_with(_MadeUp(instance, program, self.observed, pattern, counts_all))
+                visits = instance.run_with(
+                    MadeUp(instance, program, self.observed, pattern, held, counts_all)
+                )
                 return {
                     name: (visit, density_or_stand_in(visit))
                     for name, visit in visits.items()
@@ -154,12 +269,11 @@ class Fingerprint:
             return {}
 
     def _leaves(self, program: Program, call: Call, trial: str) -> dict[str, Any]:
-        structure, example = program.structure, program.example.call
+        structure = program.structure
         labels = {
             name: (axis.length, first) for axis in structure.axes for name, first in axis.labels.items()
         }
-        read = {*structure.covariates, *(name for axis in structure.axes for name in axis.counts)}
-        leaves = {name: value for name, value in self.numbers.items() if name in read}
+        leaves = {name: value for name, value in self.numbers.items() if name in _scalar_inputs(program)}
         resized = {
             now: then
             for name in self.arrays.keys() & call.arrays.keys()
@@ -167,84 +281,54 @@ class Fingerprint:
         }
         for name in [*call.arrays, *(name for name in call.numbers if name in self.arrays)]:
             like = call.leaf(name)
-            if trial == EXAMPLE and name in example.arrays:
-                leaves[name] = example.arrays[name].to(like.dtype, copy=True)
+            shape = self.arrays.get(name, [resized.get(size, size) for size in like.shape])
+            if trial == EXAMPLE and name in self.example:
+                leaves[name] = self.example[name].to(like.dtype, copy=True)
+            elif trial == SCALED and name in self.ranges:
+                leaves[name] = made_up.scaled_argument(shape, like, *self.ranges[name])
             else:
-                shape = self.arrays.get(name, [resized.get(size, size) for size in like.shape])
                 is_mask = name in structure.mask_arguments
-                leaves[name] = _argument(shape, like, labels.get(name), is_mask, PATTERNS[trial].signed)
+                leaves[name] = made_up.argument(
+                    shape, like, labels.get(name), is_mask, PATTERNS[trial].signed
+                )
         return leaves
 
 
-class _MadeUp(Run):
-    """Gives every site a fixed pattern of values inside its support."""
+def unread(program: Program, call: Call) -> tuple[Any, ...]:
+    """The parts of a call that count as the model: strings, `None`s, switches and other objects.
 
-    def __init__(
-        self,
-        instance: Instance,
-        program: Program,
-        shapes: dict[str, list[int]],
-        pattern: Pattern,
-        counts_all: bool,
-    ) -> None:
-        super().__init__(instance, {})
-        self.sites, self.shapes = program.example.layout.sites, shapes
-        self.pattern, self.counts_all = pattern, counts_all
-        self.count = 0
-
-    def observe(self, name: str, visit: Visit) -> Tensor:
-        if name in self.shapes and name in self.sites and not self.counts_all:
-            return self._value(visit, torch.Size(self.shapes[name]), self.sites[name].dtype)
-        like = visit.base.sample() if visit.argument is None else visit.argument
-        return self._value(visit, torch.Size(self.shapes.get(name, like.shape)), like.dtype)
-
-    def choose(self, name: str, visit: Visit, msg: Any) -> Tensor:
-        dtype = self.sites[name].dtype if name in self.sites else visit.base.sample().dtype
-        return self._value(visit, visit.base.batch_shape + visit.base.event_shape, dtype)
-
-    def _value(self, visit: Visit, shape: torch.Size, dtype: torch.dtype) -> Tensor:
-        self.count += 1
-        phase = self.pattern.phase + (len(self.visits) if self.counts_all else self.count)
-        if self.counts_all and isinstance(visit.base, MULTINOMIALS):  # as version 1 had it
-            support = torch.distributions.constraints.integer_interval(None, visit.base.total_count)
-            return supports.constrain(support, wave(shape, phase))[0].to(dtype)
-        try:
-            shape = supports.unconstrained_shape(visit.support, shape)
-        except NotImplementedError:  # counts with a fixed total, and the like
-            return torch.ones(shape, dtype=dtype)
-        values = self.pattern.amplitude * wave(shape, phase)
-        if self.pattern.tail:
-            values = values + _tail(visit, self.pattern.tail)
-        return supports.constrain(visit.support, values)[0].to(dtype)
+    Calls that share them get the same answer from `changed_sites`.
+    """
+    read = {*call.arrays, *call.labels, *program.structure.data, *_scalar_inputs(program)}
+    return tuple(entry for entry in call.key if entry[0] not in read)
 
 
-def _tail(visit: Visit, sds: float) -> Tensor | float:
-    """The unconstrained point so many sds from the mean of a continuous scalar site, or else zero."""
-    support = visit.support
-    with suppress(NotImplementedError, AttributeError):
-        if not (support.is_discrete or support.event_dim):
-            mean, sd = visit.base.mean.double(), visit.base.stddev.double()
-            centre, upper = (supports.unconstrain(support, x, x.dtype) for x in (mean, mean + sd))
-            is_real = all(end is None for end in supports.bounds(support))
-            step = sd if is_real else (upper - centre).clamp_max(1)  # a heavy tail's sd overshoots
-            return (centre + sds * step).nan_to_num(0, 0, 0)
-    return 0.0
+def _scalar_inputs(program: Program) -> set[str]:
+    structure = program.structure
+    return {*structure.covariates, *(name for axis in structure.axes for name in axis.counts)}
 
 
-def wave(shape: Any, phase: float) -> Tensor:
-    """A fixed pattern of values in [-1, 1], which needs no random numbers."""
-    return (1.7 * torch.arange(math.prod(shape), dtype=torch.float64) + phase).sin().reshape(shape)
+@contextmanager
+def _plainly(program: Program, call: Call) -> Iterator[Instance]:
+    model = Model(program.model.function, program.model.device)  # it remembers nothing of earlier runs
+    with torch.no_grad(), model.isolated(), warnings.catch_warnings(action="ignore"):
+        yield Instance(model, program.structure, call)
 
 
-def _argument(
-    shape: list[int], like: Tensor, labels: tuple[int, int] | None, is_mask: bool, signed: bool
-) -> Tensor:
-    steps = torch.arange(math.prod(shape)).reshape(shape)
-    if labels:
-        return (steps % labels[0] + labels[1]).to(like)
-    if is_mask or not like.is_floating_point():
-        return (steps % 3 > 0 if signed else steps >= 0).to(like)
-    return (2 * wave(shape, -1.0) if signed else 0.25 + 0.5 * (steps + 1) / steps.numel()).to(like)
+def _generators(program: Program, call: Call) -> list[Any]:
+    return program.model.generators(call) if program.structure.no_density else []
+
+
+def _made_up_run(runs: dict[str, Terms]) -> Terms:
+    """One whose closures hold none of the data, if there is one."""
+    return runs[min(runs, key=lambda trial: (trial == EXAMPLE, trial == SCALED))]
+
+
+def _sums(run: Terms) -> Sums:
+    return {
+        name: [_total(terms), 0.0 if visit.kind is Kind.FACTOR else _total(visit.value)]
+        for name, (visit, terms) in run.items()
+    }
 
 
 def _total(terms: Tensor) -> float:

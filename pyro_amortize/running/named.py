@@ -8,10 +8,11 @@ from functools import partial
 from typing import Any, Protocol
 
 from pyro_amortize.arguments import Arguments
-from pyro_amortize.density.priors import prior_sites
+from pyro_amortize.errors import UnsupportedModelError
 from pyro_amortize.guides.guide import Guide, learner_of
 from pyro_amortize.program.calls import Call
 from pyro_amortize.program.execution import UNKNOWN
+from pyro_amortize.program.fingerprint import Fingerprint, unread
 from pyro_amortize.program.layout import Datasets
 from pyro_amortize.program.program import Program
 from pyro_amortize.program.reading import Batch
@@ -20,7 +21,7 @@ from pyro_amortize.simulation.designs import sizes_spanning
 from pyro_amortize.workflow.answering import Answers, PosteriorSampler
 from pyro_amortize.workflow.learner import warn_of_change
 from pyro_amortize.workflow.options import Settings
-from pyro_amortize.workflow.retargeting import NewMass, new_mass, require_same_beyond
+from pyro_amortize.workflow.retargeting import NewMass, new_mass
 from pyro_amortize.workflow.tracking import Tracked
 
 
@@ -75,7 +76,8 @@ class NamedGuide(Policy):
         self._now, self._other = Tracked(), Tracked()
         self._own: Program
         self._changed: list[str] = []
-        self._objects: Any = None
+        self._unread: Any = None
+        self._served: Program | None = None  # the last `model=` that differed only where it may
         self._new_mass: tuple[Program, NewMass | None] | None = None
 
     @property
@@ -111,7 +113,7 @@ class NamedGuide(Policy):
         own, _ = learner.ready(example)
         readable = learner.method.readable(learner.subject, example)
         call = own.bind(readable)
-        self._changed, self._objects = learner.changed_sites(call), _objects(own, call)
+        self._changed, self._unread = learner.changed_sites(call), unread(own, call)
         if self._changed:
             warn_of_change(self._changed)
             own = self._now.current(readable, learner.reread)
@@ -144,8 +146,9 @@ class NamedGuide(Policy):
         if self._changed and not self.learner.can_serve(own):
             return PosteriorSampler(target, settings, self._changed)
         if target is not own:
-            if not settings.check or target.structure.no_density:
-                require_same_beyond(own, target, [*prior_sites(own), *prior_sites(target)])
+            is_checked = settings.check and not target.structure.no_density
+            if (changeable := self.learner.method.changeable_sites(own, target, is_checked)) is not None:
+                self._require_served(target, changeable)
             if self._new_mass is None or self._new_mass[0] is not target:
                 self._new_mass = target, new_mass(own, target)
             if mass := self._new_mass[1]:
@@ -159,18 +162,21 @@ class NamedGuide(Policy):
     def adapted(self, sampler: PosteriorSampler, data: Datasets) -> PosteriorSampler:
         sampler.require_layout(data)
         given = data.own_call(0)
-        if _objects(self._own, given) == self._objects:
+        if unread(self._own, given) == self._unread:
             return sampler
         call = self._own.bind(self.learner.method.readable(self.learner.subject, _arguments(given)))
         return replace(sampler, changed=self.learner.changed_sites(call))
 
-
-def _objects(program: Program, call: Call) -> tuple[Any, ...]:
-    """The parts of a call that the networks do not read: strings, `None`s, switches and other objects."""
-    structure = program.structure
-    read = {*call.arrays, *call.labels, *structure.covariates, *structure.data}
-    read.update(name for axis in structure.axes for name in axis.counts)
-    return tuple(entry for entry in call.key if entry[0] not in read)
+    def _require_served(self, target: Program, changeable: list[str]) -> None:
+        """A change of either model gives another `target`."""
+        if target is not self._served:
+            fingerprint = Fingerprint.of(target, ignoring=changeable)
+            if changed := fingerprint.changed_sites(self._own, target.example.call):
+                raise UnsupportedModelError(
+                    f"model= differs from the guide's model at the site '{changed[0]}'. Without the "
+                    f"likelihood, only the priors of {sorted(set(changeable))} may change. Train a new guide."
+                )
+            self._served = target
 
 
 def _arguments(call: Call) -> Arguments:

@@ -17,7 +17,7 @@ from pyro_amortize.serialization import v1
 from pyro_amortize.serialization.allocation import DAMAGE, filled, require_sizes
 from pyro_amortize.training import Record
 
-KIND, VERSION = "guide", 2
+KIND, VERSION = "guide", 3
 
 
 @dataclass
@@ -46,12 +46,14 @@ def write_guide(path: str | Path, contents: Contents) -> None:
         "amortizer": encode(trained.amortizer.config),
         "coverage": encode(trained.coverage.config),
         "structure": asdict(trained.structure),
-        "fingerprint": asdict(trained.fingerprint),
+        "fingerprint": trained.fingerprint.to_dict(),
         "report": asdict(trained.report),
         "history": [asdict(record) for record in trained.history],
     }
-    modules = nn.ModuleDict({"amortizer": trained.amortizer, "coverage": trained.coverage})
-    write_tensors(path, modules.state_dict(), metadata, KIND, VERSION)
+    tensors = nn.ModuleDict({"amortizer": trained.amortizer, "coverage": trained.coverage}).state_dict()
+    if trained.coverage.identifies_data:  # the loaded guide then takes every data set as a new one
+        tensors["coverage.checksum"] = torch.full_like(trained.coverage.checksum, torch.nan)
+    write_tensors(path, tensors, metadata, KIND, VERSION)
 
 
 def read_guide(path: str | Path, own: nn.Module | None, device: torch.device) -> Contents:
@@ -94,6 +96,6 @@ def _contents(
         FitReport(**metadata["report"]),
         [Record(**record) for record in metadata["history"]],
         Structure.from_dict(metadata["structure"]),
-        Fingerprint(**metadata["fingerprint"]),
+        Fingerprint.from_dict(metadata["fingerprint"]),
     )
     return Contents(metadata["family"], decode(metadata["method"]), metadata["observed"], trained)

@@ -13,13 +13,15 @@ from torch import Tensor
 
 from pyro_amortize.arguments import Arguments, as_arguments
 from pyro_amortize.errors import UnsupportedModelError
+from pyro_amortize.files import locked
 from pyro_amortize.program.devices import as_device
-from pyro_amortize.program.execution import Values
-from pyro_amortize.program.identity import claim
+from pyro_amortize.program.execution import Kind, Values
+from pyro_amortize.program.identity import FILE, Setup, covariates, write_identity
 from pyro_amortize.program.layout import join, take
 from pyro_amortize.program.program import Program
 from pyro_amortize.randomness import chunk_seed, draw_seed
 from pyro_amortize.simulation.joint import CHUNK_ELEMENTS, LOOP_CHUNK, PATIENCE, Tally, simulate
+from pyro_amortize.simulation.ownership import require_simulations_of
 from pyro_amortize.simulation.store import Plan, Store
 from pyro_amortize.simulation.workers import spread
 
@@ -78,9 +80,20 @@ class Simulator:
 
         Finished chunks are kept: the same call resumes a run that was killed, and a larger `n` adds to it.
         """
-        store, sites = Store(folder), self._program.example.layout.sites
-        shapes = {name: list(site.shape) for name, site in sites.items()}
-        plan = store.read_plan() if store.exists else Plan(draw_seed() if seed is None else seed, shapes, [])
+        store = Store(folder)
+        with locked(folder):
+            plan = self._planned(store, n, seed)
+            missing = {index: count for index, count in enumerate(plan.counts) if not store.has(index)}
+            for index, values in zip(missing, self._simulate(plan.seed, missing), strict=True):
+                store.write(index, values)
+        return store.folder
+
+    def _planned(self, store: Store, n: int, seed: int | None) -> Plan:
+        """The folder's plan, extended to `n`. One that has no finished chunk belongs to nobody."""
+        program, folder = self._program, store.folder
+        shapes = {name: list(site.shape) for name, site in program.example.layout.sites.items()}
+        is_used = store.exists and any(map(store.has, range(len(store.read_plan().counts))))
+        plan = store.read_plan() if is_used else Plan(draw_seed() if seed is None else seed, shapes, [])
         if plan.shapes != shapes or seed not in (None, plan.seed) or n < sum(plan.counts):
             raise ValueError(
                 f"{folder} already holds {sum(plan.counts):,} simulations with seed {plan.seed} and the "
@@ -88,12 +101,12 @@ class Simulator:
             )
         if n > sum(plan.counts) or not plan.counts:
             plan.counts += self._chunks(n - sum(plan.counts))
-        claim(folder, self._program)
+        if is_used:
+            require_simulations_of(program, folder, Kind.DETERMINISTIC)
+        else:
+            write_identity(folder / FILE, Setup(program, arrays=covariates(program)))
         store.write_plan(plan)
-        missing = {index: count for index, count in enumerate(plan.counts) if not store.has(index)}
-        for index, values in zip(missing, self._simulate(plan.seed, missing), strict=True):
-            store.write(index, values)
-        return store.folder
+        return plan
 
     @staticmethod
     def read(folder: str | Path) -> dict[str, Tensor]:

@@ -7,13 +7,15 @@ from typing import Literal
 from pyro_amortize.base import Budget
 from pyro_amortize.program.execution import Values
 from pyro_amortize.program.program import Program
-from pyro_amortize.randomness import chunk_seed, draw_seed
+from pyro_amortize.randomness import chunk_seed, draw_seed, generators_in
 from pyro_amortize.simulation.designs import Design, length_ranges
 from pyro_amortize.simulation.joint import CHUNK_ELEMENTS, LOOP_CHUNK, PATIENCE, JointDraws, Tally, simulate
+from pyro_amortize.simulation.pacing import fits_in_time
 from pyro_amortize.simulation.workers import spread
 
 Proposal = Callable[[int], Values]  # draws some of the latent sites, in place of their prior
 
+HURRIED_CHUNK = 4096  # near a deadline, which is looked at between chunks
 CHUNK_OF_ONE_SIZE = 192  # with sizes=, each chunk has one size
 MAX_HELD_OUT, MIN_SIMULATIONS = 2000, 10
 POOL, POOL_ELEMENTS, MIN_POOL = 8192, 2**22, 32
@@ -39,10 +41,12 @@ class Simulations:
         chunk = max(CHUNK_ELEMENTS // self.program.example.elements, 4)
         if self.design.sizes:
             chunk = min(chunk, CHUNK_OF_ONE_SIZE, max(attempts // 24, 8))
-        elif self.is_slow:
-            chunk = LOOP_CHUNK if budget.deadline is None else LOOP_CHUNK // 8
-        elif budget.deadline is not None:
-            chunk = min(chunk, 4096)
+        else:
+            chunk, hurried = (LOOP_CHUNK, LOOP_CHUNK // 8) if self.is_slow else (chunk, HURRIED_CHUNK)
+            chunk = min(chunk, attempts) or 1
+            own = generators_in(self.design.function, self.proposal) if budget.deadline else []
+            if chunk > hurried and not fits_in_time(self._chunk, chunk, budget, max(hurried // 16, 1), own):
+                chunk = hurried
         seed, parts = draw_seed(), []
         starts = enumerate(range(0, attempts, chunk))
         tasks = [(chunk_seed(seed, index), min(chunk, attempts - start)) for index, start in starts]
@@ -132,9 +136,7 @@ class FreshSource(Source):
 
     def _take(self, count: int, budget: Budget) -> list[JointDraws]:
         if 2 * sum(map(len, self._spare)) < count:
-            self._spare += self.simulations.draw(
-                max(count, self._least if budget.deadline is None else 0), budget
-            )
+            self._spare += self.simulations.draw(max(count, self._least), budget)
         taken, self._spare = split(self._spare, count)
         return taken
 

@@ -9,10 +9,10 @@ import torch
 from pyro_amortize.base import Budget
 from pyro_amortize.errors import DataError
 from pyro_amortize.program.execution import UNKNOWN, Kind, Values
-from pyro_amortize.program.identity import require_owner
 from pyro_amortize.program.layout import join, take
 from pyro_amortize.program.program import Program
 from pyro_amortize.simulation.joint import JointDraws, Tally, from_values
+from pyro_amortize.simulation.ownership import require_simulations_of
 from pyro_amortize.simulation.sources import Source
 from pyro_amortize.simulation.store import Store
 
@@ -30,7 +30,7 @@ class StoredSource(Source):
             values = self._checked(source)
             self._read, counts = lambda index: values, {0: len(next(iter(values.values())))}
         elif isinstance(source, str | Path):
-            require_owner(source, program)
+            require_simulations_of(program, source)
             store = Store(source)
             counts = {
                 index: count for index, count in enumerate(store.read_plan().counts) if store.has(index)

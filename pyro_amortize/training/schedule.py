@@ -9,6 +9,7 @@ from pyro_amortize.training.plan import Plan, Record
 _WARM_UP_STEPS = 100
 _WARM_UP_SHARE = 0.03
 _MIN_ANNEALING_STEPS = 10
+_HEAD_START = 0.1  # of the time passes before the clock counts, so it never leads a run that will end in time
 
 
 @dataclass
@@ -48,7 +49,8 @@ class Schedule:
             reserve = 1.25 * self.slowest_step + 2 * self.slowest_check
             available = 0.99 * (self.plan.deadline - self.started) - reserve
             used = (time.monotonic() - self.started) / available if available > 0 else 1.0
-            shares.append(_between(self.progress_at_start, used))
+            if used > _HEAD_START:
+                shares.append(_between(self.progress_at_start, (used - _HEAD_START) / (1 - _HEAD_START)))
         if position.gave_up_at is not None:
             step, progress = position.gave_up_at
             length = max(_MIN_ANNEALING_STEPS, step / len(position.history) / 2)
@@ -66,8 +68,9 @@ class Schedule:
     def check_is_due(self) -> bool:
         if self.position.gave_up_at is not None:
             return False
-        # Against a deadline, slow validation must not crowd out the training.
-        if self.plan.deadline is not None and time.monotonic() - self.checked < 4 * self.slowest_check:
+        # Where the clock sets the pace, slow validation must not crowd out the training.
+        is_hurried = self.plan.deadline and self.position.progress > self.position.step / self.plan.steps
+        if is_hurried and time.monotonic() - self.checked < 4 * self.slowest_check:
             return False
         return int(self.position.progress * self.plan.checks) > int(self.progress_at_check * self.plan.checks)
 

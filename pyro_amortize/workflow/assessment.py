@@ -2,8 +2,9 @@
 
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -17,9 +18,12 @@ from pyro_amortize.networks.coverage import REFERENCE, Coverage, CoverageConfig
 from pyro_amortize.networks.tables import Table
 from pyro_amortize.program.program import Program
 from pyro_amortize.simulation.joint import JointDraws
+from pyro_amortize.simulation.pacing import GROWTH, fits_in_time
 from pyro_amortize.simulation.sources import Source, split
 
-DRAWS = 64
+T = TypeVar("T")
+
+DRAWS, FIRST_PIECE = 64, 2
 MISSED_BY = 6.0  # nats by which the true latents outweigh all the guide's draws together
 MAX_LOSS = 30.0  # nats that one simulation can cost a guide: a missed mode counts, but not without limit
 
@@ -38,31 +42,39 @@ def held_out(program: Program, source: Source, count: int) -> list[JointDraws]:
     return [part[: max(count // len(parts), 1)] for part in parts]
 
 
-def in_time(parts: list[JointDraws], budget: Budget) -> Iterator[JointDraws]:
-    """The simulations in growing pieces until the deadline, and at least one piece."""
-    size = 2**31 if budget.deadline is None else 2
+def in_time(work: Callable[[JointDraws], T], parts: list[JointDraws], budget: Budget) -> list[T]:
+    """The work on each part; or near a deadline, on growing pieces until then, and on at least one."""
+
+    def trial(count: int) -> object:
+        return [work(part) for part in split(parts, count)[0]]
+
+    is_hurried = not fits_in_time(trial, sum(map(len, parts)), budget, FIRST_PIECE)
+    size, done = FIRST_PIECE if is_hurried else sum(map(len, parts)), []
     for part in parts:
         while len(part):
-            yield part[:size]
+            done.append(work(part[:size]))
             if budget.seconds_left < 0:
-                return
-            part, size = part[size:], min(4 * size, 2**31)
+                return done
+            part, size = part[size:], min(GROWTH * size, 2**31)
+    return done
 
 
 def assess(
     amortizer: Amortizer[Conditioned], program: Program, parts: list[JointDraws], budget: Budget
 ) -> Assessment:
     """Weigh the amortizer's draws, and the true latents, by the model's density."""
-    efficiencies, misses = [], []
-    for simulated in in_time(parts, budget):
+
+    def weighed(simulated: JointDraws) -> tuple[Tensor, Tensor]:
         joint = JointDensity(program, simulated.data, compile=False)
         q, truth = amortizer(joint).q, simulated.z[:, :1]
         z, log_q = q.sample_and_log_prob(DRAWS)
         log_joint = joint(torch.cat([truth, z], 1))
         weights = (log_joint[:, 1:] - log_q).nan_to_num(-math.inf, -math.inf, -math.inf)
         total = weights.logsumexp(1)
-        efficiencies.append((2 * total - (2 * weights).logsumexp(1)).exp().nan_to_num(0) / DRAWS)
-        misses.append(log_joint[:, 0] - q.log_prob(truth)[:, 0] > total + MISSED_BY)
+        efficiency = (2 * total - (2 * weights).logsumexp(1)).exp().nan_to_num(0) / DRAWS
+        return efficiency, log_joint[:, 0] - q.log_prob(truth)[:, 0] > total + MISSED_BY
+
+    efficiencies, misses = zip(*in_time(weighed, parts, budget), strict=True)
     return Assessment(float(torch.cat(efficiencies).median()), float(torch.cat(misses).double().mean()))
 
 
@@ -70,8 +82,11 @@ def log_densities(
     amortizer: Amortizer[Conditioned], program: Program, parts: list[JointDraws], budget: Budget
 ) -> Tensor:
     """log q(true latents | data) of each simulation. Unlike efficiency, it can see a missing mode."""
-    joints = ((JointDensity(program, part.data, compile=False), part.z) for part in in_time(parts, budget))
-    return torch.cat([amortizer(joint).q.log_prob(z).flatten() for joint, z in joints])
+
+    def log_q(part: JointDraws) -> Tensor:
+        return amortizer(JointDensity(program, part.data, compile=False)).q.log_prob(part.z).flatten()
+
+    return torch.cat(in_time(log_q, parts, budget))
 
 
 def own_log_densities(amortizer: PosteriorAmortizer, program: Program, parts: list[JointDraws]) -> Tensor:
@@ -110,9 +125,9 @@ def fit_coverage(
     amortizer: Amortizer[Conditioned], tables: list[Table], program: Program, source: Source, budget: Budget
 ) -> Coverage:
     """The ranges of the source's covariates, and the outlier score of its summaries."""
-    reference = in_time(split(source.held_out + source.pilot, 2 * REFERENCE)[0], budget)
-    summaries = torch.cat([amortizer(JointDensity(program, part.data)).summaries for part in reference])
-    return coverage_of(summaries, tables, program, source)
+    reference = split(source.held_out + source.pilot, 2 * REFERENCE)[0]
+    summaries = in_time(lambda part: amortizer(JointDensity(program, part.data)).summaries, reference, budget)
+    return coverage_of(torch.cat(summaries), tables, program, source)
 
 
 def coverage_of(summaries: Tensor, tables: list[Table], program: Program, source: Source) -> Coverage:

@@ -13,12 +13,14 @@ from pyro_amortize.base import Approximation
 from pyro_amortize.configs import Config
 from pyro_amortize.density.field import find_field
 from pyro_amortize.density.joint import JointDensity
+from pyro_amortize.density.priors import prior_sites
 from pyro_amortize.estimators import EstimatorOptions
 from pyro_amortize.program.checks import check_values
 from pyro_amortize.program.layout import MAX_ELEMENTS
 from pyro_amortize.program.program import Program
 from pyro_amortize.simulation.sources import Source
 from pyro_amortize.summaries import Summary
+from pyro_amortize.workflow import checkpoints
 from pyro_amortize.workflow.answering import GuidedSampler
 from pyro_amortize.workflow.multilevel_trainer import MultilevelTrainer
 from pyro_amortize.workflow.options import FitOptions
@@ -61,6 +63,10 @@ class Method(Config, ABC):
         """The raw posteriors."""
         return trained.amortizer(joint).q
 
+    def changeable_sites(self, old: Program, new: Program, is_checked: bool) -> list[str] | None:
+        """Those at which `model=` may differ from the guide's model. None for all."""
+        return None if is_checked else [*prior_sites(old), *prior_sites(new)]
+
     def title(self, family: str) -> str:
         """The first line of `explain()`."""
         return family
@@ -79,7 +85,10 @@ class SimulatingMethod(Method):
     ) -> Trainer:
         if program.has_data:
             check_values(program, program.example)
-        return self.trainer_on(choose_source(program, options), program, options, own, earlier)
+        source = choose_source(program, options)
+        if options.checkpoint:
+            checkpoints.claim(options.checkpoint, self, program, options, source)
+        return self.trainer_on(source, program, options, own, earlier)
 
     @abstractmethod
     def trainer_on(

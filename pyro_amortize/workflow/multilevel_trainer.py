@@ -2,8 +2,9 @@
 
 import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import accumulate
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -25,6 +26,8 @@ from pyro_amortize.training.batches import Batch, cut, merged, size_of, stream
 from pyro_amortize.workflow import assessment, checkpoints
 from pyro_amortize.workflow.options import FitOptions
 from pyro_amortize.workflow.trainer import Trainer
+
+T = TypeVar("T")
 
 STAGE, STEP_WORK = "hyperparameters", 0.008
 
@@ -57,7 +60,7 @@ class MultilevelTrainer(Trainer):
         self.source, self.tally, self._is_resumed = source, source.tally, earlier is not None
         self.report.source, self.report.source_detail = source.kind, source.detail
         self.report.varied, self.report.whitening = source.design.varied if source.design else [], "gradients"
-        self._estimator, device, layout = estimator, program.model.device, program.example.layout
+        device, layout = program.model.device, program.example.layout
         if earlier:
             self.amortizer = copy.deepcopy(earlier.amortizer)
             self.amortizer.set_trainable(True)
@@ -80,12 +83,14 @@ class MultilevelTrainer(Trainer):
         """
         if self.example_work > max_work:
             return False
-        ratios = []
-        for joint, truth in self._joints(self.source.held_out[:4], min(self.count // 12 + 4, 48), 0.1):
+
+        def ratio(joint: JointDensity, truth: Tensor) -> Tensor:
             fit = self.amortizer.laplace(joint)
             z, log_q = fit.complete(fit.split.part(truth)[0].expand(-1, 8, -1))
             divergence = (joint(truth) - fit.conditional_log_prob(truth))[:, 0] - (joint(z) - log_q).mean(1)
-            ratios.append(divergence / max(floor, each * len(fit.split.field)))
+            return divergence / max(floor, each * len(fit.split.field))
+
+        ratios = self._each(ratio, self.source.held_out[:4], min(self.count // 12 + 4, 48), 0.1)
         return float(torch.cat(ratios).nan_to_num(4).clamp(-4, 4).mean()) < 1
 
     def _stages(self) -> Iterator[float]:
@@ -97,7 +102,7 @@ class MultilevelTrainer(Trainer):
         if not self._is_resumed:
             self.amortizer.scaler.fit(torch.cat([part["description"] for part in pool]))
             if self.options.checkpoint:
-                start = self.options, self.program, self._estimator, self.amortizer, self.steps
+                start = self.options.checkpoint, self.program, self.amortizer, self.steps
                 self.amortizer, self.steps = checkpoints.started(*start)
         amortizer, batches = self.amortizer, stream(lambda: pool, 1, lambda part: 64)
         budget, count = self.budget.share(0.7), sum(map(size_of, pool))
@@ -112,23 +117,31 @@ class MultilevelTrainer(Trainer):
 
     def _share_with_other_modes(self, count: int) -> float:
         """Of simulations in which a fit from a distant start finds mass that the guide does not cover."""
-        fits = (
-            self.amortizer.laplace(joint) for joint, _ in self._joints(self.source.held_out[:4], count, 0.8)
-        )
-        found = [has_other_hyper_mode(fit, self.amortizer.posteriors(fit), starts=4) for fit in fits]
-        return float(torch.cat(found).double().mean())
+
+        def has_other(joint: JointDensity, truth: Tensor) -> Tensor:
+            fit = self.amortizer.laplace(joint)
+            return has_other_hyper_mode(fit, self.amortizer.posteriors(fit), starts=4)
+
+        return float(torch.cat(self._each(has_other, self.source.held_out[:4], count, 0.8)).double().mean())
 
     def _examples(self, parts: list[JointDraws], count: int, time_share: float) -> list[Batch]:
-        return merged([self.amortizer.examples(*pair) for pair in self._joints(parts, count, time_share)])
+        return merged(self._each(self.amortizer.examples, parts, count, time_share))
 
-    def _joints(
-        self, parts: list[JointDraws], count: int, time_share: float
-    ) -> Iterator[tuple[JointDensity, Tensor]]:
-        """About `count` simulations, in batches that fit the memory, or as many as the deadline allows."""
+    def _each(
+        self,
+        work: Callable[[JointDensity, Tensor], T],
+        parts: list[JointDraws],
+        count: int,
+        time_share: float,
+    ) -> list[T]:
+        """On about `count` simulations, in batches that fit the memory, or as many as the deadline allows."""
         size = max(int(5.0 / self.example_work), 1)
         pieces = [part[at : at + size] for part in _spread(parts, count) for at in range(0, len(part), size)]
-        for piece in assessment.in_time(pieces, self.options.planning_budget.share(time_share)):
-            yield JointDensity(self.program, piece.data, compile=False), piece.z[:, :1]
+        return assessment.in_time(
+            lambda piece: work(JointDensity(self.program, piece.data, compile=False), piece.z[:, :1]),
+            pieces,
+            self.options.planning_budget.share(time_share),
+        )
 
     def _cost(self, part: JointDraws) -> float:
         """Of one example."""

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -140,7 +141,7 @@ class PosteriorTrainer(Trainer):
         self.planned = self.capped(steps * effort.estimator_effort(self.base, self.regime))
         self.step_work = effort.step_work(self.base, pilot)
         if self.options.checkpoint and not earlier:
-            start = checkpoints.started(self.options, program, self.estimator, self.base, self.planned)
+            start = checkpoints.started(self.options.checkpoint, program, self.base, self.planned)
             self.amortizer, self.planned = start
             self.base, self._pools = self.amortizer, []  # type: ignore[assignment]
 
@@ -166,9 +167,12 @@ class PosteriorTrainer(Trainer):
         share, before = 0.4 if isinstance(trial, UnwhitenedTrial) else 0.5 if trial else 0.85, None
         for steps in self._run_lengths():
             yield steps * self.step_work
+            began = time.monotonic()
             self.train(self.base, "moments", steps, share)
             self.assess()
-            if steps == self.planned:
+            # A longer run would get less time than this one.
+            is_late = share * self.options.planning_budget.seconds_left < time.monotonic() - began
+            if steps == self.planned or is_late:
                 break
             after = self.log_densities(self.base)
             gain, before = math.inf if before is None else assessment.mean_gain(after, before), after
@@ -201,7 +205,7 @@ class PosteriorTrainer(Trainer):
         """Whether fresh simulations make a longer run a better one, and the guide is cheap to measure."""
         options, is_fresh = self.options, self.source.count is None and not self.is_resumed
         is_measurable = self.regime.is_refined and self.base.main.estimator.has_cheap_density
-        return is_fresh and is_measurable and options.budget.deadline is None and not options.checkpoint
+        return is_fresh and is_measurable and not options.checkpoint
 
     def _run_lengths(self) -> Iterator[int]:
         steps, left = int(self.policy.first_work / self.step_work) + 1, self.planned

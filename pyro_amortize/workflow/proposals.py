@@ -18,11 +18,12 @@ from pyro_amortize.simulation.sources import Proposal
 from pyro_amortize.workflow.ladder import run_ladder
 
 WIDENING, STARTS = 4.0, 128
+COMPILING_SECONDS = 30  # a compiler cannot be stopped at a deadline
 
 
 def pilot_fit(program: Program, data: Datasets, num_draws: int, budget: Budget) -> tuple[Tensor, bool]:
     """Posterior draws for each data set, found with no guide, and whether they passed their checks."""
-    joint = JointDensity(program, data, "auto" if budget.deadline is None else False)
+    joint = JointDensity(program, data, "auto" if budget.seconds_left > COMPILING_SECONDS else False)
     if not candidates(joint, STARTS)[1].isfinite().any(1).all():
         raise UnsupportedModelError(
             f"The model's density is not finite at any of {STARTS} starting values of "

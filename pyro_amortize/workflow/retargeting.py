@@ -1,42 +1,17 @@
-"""How the model of `model=` differs from the one that a guide was trained on."""
+"""Where the prior of `model=` has mass that the prior of training lacked."""
 
-import copy
 import math
-from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 
 from pyro_amortize.density.joint import prior_draws
-from pyro_amortize.errors import UnsupportedModelError
 from pyro_amortize.program.layout import take
 from pyro_amortize.program.program import Program
 from pyro_amortize.randomness import seeded
 
 COMPARED_DRAWS, COMPARED_IF_SLOW = 2000, 400
 MAX_BEYOND = 0.05  # of the new prior may lie beyond all the draws of the old one
-
-
-def require_same_beyond(old: Program, new: Program, changeable: Collection[str]) -> None:
-    """Refuse a model that differs from the guide's at any site but the `changeable` ones."""
-    probe = copy.copy(new.probe)  # the old model on the new one's arguments
-    probe.instance = replace(probe.instance, model=old.model)
-    for point in new.probe.points:
-        with new.model.isolated():
-            second = new.probe.respond(point).terms
-        with old.model.isolated():
-            first = probe.respond(point).terms
-        for name in sorted({*first, *second} - set(changeable)):
-            if not (
-                name in first
-                and name in second
-                and first[name].shape == second[name].shape
-                and torch.allclose(first[name], second[name], rtol=1e-4, atol=1e-5, equal_nan=True)
-            ):
-                raise UnsupportedModelError(
-                    f"model= differs from the guide's model at the site '{name}'. Without the likelihood, "
-                    f"only the priors of {sorted(set(changeable))} may change. Train a new guide."
-                )
 
 
 @dataclass(frozen=True)

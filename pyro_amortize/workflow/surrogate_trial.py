@@ -32,7 +32,7 @@ class SurrogateTrial(Trial):
         if count < MIN_SIMULATIONS or self.source.kind == "density" or trainer.options.is_provisional:
             return False
         steps = trainer.planned / effort.estimator_effort(trainer.base, trainer.regime)
-        has_time = trainer.options.planning_budget.seconds_left > self.work
+        has_time = not trainer.is_short_of(self.work)
         is_overfitted = steps * self._mean_batch() >= MIN_EPOCHS * count
         return has_time and is_overfitted and bool(learnable_columns(trainer.base))
 

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -26,6 +27,7 @@ from pyro_amortize.workflow.options import FitOptions
 
 DECAY_AT_ONE_SIMULATION, MAX_DECAY = 10.0, 0.3
 PATIENCE = 5
+AMPLE = 3  # no later stage takes more than so many times the training before it
 
 TITLES = {
     "gradients": "Training with gradients",
@@ -58,7 +60,7 @@ class Trainer(ABC):
         self.history: list[Record] = list(earlier.history) if earlier else []
         self._earlier_simulations, self.budget = self.report.simulations, options.budget
         self.next_work: float | None = 0.0
-        self._remaining = self._stages()
+        self._remaining, self._began = self._stages(), time.monotonic()
 
     @torch.no_grad()
     def price(self) -> float | None:
@@ -92,6 +94,12 @@ class Trainer(ABC):
         report.dropped_because = self.tally.reason if self.tally.dropped else ""
         structure = self.program.structure
         return Trained(amortizer, self._coverage(), report, list(self.history), structure, self.fingerprint)
+
+    def is_short_of(self, seconds: float) -> bool:
+        """Whether the deadline leaves less than this, and is near by the measure of the training so far."""
+        return self.options.planning_budget.seconds_left < min(
+            seconds, AMPLE * (time.monotonic() - self._began)
+        )
 
     @abstractmethod
     def _stages(self) -> Iterator[float]:

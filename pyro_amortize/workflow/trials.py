@@ -45,6 +45,7 @@ class Trial(ABC):
         They are in the model's own coordinates. In unconstrained ones the lowest lie at a prior's bounds,
         however good a guide is.
         """
-        count = int(min(1000, max(100 * self.trainer.options.planning_budget.seconds_left, 32)))
+        left = self.trainer.options.planning_budget.seconds_left
+        count = int(max(100 * left, 32)) if self.trainer.is_short_of(10) else 1000
         held_out = split(self.source.held_out, count)[0]
         return [assessment.own_log_densities(amortizer, self.program, held_out) for amortizer in amortizers]

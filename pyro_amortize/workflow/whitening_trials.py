@@ -48,10 +48,11 @@ class NormalFitTrial(Trial):
 
     def _gain_of_fit(self, laplace: LaplaceAmortizer) -> float:
         """Of its normal fit alone, over the moments."""
-        parts = assessment.in_time(self.trainer.held_out(2), self.trainer.measuring(0.1))
-        gains = [
-            laplace.whitening_gain(JointDensity(self.program, p.data, False), p.z).flatten() for p in parts
-        ]
+
+        def gain(part: JointDraws) -> Tensor:
+            return laplace.whitening_gain(JointDensity(self.program, part.data, False), part.z).flatten()
+
+        gains = assessment.in_time(gain, self.trainer.held_out(2), self.trainer.measuring(0.1))
         return assessment.mean_gain(torch.cat(gains))
 
     def _gain(self) -> float:
@@ -94,7 +95,7 @@ class GradientTrial(NormalFitTrial):
         trainer, program, options = self.trainer, self.program, self.trainer.options
         size, limit = (trainer.base.local or trainer.base.main).size, self.policy.max_fitted
         is_costly = options.num_simulations or options.simulations is not None
-        if trainer.gradients == "auto" and (is_costly or options.planning_budget.seconds_left < 3):
+        if trainer.gradients == "auto" and (is_costly or trainer.is_short_of(3)):
             return False
         if not (trainer.gradients and program.is_differentiable):
             return False
@@ -117,7 +118,7 @@ class GradientTrial(NormalFitTrial):
         if self.trainer.gradients is True:
             return True
         is_good = (self.report.efficiency or 0) >= self.policy.good_efficiency
-        is_late = self.trainer.options.planning_budget.seconds_left < 0.5
+        is_late = self.trainer.is_short_of(0.5)
         if is_late or (is_good and self.source.kind != "density"):
             return False
         self.report.gains["gradients"] = gain = self.laplace_gain()
@@ -147,9 +148,7 @@ class GradientTrial(NormalFitTrial):
 
     def _newton_factor(self) -> int:
         """A curved density needs more steps than one that is nearly normal."""
-        if (
-            self.trainer.base.local or self.trainer.budget.seconds_left < 20
-        ):  # groups are fitted for each draw
+        if self.trainer.base.local or self.trainer.is_short_of(20):  # groups are fitted for each draw
             return 1
         factor, gain = 1, self.laplace_gain()
         while factor < 4 and (better := self.laplace_gain(2 * factor)) > gain + self.policy.newton_gain:
@@ -171,9 +170,11 @@ def train_residual(trainer: "PosteriorTrainer", budget: Budget) -> None:
     laplace, source, example = trainer.amortizer, trainer.source, trainer.program.example
     assert isinstance(laplace, LaplaceAmortizer)
 
+    def fitted(part: JointDraws) -> Batch:
+        return laplace.examples(JointDensity(trainer.program, part.data, False), part.z)
+
     def examples(parts: list[JointDraws]) -> list[Batch]:
-        pieces = assessment.in_time(parts, trainer.options.planning_budget.share(0.08))
-        return merged([laplace.examples(JointDensity(trainer.program, p.data, False), p.z) for p in pieces])
+        return merged(assessment.in_time(fitted, parts, trainer.options.planning_budget.share(0.08)))
 
     validation = examples(trainer.held_out(4 if trainer.regime.num_simulations else 2))
     if trainer.report.whitening not in ("gradients", "emulator"):

@@ -77,6 +77,22 @@ def test_max_seconds_is_a_cap_on_wide_covariates():
     assert time.process_time() - began < 6
 
 
+@pytest.mark.parametrize(
+    "model, options",
+    [
+        (normal_mean, {"guide": {"gradients": True}}),
+        (released.trials, {}),
+        (released.switch, {"num_simulations": 99}),
+    ],
+)
+def test_a_cap_that_is_far_off_changes_nothing(model, options):
+    def outcome(**cap):
+        guide = fitted(model, Y, steps=4, **options, **cap)
+        return [record.validation_loss for record in guide.history], report(guide)
+
+    assert outcome() == outcome(max_seconds=200)
+
+
 def test_a_checkpoint_resumes_under_max_seconds_and_refuses_another_model(tmp_path, monkeypatch):
     loss, calls = PosteriorAmortizer.loss, []
 

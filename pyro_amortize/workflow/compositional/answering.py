@@ -21,7 +21,6 @@ from pyro_amortize.samplers.tensors import spaced
 from pyro_amortize.workflow.answering import Answers, GuidedSampler, Typicality
 from pyro_amortize.workflow.compositional.sampling import GlobalSampler, from_draws, normal_draws, resampled
 from pyro_amortize.workflow.ladder import run_ladder
-from pyro_amortize.workflow.retargeting import require_same_beyond
 
 # Up to these sizes, draws are checked against the model's density.
 MAX_CHECKED_LATENTS, MAX_CHECKED_ELEMENTS = 500, 25_000
@@ -37,12 +36,9 @@ class CompositionalSampler(GuidedSampler):
         if self.settings.guidance == "uncorrected":
             raise UnsupportedModelError("guidance='uncorrected' cannot be combined with compose=.")
         if self.target is not self.program:
-            example, structure = self.target.example, self.program.structure
+            example = self.target.example
             if not self._shares_coordinates(self.program.adopt(example, self.target), example):
                 raise UnsupportedModelError("With compose=, the priors of model= must keep their supports.")
-            require_same_beyond(
-                self.program, self.target, [n for n in structure.latent if n not in structure.local]
-            )
 
     def require_layout(self, data: Datasets) -> None:
         super().require_layout(data)

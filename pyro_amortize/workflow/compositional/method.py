@@ -69,5 +69,9 @@ class CompositionalMethod(Method):
         """It is not recentred, and has no density."""
         return raw_approximation(trained.amortizer(joint))
 
+    def changeable_sites(self, old: Program, new: Program, is_checked: bool) -> list[str]:
+        """The groups' likelihood was learned with their own sites' priors in it."""
+        return [name for name in old.structure.latent if name not in old.structure.local]
+
     def title(self, family: str) -> str:
         return f"{family}, composed over '{self.plate}'"
