@@ -9,16 +9,12 @@ It writes the table to first_answer.md, and a line for each run to first_answer.
 
 import argparse
 import json
-import os
-import signal
-import subprocess
-import sys
-import time
 from contextlib import redirect_stdout
 from functools import partial
 
 import numpy as np
 
+from examples.benchmarks.processes import cpu_limit, cpu_seconds, in_new_process
 from examples.benchmarks.references import RESULTS, quartile_error, reference
 from examples.benchmarks.workloads import WORKLOADS, load
 
@@ -38,14 +34,10 @@ def amortized(name: str) -> dict:
 
 
 def numpyro_nuts(name: str) -> dict:
-    import jax
-    from numpyro.infer import MCMC, NUTS
+    from examples.benchmarks.peers import sampler
 
-    model, data = load(name, "numpyro")
-    arguments, began = data(0), cpu_seconds()
-    mcmc = MCMC(NUTS(model), num_warmup=1000, num_samples=1000, progress_bar=False)
-    mcmc.run(jax.random.key(0), *arguments)
-    draws, seconds = jax.block_until_ready(mcmc.get_samples()), cpu_seconds() - began
+    arguments, began = load(name, "numpyro")[1](0), cpu_seconds()
+    draws, seconds = sampler(name)(arguments, 0), cpu_seconds() - began
     return {"seconds": seconds, "error": quartile_error(draws, reference(name))}
 
 
@@ -55,25 +47,9 @@ def pyro_nuts(name: str) -> dict:
     model, data = load(name)
     pyro.set_rng_seed(0)
     arguments, began = data(0), cpu_seconds()
-    signal.setitimer(signal.ITIMER_PROF, PYRO_SECONDS)
-    pyro.infer.MCMC(pyro.infer.NUTS(model), 1000, 1000, disable_progbar=True).run(*arguments)
-    signal.setitimer(signal.ITIMER_PROF, 0)
+    with cpu_limit(PYRO_SECONDS):
+        pyro.infer.MCMC(pyro.infer.NUTS(model), 1000, 1000, disable_progbar=True).run(*arguments)
     return {"seconds": cpu_seconds() - began}
-
-
-def cpu_seconds() -> float:
-    """Of this process, and of a compiler that it ran."""
-    return time.process_time() + sum(os.times()[2:4])
-
-
-def in_new_process(sampler, name: str) -> dict:
-    """What `sampler(name)` returns, or no seconds if its CPU timer ended it."""
-    command = [sys.executable, "-m", __spec__.name, name, "--child", sampler.__name__]
-    done = subprocess.run(command, stdout=subprocess.PIPE, text=True)
-    if done.returncode == -signal.SIGPROF:
-        return {"seconds": None}
-    done.check_returncode()
-    return json.loads(done.stdout.splitlines()[-1])
 
 
 def main(names: list[str], for_pyro: list[str]) -> None:
@@ -111,12 +87,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=list(WORKLOADS))
     parser.add_argument("--pyro", nargs="*", default=[], help="for Pyro's NUTS, five minutes each at most")
-    parser.add_argument("--child", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if options.child:
-        if hasattr(os, "sched_setaffinity"):
-            os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
-        print(json.dumps(globals()[options.child](options.names[0]), default=float))
-    else:
-        os.environ["OMP_NUM_THREADS"] = "1"
-        main(options.names, options.pyro)
+    main(options.names, options.pyro)

@@ -76,10 +76,18 @@ def trained(
 
 
 def print_table(rows: Sequence[Mapping[str, Any]] | pd.DataFrame) -> None:
-    """Print a Markdown table, with floats to three significant figures."""
+    """Print a Markdown table, with floats to three significant figures. A cell that a row lacks is blank."""
+    if not isinstance(rows, pd.DataFrame):
+        blank = {column: "" for row in rows for column in row}
+        rows = [blank | dict(row) for row in rows]
     frame = pd.DataFrame(rows, dtype=object)
     for line in [frame.columns, ["---"] * frame.shape[1], *frame.itertuples(index=False)]:
         print("| " + " | ".join(map(_cell, line)) + " |")
+
+
+def geometric_mean(values: Iterable[float]) -> float:
+    """Zero if any value is, as the rate of a model that never passed."""
+    return torch.tensor(list(values), dtype=torch.float64).log().mean().exp().item()
 
 
 def _store(benchmark: str, results: Mapping[str, Any], folder: Path) -> None:

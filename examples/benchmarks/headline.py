@@ -31,15 +31,15 @@ def draw(path: Path) -> None:
     first.legend(loc="upper center", bbox_to_anchor=(0.5, -0.14), ncols=2, frameon=False)
 
     results = json.loads((RESULTS / "throughput.json").read_text())
-    sides = {"compiled": "a guide, compiled", "plain": "a guide", "no network": "no guide"}
+    sides = {"guide": "a guide", "no network": "no guide"}
     ratios = pd.DataFrame(
         {
             label: {name: r[side]["rate"] / r["NumPyro"]["rate"] for name, r in results.items()}
             for side, label in sides.items()
         }
-    ).sort_values("a guide, compiled", ascending=False)
+    ).sort_values("a guide", ascending=False)
     many.hlines(ratios.index, 1, ratios.max(axis=1), color="0.85", zorder=0)
-    for label, marker, colour in zip(ratios, "oD^", ("C0", "C2", "0.4"), strict=True):
+    for label, marker, colour in zip(ratios, "o^", ("C0", "0.4"), strict=True):
         many.scatter(ratios[label], ratios.index, label=label, marker=marker, color=colour)
     many.axvline(1, color="C1", label="NumPyro's NUTS")
     many.set(

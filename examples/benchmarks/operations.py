@@ -24,7 +24,7 @@ def regressions(count):
 
 
 def cpu_seconds(sampler, datasets, **options):
-    mcmc = pa.Amortized(sampler, seed=0, disable_progbar=True, compile=False, **options)
+    mcmc = pa.Amortized(sampler, seed=0, disable_progbar=True, **options)
     return timed(partial(mcmc.run_many, datasets, keep_draws=False))[1], mcmc.guide
 
 
@@ -73,7 +73,7 @@ def workers():
         return partial(pa.Simulator(slow_model, (torch.zeros(3),), n_jobs=n_jobs).sample, 512)
 
     def fitting(n_jobs):
-        mcmc = pa.Amortized(guide, n_jobs=n_jobs, compile=False, disable_progbar=True)
+        mcmc = pa.Amortized(guide, n_jobs=n_jobs, disable_progbar=True)
         return partial(mcmc.run_many, datasets)
 
     def seconds(work):

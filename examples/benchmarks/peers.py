@@ -1,14 +1,39 @@
-"""NumPyro's NUTS on a workload, compiled over many data sets of one size."""
+"""NumPyro's NUTS on a workload: once, as a user calls it, or compiled over many data sets of one size."""
 
 from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
+import numpyro
 from numpyro import handlers, infer
 from numpyro.infer.reparam import LocScaleReparam
 
+from examples.benchmarks.large import MODELS
 from examples.benchmarks.references import FUNNELS
 from examples.benchmarks.workloads import load
+
+# With validation, a step into a scale that underflows is an error, and `returns` cannot start.
+numpyro.enable_validation(False)
+
+
+def sampler(name: str) -> Callable[..., dict[str, np.ndarray]]:
+    """A function from the model's arguments and a seed to the draws of one chain of 1,000 + 1,000 steps."""
+    model = load(MODELS[name], "numpyro")[0]
+    mcmc = infer.MCMC(infer.NUTS(model), num_warmup=1000, num_samples=1000, progress_bar=False)
+
+    def fit(arguments, seed):
+        mcmc.run(jax.random.key(seed), *map(jax.numpy.asarray, arguments))
+        return {site: np.asarray(x) for site, x in mcmc.get_samples().items()}
+
+    return fit
+
+
+def log_joint(name: str, arguments: Sequence[np.ndarray], draws: dict[str, np.ndarray]) -> np.ndarray:
+    """At each draw. The draws may be another sampler's, whose sites lack the axes of length one."""
+    model, arguments = load(MODELS[name], "numpyro")[0], tuple(map(jax.numpy.asarray, arguments))
+    trace = handlers.trace(handlers.seed(model, 0)).get_trace(*arguments)
+    draws = {site: x.reshape(len(x), *trace[site]["value"].shape) for site, x in draws.items()}
+    return np.asarray(jax.lax.map(lambda draw: infer.util.log_density(model, arguments, {}, draw)[0], draws))
 
 
 def compiled_nuts(

@@ -3,12 +3,11 @@
     python -m examples.benchmarks.throughput [workload ...]
 
 It needs the `benchmarks` extra. Both sides run warm on one thread, and are timed in CPU seconds. The tables
-go to throughput.md among the results. Compiling takes about a minute for each workload.
+go to throughput.md among the results.
 """
 
 import argparse
 import itertools
-import os
 import statistics
 import time
 import warnings
@@ -92,10 +91,9 @@ def guide_for(name: str) -> tuple[Any, float]:
     return pa.load(path, model), seconds
 
 
-def run(guide: Any, datasets: list[Any], compile: bool = False) -> tuple[pa.Amortized, dict[str, float]]:
-    mcmc = pa.Amortized(guide, DRAWS, seed=0, disable_progbar=True, compile=False)
+def run(guide: Any, datasets: list[Any]) -> tuple[pa.Amortized, dict[str, float]]:
+    mcmc = pa.Amortized(guide, DRAWS, seed=0, disable_progbar=True)
     mcmc.run_many(datasets[:2])  # reads the model
-    mcmc.compile = compile
     seconds, checks = timed(lambda: mcmc.run_many(datasets))[1], last_run(mcmc).checks
     ess = np.fmin(least_ess(mcmc.get_samples()), checks["ess"]) * (checks["verdict"] == "pass")
     return mcmc, {
@@ -137,7 +135,7 @@ def bare_ms(model: Any, datasets: list[Any]) -> float:
     """The traced density alone, at `DRAWS` points for each data set."""
     program = Program(model, pa.Arguments(*datasets[0]))
     ((_, data),) = read(program, datasets, many=True)
-    density, z = JointDensity(program, data, compile=False), torch.randn(len(data), DRAWS, data.layout.size)
+    density, z = JointDensity(program, data), torch.randn(len(data), DRAWS, data.layout.size)
     density.expect(100, len(data) * DRAWS, gradient=False)
     return 1000 * min(timed(lambda: density(z))[1] for _ in range(3)) / len(data)
 
@@ -163,44 +161,38 @@ def measure(name: str) -> dict[str, Any]:
         draws, seconds = timed(nuts)
         return {"ms": 1000 * seconds / PEER_COUNT, "rate": least_ess(draws).sum() / seconds}
 
-    sides = {"NumPyro": numpyro}
-    sides["compiled"] = lambda: run(guide, datasets, compile=True)[1]
-    sides["plain"] = lambda: run(guide, datasets)[1]
+    sides = {"NumPyro": numpyro, "guide": lambda: run(guide, datasets)[1]}
     if name in SIZES:
         sides["equal sizes"] = lambda: run(guide, equal)[1]
-    began = sum(os.times()[:4])  # with the C++ compiler's processes
-    pa.Amortized(guide, DRAWS, seed=0, disable_progbar=True, compile=True).run_many(datasets)
-    result: dict[str, Any] = {"training": training, "compiling": sum(os.times()[:4]) - began}
+    result: dict[str, Any] = {"training": training}
     rounds = [{side: work() for side, work in sides.items()} for _ in range(2)]
     result |= {side: min((found[side] for found in rounds), key=lambda found: found["ms"]) for side in sides}
     with mock.patch.object(AutomaticGuide, "next_round", Policy.next_round):  # it never trains
         result["no network"] = run(model, datasets[:UNGUIDED_COUNT])[1]
     with profiled() as seconds:
-        pa.Amortized(guide, DRAWS, seed=0, disable_progbar=True, compile=False).run_many(datasets)
+        pa.Amortized(guide, DRAWS, seed=0, disable_progbar=True).run_many(datasets)
     shares = {part: spent / seconds.total() for part, spent in seconds.items()}
     return result | {"shares": shares, "error": worst_error(name, guide), "bare": bare_ms(model, equal[:100])}
 
 
 def report(results: dict[str, Any]) -> None:
-    sides = {"compile=True": "compiled", "compile=False": "plain", "no network": "no network"}
+    sides = "guide", "no network"
     speeds, checks, times = [], [], []
     for name, found in results.items():
-        row, ours = {"workload": name}, found["plain"]
-        ratios = {label: found[side]["rate"] / found["NumPyro"]["rate"] for label, side in sides.items()}
-        speeds.append(
-            row | ratios | {f"{side}, ms": found[side]["ms"] for side in ("NumPyro", *sides.values())}
-        )
+        row, ours = {"workload": name}, found["guide"]
+        ratios = {side: found[side]["rate"] / found["NumPyro"]["rate"] for side in sides}
+        speeds.append(row | ratios | {f"{side}, ms": found[side]["ms"] for side in ("NumPyro", *sides)})
         checks.append(
             row
             | {"passed": ours["passed"], "by the guide": ours["by the guide"], "worst error": found["error"]}
-            | {"training, s": found["training"], "compiling, s": found["compiling"]}
+            | {"training, s": found["training"]}
             | {"ragged / equal": ours["ms"] / found["equal sizes"]["ms"] if name in SIZES else ""}
         )
         parts = {part: round(ours["ms"] * found["shares"].get(part, 0.0), 2) for part, *_ in PARTS}
         times.append(row | parts | {"1,000 bare densities": round(found["bare"], 2)})
-    means = {label: statistics.geometric_mean(row[label] for row in speeds) for label in sides}
+    means = {side: statistics.geometric_mean(row[side] for row in speeds) for side in sides}
     speeds.append(dict.fromkeys(speeds[0], "") | {"workload": "geometric mean"} | means)
-    titles = "Times NumPyro, and ms a data set", "Checks and costs", "Ms a data set, with compile=False"
+    titles = "Times NumPyro, and ms a data set", "Checks and costs", "Ms a data set, with a guide"
     for title, table in zip(titles, (speeds, checks, times), strict=True):
         print(f"\n{title}:\n")
         print_table(table)
@@ -209,13 +201,10 @@ def report(results: dict[str, Any]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=MANY)
-    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     torch.set_num_threads(1)
     warnings.simplefilter("ignore", pa.PosteriorWarning)  # the table counts the failures
-    results = {}
-    for name in parser.parse_args().workloads:
-        results[name] = cached("throughput", name, partial(measure, name))
-        torch.compiler.reset()  # torch keeps code for only a few flows
+    names = parser.parse_args().workloads
+    results = {name: cached("throughput", name, partial(measure, name)) for name in names}
     with (RESULTS / "throughput.md").open("w") as file, redirect_stdout(file):
         report(results)
     report(results)

@@ -28,6 +28,7 @@ class Library(NamedTuple):
     xp: Any
     scan: Callable[..., Any]
     array: Callable[[np.ndarray], Any]
+    factor: Any
 
 
 WORKLOADS: dict[str, Callable[[Library], Workload]] = {}
@@ -36,8 +37,8 @@ MANY = ("regression", "ragged_logistic", "eight_schools", "q_learning", "dose_cu
 
 
 def load(workload: str | Callable[[Library], Workload], library: str = "pyro") -> tuple[Model, Any]:
-    """The model, and a function from a seed to its arguments."""
-    lib = {"pyro": _pyro, "numpyro": _numpyro}[library]()
+    """The model, and a function from a seed to its arguments. With "numpy", only the data are of use."""
+    lib = {"pyro": _pyro, "numpyro": _numpyro, "numpy": _numpy}[library]()
     model, simulate = (WORKLOADS[workload] if isinstance(workload, str) else workload)(lib)
     return model, lambda seed=0: tuple(map(lib.array, simulate(np.random.default_rng(seed))))
 
@@ -58,7 +59,7 @@ def _pyro() -> Library:
         tensor = torch.as_tensor(values)
         return tensor.to(torch.get_default_dtype()) if tensor.is_floating_point() else tensor
 
-    return Library(pyro.sample, pyro.plate, pyro.distributions, torch, scan, array)
+    return Library(pyro.sample, pyro.plate, pyro.distributions, torch, scan, array, pyro.factor)
 
 
 def _numpyro() -> Library:
@@ -68,7 +69,12 @@ def _numpyro() -> Library:
     def scan(step, state, *series):
         return jax.lax.scan(lambda state, values: step(state, *values), state, series)[1]
 
-    return Library(numpyro.sample, numpyro.plate, numpyro.distributions, jax.numpy, scan, jax.numpy.asarray)
+    xp = jax.numpy
+    return Library(numpyro.sample, numpyro.plate, numpyro.distributions, xp, scan, xp.asarray, numpyro.factor)
+
+
+def _numpy() -> Library:
+    return Library(None, None, None, np, None, np.asarray, None)
 
 
 def _listed(workload: Callable[[Library], Workload]) -> Callable[[Library], Workload]:
@@ -76,7 +82,7 @@ def _listed(workload: Callable[[Library], Workload]) -> Callable[[Library], Work
     return workload
 
 
-def _bernoulli(rng: Generator, logits: Any) -> np.ndarray:
+def bernoulli(rng: Generator, logits: Any) -> np.ndarray:
     return (rng.logistic(size=np.shape(logits)) < logits).astype(float)
 
 
@@ -119,7 +125,7 @@ def ragged_logistic(lib: Library) -> Workload:
     def simulate(rng):
         x = rng.normal(size=(rng.integers(30, 401), 6))
         x[:, 0] = 1
-        return x, _bernoulli(rng, x @ rng.normal(size=6))
+        return x, bernoulli(rng, x @ rng.normal(size=6))
 
     return model, simulate
 
@@ -146,7 +152,7 @@ def eight_schools(lib: Library) -> Workload:
 @_listed
 def q_learning(lib: Library) -> Workload:
     """A two-armed bandit over 100 trials. Each choice depends on all earlier choices and rewards."""
-    sample, plate, dist, xp, scan, _ = lib
+    sample, plate, dist, xp, scan, *_ = lib
 
     def model(payoffs, choice):
         rate = sample("rate", dist.Beta(2.0, 2.0))
@@ -163,7 +169,7 @@ def q_learning(lib: Library) -> Workload:
         payoffs, q, choice = (rng.random((100, 2)) < [0.3, 0.7]).astype(float), np.zeros(2), []
         rate, greed = rng.beta(2, 2), rng.lognormal(1, 0.5)
         for payoff in payoffs:
-            choice.append(arm := int(_bernoulli(rng, greed * (q[1] - q[0]))))
+            choice.append(arm := int(bernoulli(rng, greed * (q[1] - q[0]))))
             q[arm] += rate * (payoff[arm] - q[arm])
         return payoffs, np.array(choice, float)
 
@@ -275,7 +281,7 @@ def crossed(lib: Library) -> Workload:
     def simulate(rng):
         person, item = np.divmod(np.arange(1000), 25)
         logits = rng.normal(0, 0.7) + rng.normal(0, 0.9, 40)[person] + rng.normal(0, 0.6, 25)[item]
-        return person, item, _bernoulli(rng, logits)
+        return person, item, bernoulli(rng, logits)
 
     return model, simulate
 
@@ -321,7 +327,7 @@ def sparse_regression(lib: Library) -> Workload:
 @_listed
 def garch(lib: Library) -> Workload:
     """GARCH(1, 1) on 200 days, as a loop."""
-    sample, plate, dist, xp, scan, _ = lib
+    sample, plate, dist, xp, scan, *_ = lib
 
     def model(y):
         mu = sample("mu", dist.Normal(0.0, 1.0))
