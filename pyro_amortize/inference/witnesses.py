@@ -5,7 +5,7 @@ the tilt and the table's deterministic sites. The far points see a constraint th
 """
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -66,9 +66,7 @@ class Witnesses:
                     name: _cropped(draws[name][positions], site) for name, site in self._sites(data).items()
                 }
                 points = _points(data, own)
-                flat = torch.cat(
-                    [x.reshape(len(data), POINTS, -1).double().cpu() for x in points.values()], 2
-                )
+                flat = _side_by_side(points.values())
                 size = torch.full_like(flat[..., :1], flat.shape[2])
                 figures = self._figures(program, data, points).flatten(2)
                 found.append((positions.numpy(), torch.cat([figures, size, flat], 2).numpy()))
@@ -233,9 +231,14 @@ def _reduced(outputs: Outputs) -> Outputs:
     }
 
 
+def _side_by_side(tensors: Iterable[Tensor]) -> Tensor:
+    """(data sets, points, values), in float64."""
+    return torch.cat([tensor[..., None].flatten(2).double().cpu() for tensor in tensors], 2)
+
+
 def _summed(terms: list[Tensor]) -> Tensor:
     """(data sets, points, 2): the sum, and what float32 may change in it where no terms cancel."""
-    flat = torch.cat([term.reshape(*term.shape[:2], -1).double().cpu() for term in terms], 2)
+    flat = _side_by_side(terms)
     tolerance = 1e-5 * (1 + flat.norm(dim=2)) + 2e-7 * flat.abs().sum(2)
     return torch.stack(
         [flat.sum(2).nan_to_num(-math.inf, math.inf, -math.inf), tolerance.nan_to_num(0, 0)], 2

@@ -29,7 +29,7 @@ def wave(shape: Any, phase: float) -> Tensor:
 
 def sketch(rows: Tensor) -> Tensor:
     """Each row's norm and two projections. Unlike a hash, they survive the rounding of another machine."""
-    flat = rows.detach().cpu().double().reshape(len(rows), -1).nan_to_num(0, 0, 0)
+    flat = rows.detach().cpu().double()[..., None].flatten(1).nan_to_num(0, 0, 0)
     weights = torch.stack([wave(flat.shape[1:], phase).cpu() for phase in (0.5, 2.0)], 1)
     return torch.cat([flat.norm(dim=1, keepdim=True), flat @ weights], 1)
 
