@@ -62,7 +62,7 @@ class Copier:
     def __call__(self, value: Any, place: tuple[Any, ...] = ()) -> Any:
         if isinstance(value, torch.Tensor) or (len(place) <= MAX_DEPTH and _holds_arrays(value)):
             last = self._last.get(place)
-            if last is None or last[0] is not value or not _is_equal(last[1], value):
+            if last is None or last[0] is not value or not is_equal(last[1], value):
                 last = self._last[place] = value, self._copied(value, place)
             return last[1]
         if isinstance(value, np.ndarray | pd.Series | pd.DataFrame):
@@ -92,15 +92,24 @@ def _holds_arrays(value: Any) -> bool:
     )
 
 
-def _is_equal(copied: Any, value: Any) -> bool:
+def is_equal(copied: Any, value: Any) -> bool:
+    """Whether what a `Copier` made still holds the values of its original. NaN equals NaN."""
     if copied is value or type(copied) is not type(value):
         return copied is value
     if isinstance(value, torch.Tensor):
-        return torch.equal(copied, value)
-    if isinstance(value, ARRAYS):
-        return np.array_equal(copied, value) if isinstance(value, np.ndarray) else copied.equals(value)
+        if value.layout is not torch.strided:
+            copied, value = copied.to_sparse_coo().coalesce(), value.to_sparse_coo().coalesce()
+            return is_equal([copied.indices(), copied.values()], [value.indices(), value.values()])
+        is_alike = (copied.shape, copied.dtype) == (value.shape, value.dtype)
+        return is_alike and (
+            torch.equal(copied, value) or torch.allclose(copied, value, 0, 0, equal_nan=True)
+        )
+    if isinstance(value, np.ndarray):
+        return np.array_equal(copied, value, equal_nan=value.dtype.kind in "fc")
+    if isinstance(value, pd.Series | pd.DataFrame):
+        return copied.equals(value)
     if isinstance(value, list | tuple):
-        return len(copied) == len(value) and all(map(_is_equal, copied, value))
+        return len(copied) == len(value) and all(map(is_equal, copied, value))
     if isinstance(value, dict):
-        return _is_equal(list(copied.items()), list(value.items()))
-    return (is_record(value) or _holds_arrays(value)) and _is_equal(vars(copied), vars(value))
+        return is_equal(list(copied.items()), list(value.items()))
+    return (is_record(value) or _holds_arrays(value)) and is_equal(vars(copied), vars(value))

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import pyro
@@ -58,12 +58,16 @@ def patched(owner: Any, name: str, replacement: Any) -> Iterator[None]:
         setattr(owner, name, original)
 
 
+def validation(is_on: bool) -> AbstractContextManager[None]:
+    """Whether distributions check their parameters and values inside the block."""
+    return patched(torch.distributions.Distribution, "_validate_args", is_on)
+
+
 @contextmanager
 def fresh_pyro() -> Iterator[None]:
     """Pyro with no outer handlers or plates, no validation and no subsampling, and with a log for vmap."""
-    distribution = torch.distributions.Distribution
     with ExitStack() as stack:
-        stack.callback(distribution.set_default_validate_args, distribution._validate_args)
+        stack.enter_context(validation(False))
         stack.enter_context(pyro.validation_enabled(False))
         stack.enter_context(pyro.poutine.block())
         stack.enter_context(patched(runtime._DIM_ALLOCATOR, "_stack", []))
@@ -76,7 +80,7 @@ def fresh_pyro() -> Iterator[None]:
 
 def _whole_plate(name: str, size: Any, subsample_size: Any, subsample: Any, *rest: Any) -> Any:
     # The posterior is that of all the data. A handler cannot say so: a plate checks its own subsample size.
-    return _subsample(name, size, None if subsample is None else subsample_size, subsample, *rest)
+    return _subsample(name, size, None, subsample, *rest)
 
 
 class _SafeLog:
@@ -90,6 +94,11 @@ class _SafeLog:
 def is_batched(tensor: Tensor) -> bool:
     """Whether vmap holds a batch in this tensor."""
     return torch._C._functorch.is_batchedtensor(tensor)
+
+
+def count_writes(tensor: Tensor) -> int:
+    """How often it has been changed in place, as by an optimiser or by loading a file."""
+    return tensor._version
 
 
 def mask_of(distribution: Any) -> Any:

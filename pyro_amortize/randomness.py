@@ -1,6 +1,7 @@
 """Seeding that leaves the caller's random state alone."""
 
 import operator
+import pickle
 import random
 import sys
 from collections.abc import Iterator, Sequence
@@ -41,6 +42,17 @@ def seeded(seed: int | None, generators: Sequence[Any] = ()) -> Iterator[None]:
         for index, generator in enumerate(generators):
             _reseed(generator, chunk_seed(seed, index), stack)
         yield
+
+
+def random_state(generators: Sequence[Any] = ()) -> list[bytes]:
+    """It changes whenever torch, NumPy, Python or one of these `generators` draws a number."""
+    on_gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+    everything = [torch.default_generator, *on_gpus, np.random.get_state(), random.getstate(), *generators]
+    return [
+        each.get_state().numpy().tobytes() if isinstance(each, torch.Generator) else pickle.dumps(each)
+        for each in everything
+        if not isinstance(each, random.SystemRandom)
+    ]
 
 
 def draw_seed() -> int:

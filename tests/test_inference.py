@@ -280,9 +280,10 @@ def test_the_callers_state_is_left_alone():
 
     pyro.param("mine", torch.tensor(3.0))
     states = torch.get_rng_state(), np.random.get_state()[1].copy()
-    draws = [ran(fitted(model, Y, steps=5), Y).get_samples()["mu"] for _ in range(2)]
+    with pytest.warns(UserWarning, match="'made_by_the_model'"):
+        draws = [ran(fitted(model, Y, steps=5), Y).get_samples()["mu"] for _ in range(2)]
     assert torch.equal(*draws)
-    assert list(pyro.get_param_store()) == ["mine"] and dist.is_validation_enabled()
+    assert list(pyro.get_param_store()) == ["mine", "made_by_the_model"] and dist.is_validation_enabled()
     assert torch.equal(states[0], torch.get_rng_state()) and (states[1] == np.random.get_state()[1]).all()
 
 

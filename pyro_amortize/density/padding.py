@@ -83,7 +83,7 @@ def _most_ragged(program: Program, calls: Calls, allowed: Collection[str] | None
 
 def _families(program: Program, calls: Calls, axis: Axis | None) -> Iterable[tuple[Calls, dict[int, int]]]:
     """Calls that differ only in their length and in scalars that vmap can batch, with their lengths."""
-    loose = {*program.evaluation.tensors, *(axis.counts if axis else ())}
+    loose = {*program.evaluation.stand_ins, *(axis.counts if axis else ())}
 
     def kind(call: Call) -> Hashable:
         names = [entry[0] for entry in call.key]
@@ -154,17 +154,12 @@ class _Bucket:
             return []
 
     def _padded(self, call: Call, length: int) -> Call:
-        dtype = self.program.example.layout.dtype
-        leaves: dict[str, Any] = {
-            name: torch.tensor(value, dtype=None if isinstance(value, int | np.integer) else dtype)
-            for name in self.scalars
-            for value in [call.numbers[name]]
-        }
+        leaves: dict[str, Any] = dict(self.counts)
         rows = torch.arange(self.size).clamp_max_(length - 1)
         for name, dim in self.axis.arguments.items() if self.axis else ():
             if name in call.arrays:
                 leaves[name] = call.arrays[name].index_select(dim, rows.to(call.arrays[name].device))
-        return call.replace(leaves | self.counts)
+        return call.replace(leaves, varying=self.scalars)
 
     @torch.no_grad()
     def _verified(self, positions: list[int], data: Datasets) -> Datasets:

@@ -41,15 +41,16 @@ def split(
             raise DataError(f"The column {key!r} names no unit in {missing} rows. Drop them, or fill it in.")
     grouped = frame.groupby(keys if len(keys) > 1 else keys[0], observed=True)
     sizes = grouped.size()
-    order = grouped.ngroup().to_numpy().argsort(kind="stable")
+    units = grouped.ngroup().to_numpy()
+    order = units.argsort(kind="stable")
     rows = dict(zip(sizes.index.tolist(), np.split(order, sizes.to_numpy().cumsum()[:-1]), strict=False))
     if not columns:
         plain = frame.copy()
         for place, (_, column) in enumerate(frame.items()):
             if pd.api.types.is_numeric_dtype(column):
-                plain.isetitem(place, _real_as_default(_numbers(column)))
+                plain.isetitem(place, _real_as_default(_numbers(column), units))
         return {label: Arguments(plain.iloc[places]) for label, places in rows.items()}
-    arrays = {name: _array(frame, wanted) for name, wanted in columns.items()}
+    arrays = {name: _array(frame, wanted, units) for name, wanted in columns.items()}
     return {
         label: Arguments(**{name: torch.from_numpy(array[places]) for name, array in arrays.items()})
         for label, places in rows.items()
@@ -71,9 +72,11 @@ def _column(frame: pd.DataFrame, name: Hashable) -> pd.Series:
     return frame[name]
 
 
-def _array(frame: pd.DataFrame, wanted: Any) -> np.ndarray:
+def _array(frame: pd.DataFrame, wanted: Any, units: np.ndarray) -> np.ndarray:
     columns = [_numbers(_column(frame, name)) for name in _listed(wanted)]
-    return _real_as_default(np.stack(columns, 1) if isinstance(wanted, list | pd.Index) else columns[0])
+    return _real_as_default(
+        np.stack(columns, 1) if isinstance(wanted, list | pd.Index) else columns[0], units
+    )
 
 
 def _numbers(column: pd.Series) -> np.ndarray:
@@ -93,11 +96,19 @@ def _numbers(column: pd.Series) -> np.ndarray:
     return column.to_numpy(np.float64, na_value=np.nan)
 
 
-def _real_as_default(values: np.ndarray) -> np.ndarray:
-    """In torch's default dtype, unless that moves a value by a thousandth of its column's range."""
+def _real_as_default(values: np.ndarray, units: np.ndarray) -> np.ndarray:
+    """In torch's default dtype, unless that blurs a column. `units` numbers each row's unit."""
     if values.dtype.kind != "f" or not len(values):
         return values
     narrow = torch.tensor(values, dtype=torch.get_default_dtype(), device="cpu").numpy()
-    finite = pd.DataFrame(np.where(np.isfinite(values), values, np.nan))
-    spread, error = finite.max() - finite.min(), (finite - narrow.reshape(finite.shape)).abs().max()
-    return values if ((error > 1e-3 * spread) & (spread > 1e-12 * finite.abs().max())).any() else narrow
+    exact = pd.DataFrame(np.where(np.isfinite(values), values, np.nan))
+    error = (exact - narrow.reshape(exact.shape)).abs().max()
+    # Smaller differences are the noise of the user's own arithmetic.
+    noise, spread = 1e-12 * exact.abs().max(), exact.max() - exact.min()
+    steps = exact.groupby(units).diff().abs()
+    is_blurred = (
+        (error > 1e-3 * spread)
+        | (error > 1e-2 * steps.where(steps > noise).quantile(0.25))  # between a unit's successive rows
+        | ((error >= 0.5) & (exact.abs().min() > spread))  # whole seconds, far from their origin
+    )
+    return values if (is_blurred & (spread > noise)).any() else narrow

@@ -3,7 +3,7 @@
 import copy
 import hashlib
 import inspect
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from pyro_amortize.arguments import Arguments, is_record
 from pyro_amortize.internals import is_batched
+from pyro_amortize.program.scalars import NumberStandIn
 from pyro_amortize.program.stand_ins import ArrayStandIn, FrameStandIn
 
 NUMBER = (bool, int, float, np.bool_, np.integer, np.floating)
@@ -36,14 +37,20 @@ class Call:
     """
 
     def __init__(
-        self, signature: inspect.Signature, values: dict[str, Any], named: Collection[str] = ()
+        self,
+        signature: inspect.Signature,
+        values: dict[str, Any],
+        named: Collection[str] = (),
+        varying: Collection[str] = (),
     ) -> None:
         self.named = named  # the example's leaves, which say if a tuple is one array or several numbers
+        self.varying = varying  # numbers that count as arrays, so that calls which differ in them share a key
         self.signature = signature
         self.values = values
         self.arrays: dict[str, Tensor] = {}
         self.numbers: dict[str, Any] = {}
-        self.foreign: set[str] = set()  # arrays that are not tensors
+        self.given: dict[str, Any] = {}  # each array as the model gets it
+        self.foreign: set[str] = set()  # leaves that are not tensors
         self.labels: dict[str, list[Any]] = {}
         self.hidden: frozenset[str] = frozenset()  # frames whose labels the model must not read in a batch
         self._key: list[Any] = []
@@ -62,11 +69,17 @@ class Call:
             return torch.tensor(float(self.numbers[name]), dtype=torch.float64)
         return self.arrays[name]
 
-    def replace(self, leaves: Mapping[str, Any]) -> "Call":
-        return Call(self.signature, self._rebuilt(leaves), self.named)
+    def arguments(self, leaves: Mapping[str, Any]) -> dict[str, Any]:
+        """The values, with these leaves in the place of their own."""
+        if not leaves:
+            return self.values
+        return {name: _rebuild(name, value, leaves, self.hidden) for name, value in self.values.items()}
 
-    def invoke(self, model: Callable[..., Any], leaves: Mapping[str, Any]) -> Any:
-        bound = inspect.BoundArguments(self.signature, self._rebuilt(leaves))  # type: ignore[arg-type]
+    def replace(self, leaves: Mapping[str, Any], varying: Collection[str] = ()) -> "Call":
+        return Call(self.signature, self.arguments(leaves), self.named, {*self.varying, *varying})
+
+    def invoke(self, model: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+        bound = inspect.BoundArguments(self.signature, arguments)  # type: ignore[arg-type]
         return model(*bound.args, **bound.kwargs)
 
     def hiding(self, frames: Collection[str]) -> "Call":
@@ -82,8 +95,10 @@ class Call:
     def _collect(self, name: str, value: Any) -> None:
         is_array = name in self.named and type(value) is tuple
         array = None if f"{name}[0]" in self.named else _as_tensor(list(value) if is_array else value)
+        if name in self.varying:
+            array = torch.as_tensor(np.array(value), device="cpu")
         if array is not None:
-            self.arrays[name] = array
+            self.arrays[name], self.given[name] = array, value
             self._key.append((name, type(value), array.shape, array.dtype))
             if isinstance(value, Tensor):
                 return
@@ -95,6 +110,7 @@ class Call:
                 self.labels[name] = [value.index, value.name, repr(value.attrs), *_categories(value)]
         elif isinstance(value, NUMBER):
             self.numbers[name] = value
+            self.foreign.add(name)
             self._key.append((name, type(value), value))
         elif isinstance(value, pd.DataFrame):
             self._key.append((name, value.shape, *value.columns))
@@ -119,11 +135,6 @@ class Call:
             self._key.append((name, value.shape, *map(repr, value.flat)))
         else:
             self._key.append((name, value if isinstance(value, str | None) else id(value)))
-
-    def _rebuilt(self, leaves: Mapping[str, Any]) -> dict[str, Any]:
-        if not leaves:
-            return self.values
-        return {name: _rebuild(name, value, leaves, self.hidden) for name, value in self.values.items()}
 
 
 def _suits_numpy(tensor: Tensor) -> bool:
@@ -153,6 +164,26 @@ class PackedCalls(Sequence[Call]):
         return Call(signature, values | tensors, named).hiding(hidden)
 
 
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    """The tensors in nested lists, tuples and dicts, such as the arguments of a torch function."""
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from tensors_in(part)
+
+
+def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    """`value` with `function` applied to those tensors."""
+    if isinstance(value, Tensor):
+        return function(value)
+    if type(value) is dict:
+        return {key: map_tensors(function, part) for key, part in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)([map_tensors(function, part) for part in value])
+    return value
+
+
 def same_labels(first: list[Any], second: list[Any]) -> bool:
     """Whether two pandas objects agree in all but their numbers."""
     return len(first) == len(second) and all(
@@ -167,15 +198,18 @@ def _categories(series: pd.Series) -> list[pd.Index]:
 
 def _as_tensor(value: Any) -> Tensor | None:
     if isinstance(value, Tensor):
+        # The networks and the experiments read dense, real arrays. Others reach the model as any object does.
+        if value.layout is not torch.strided or value.is_complex():
+            return None
         return value.detach() if value.requires_grad else value
     if type(value) is tuple and len(set(map(type, value))) == 1 and isinstance(value[0], NUMBER):
         value = list(value)
     if isinstance(value, list) and value:
         if all(isinstance(item, Tensor) and item.shape == value[0].shape for item in value):
-            return torch.stack(value).detach()
+            return None if _as_tensor(value[0]) is None else torch.stack(value).detach()
         try:
             value = np.asarray(value)
-        except ValueError:  # ragged: its items are leaves of their own
+        except (ValueError, TypeError):  # ragged: its items are leaves of their own
             return None
     if isinstance(value, pd.Series):
         value = value.to_numpy()
@@ -221,7 +255,9 @@ def _rebuild(name: str, value: Any, leaves: Mapping[str, Any], hidden: frozenset
 
 def _like(original: Any, new: Any) -> Any:
     """`new` in the form that the model is used to."""
-    if isinstance(original, (Tensor, *NUMBER)) or isinstance(new, ArrayStandIn):
+    if isinstance(original, NUMBER):
+        return _like_number(original, new)
+    if isinstance(original, Tensor) or isinstance(new, ArrayStandIn):
         return new
     if isinstance(original, list) and isinstance(original[0], Tensor):
         return list(new.unbind())
@@ -234,6 +270,18 @@ def _like(original: Any, new: Any) -> Any:
         index = original.index if len(original) == len(new) else None
         return _with_attrs(pd.Series(new.cpu().numpy(), index, original.dtype, original.name), original)
     return new.cpu().numpy()
+
+
+def _like_number(original: Any, new: Any) -> Any:
+    if isinstance(new, ArrayStandIn):
+        return NumberStandIn(new.tensor, type(original))
+    if not isinstance(new, Tensor) or new.dim():
+        return new
+    if is_batched(new):
+        return NumberStandIn(new, type(original))
+    value = new.item()
+    is_kept = isinstance(original, float | np.floating) or float(value).is_integer()
+    return type(original)(value) if is_kept else value
 
 
 def _with_attrs(new: Any, original: Any) -> Any:

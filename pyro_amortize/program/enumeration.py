@@ -1,5 +1,6 @@
 """Summing out discrete latents with Pyro's variable elimination, and drawing them given the rest."""
 
+import math
 from collections.abc import Collection
 from typing import Any
 
@@ -12,6 +13,7 @@ from pyro.util import check_site_shape
 from torch import Tensor
 
 from pyro_amortize.program.execution import Instance, Kind, Run, Values, Visit, Visits, log_probs, values_of
+from pyro_amortize.program.validity import invalid_parameters
 
 
 class Enumerating(Run):
@@ -47,7 +49,14 @@ def sum_out(
 ) -> tuple[Tensor, Visits]:
     """The log joint of the other latents and the data."""
     trace, visits = _enumerate(instance, given, unconstrained, nesting)
-    return TraceEinsumEvaluator(trace, True, nesting).log_prob(trace), visits
+    with next(iter(visits.values())).arithmetic as arithmetic:
+        total = arithmetic.precise(TraceEinsumEvaluator(trace, True, nesting).log_prob(trace))
+        for visit in visits.values():
+            is_counted = visit.is_scored and visit.mask is not False
+            if is_counted and (invalid := invalid_parameters(visit.base)) is not None:
+                invalid = invalid if visit.mask is None else invalid & visit.mask
+                total = torch.where(invalid.any(), -math.inf, total)
+    return total, visits
 
 
 def draw_summed(instance: Instance, given: Values, nesting: int) -> Values:

@@ -18,14 +18,18 @@ from torch import Tensor
 from torch.distributions.constraints import Constraint
 
 from pyro_amortize import internals
+from pyro_amortize.arguments import Copier
 from pyro_amortize.errors import DataError, UnsupportedModelError
-from pyro_amortize.program import supports
+from pyro_amortize.program import minibatches, supports
+from pyro_amortize.program.arithmetic import Arithmetic, AsWritten
 from pyro_amortize.program.bounds import support_of
 from pyro_amortize.program.calls import Call
 from pyro_amortize.program.learned import Learned, noticing, stacked
 from pyro_amortize.program.model import Model
 from pyro_amortize.program.simulated import Simulated
+from pyro_amortize.program.snapshots import snapshot
 from pyro_amortize.program.structure import Structure
+from pyro_amortize.program.validity import invalid_parameters
 
 Values = dict[str, Tensor]
 
@@ -54,6 +58,7 @@ class Visit:
     scale: Any
     event_dim: int
     frames: tuple[Any, ...]
+    arithmetic: Arithmetic = field(default_factory=AsWritten)
     value: Tensor = field(init=False)
     argument: Tensor | None = None  # the observed value as the model passed it
     weights: Tensor | None = None  # of its terms, where the data are padded: numbers, or a mask
@@ -69,6 +74,13 @@ class Visit:
         if self.kind is Kind.DETERMINISTIC:
             return isinstance(self.base, dist.Delta) and self.mask is not False
         return self.kind is not Kind.IMPUTED
+
+    @property
+    def fills_its_site(self) -> bool:
+        """Whether a latent's value has the shape of a draw. Another shape might broadcast unnoticed."""
+        if self.kind is not Kind.LATENT or not isinstance(self.base, torch.distributions.Distribution):
+            return True
+        return self.value.shape == self.base.batch_shape + self.base.event_shape
 
     def is_inside(self, value: Tensor) -> Tensor:
         """Whether the value is in the support, once for each event."""
@@ -101,11 +113,25 @@ class Visit:
         return torch.where(self.spread_mask(), value, supports.constrain(self.support, zeros)[0].detach())
 
     def log_prob(self) -> Tensor:
-        """Pointwise. A latent's masked entries keep their prior, which integrates to one."""
+        """Pointwise, and minus infinity where a parameter is invalid.
+
+        A latent's masked entries keep their prior, which integrates to one.
+        """
+        with self.arithmetic:
+            return self.arithmetic.precise(self._scored(invalid_parameters(self.base)))
+
+    def unchecked_log_prob(self) -> Tensor:
+        """The same whatever the parameters, for experiments with made-up values."""
+        with self.arithmetic:
+            return self.arithmetic.precise(self._scored(None))
+
+    def _scored(self, invalid: Tensor | None) -> Tensor:
         if self.mask is False:
             return torch.zeros((), device=self.value.device)
         value = self.filled()
         log_prob = self.base.log_density if self.kind is Kind.DETERMINISTIC else self.base.log_prob(value)
+        if invalid is not None:
+            log_prob = torch.where(invalid, -math.inf, log_prob)
         may_leave = self.kind is Kind.OBSERVED and supports.has_tensor_bounds(self.support)
         if may_leave or (self.kind is Kind.FACTOR and not isinstance(self.base, dist.Unit)):
             log_prob = torch.where(self.is_inside(value), log_prob, -math.inf)
@@ -153,16 +179,26 @@ class Instance:
     draw: Callable[[Any], Tensor] = draw_plainly
     zero: Tensor | None = None  # under vmap, a batched zero
     plate: tuple[int, int] | None = None  # the size and dimension of an outer plate
+    snapshots: bool = False  # whether sites get copies of their tensors, even if no write to them is known
 
     def run(self, given: Mapping[str, Tensor], unconstrained: Collection[str] = ()) -> Visits:
         """Run with the `given` latents, and draw the rest. Those in `unconstrained` are given as `z`."""
         return self.run_with(Run(self, given, unconstrained))
 
-    def run_with(self, handler: "Run") -> Visits:
-        with handler, noticing() as handler.learned, ExitStack() as stack:
+    def run_with(self, handler: "Run", arguments: dict[str, Any] | None = None) -> Visits:
+        """The model gets `arguments` themselves, or by default those of the call."""
+        if arguments is None:
+            arguments = self.call.arguments(self.leaves)
+            arguments = Copier()(arguments) if self.model.writes_arguments else arguments
+        with handler, noticing() as handler.learned, handler.arithmetic, handler.contexts as stack:
             if self.plate:
                 stack.enter_context(pyro.plate("_batch", self.plate[0], dim=self.plate[1]))
-            self.call.invoke(self.model.function, self.leaves)
+            try:
+                self.call.invoke(self.model.function, arguments)
+            except (RuntimeError, ValueError, IndexError) as error:
+                if handler.plates.replaced and not isinstance(error, UnsupportedModelError):
+                    error.add_note(minibatches.REMEDY)
+                raise
         self.model.has_learned |= bool(handler.learned)
         return handler.visits
 
@@ -179,11 +215,24 @@ class Run(Messenger):
         self.unconstrained = unconstrained
         self.visits: Visits = {}
         self.learned: list[Learned] = []
+        self.arithmetic = instance.model.arithmetic()
+        self.plates = minibatches.WholePlates()
+        self.contexts = ExitStack()  # which last until the model returns
+        self.snapshots = instance.snapshots or instance.model.writes_sites
+        self.copies: list[tuple[Tensor, Tensor]] = []  # the model's tensors, each with a site's copy of it
 
     def _pyro_sample(self, msg: Any) -> None:
-        if site_is_subsample(msg):
-            return
         name = msg["name"]
+        if site_is_subsample(msg):
+            if msg["value"] is not None and len(msg["value"]) != msg["fn"].size:
+                if not self.plates.replaced:
+                    self.contexts.enter_context(self.plates)
+                msg["value"] = self.plates.replace(name, msg["value"], msg["fn"].size)
+            return
+        if self.snapshots and not internals.is_deterministic(msg):
+            msg["fn"], msg["mask"], msg["scale"] = snapshot(
+                (msg["fn"], msg["mask"], msg["scale"]), self.copies
+            )
         if name in self.visits:
             raise UnsupportedModelError(f"The site '{name}' is sampled twice. Give each site its own name.")
         base, mask = _unwrap(msg["fn"], msg["mask"])
@@ -201,25 +250,40 @@ class Run(Messenger):
             shape = None if msg["value"] is None else torch.as_tensor(msg["value"]).shape
             base.settle(shape, self.instance.model.memos.setdefault(name, {}))
         event_dim = len(getattr(msg["fn"], "event_shape", ()))
-        visit = self.visits[name] = Visit(kind, base, mask, msg["scale"], event_dim, msg["cond_indep_stack"])
+        frames = msg["cond_indep_stack"]
+        visit = self.visits[name] = Visit(kind, base, mask, msg["scale"], event_dim, frames, self.arithmetic)
         visit.weights = self.instance.weights.get(name)
         if kind is Kind.OBSERVED:
             if msg["value"] is not None and not _is_computed(msg, base):
                 visit.argument = torch.as_tensor(msg["value"])
+                if self.plates.replaced:
+                    self.plates.require_whole(
+                        name, visit.argument.shape[: visit.argument.dim() - event_dim], frames
+                    )
             msg["is_observed"] = True
             msg["value"] = self.observe(name, visit)
         elif kind in UNKNOWN:
-            msg["value"] = self.choose(name, visit, msg)
+            value = self.choose(name, visit, msg)
+            msg["value"] = self.arithmetic.precise(value) if isinstance(value, Tensor) else value
 
     def _pyro_post_param(self, msg: Any) -> None:
+        self.instance.model.note_param(msg["name"])
         # A parameter holds a weak reference, with which nothing that keeps it could be sent to a worker.
         if hasattr(value := msg["value"], "unconstrained"):
             msg["value"] = value.detach()
             msg["value"].unconstrained = partial(torch.detach, value.unconstrained().detach())
 
     def _pyro_post_sample(self, msg: Any) -> None:
-        if not site_is_subsample(msg):
-            self.visits[msg["name"]].value = torch.as_tensor(msg["value"])
+        if site_is_subsample(msg):
+            return
+        visit = self.visits[msg["name"]]
+        visit.value = torch.as_tensor(msg["value"])
+        # The model may write to what it is handed, as in `mu += 1`, and that must not change the site.
+        if visit.kind in UNKNOWN or (visit.kind is Kind.OBSERVED and self.instance.model.writes_arguments):
+            msg["value"], visit.value = visit.value.clone(), visit.value
+        if self.snapshots and visit.kind not in UNKNOWN:
+            own = snapshot(visit.value, self.copies)
+            visit.value = own if self.instance.model.writes_sites else visit.value
 
     def observe(self, name: str, visit: Visit) -> Tensor:
         value = self.instance.observed.get(name, visit.argument)
@@ -230,7 +294,10 @@ class Run(Messenger):
             return self.instance.draw(visit.base)
         if name not in self.unconstrained:
             return self.given[name]
-        value, visit.log_jacobian = supports.constrain(visit.support, self.given[name])
+        weight = 0.0 if visit.mask is False else visit.scale
+        value, visit.log_jacobian = self.arithmetic.constrain(
+            visit.support, self.given[name], visit.base, weight
+        )
         return value.long() if isinstance(visit.base, torch.distributions.Categorical) else value
 
 

@@ -8,6 +8,7 @@ from pyro import poutine
 from pyro.distributions.util import scale_and_mask
 from torch import Tensor
 
+from pyro_amortize import internals
 from pyro_amortize.errors import is_invalid_draw
 from pyro_amortize.program import enumeration, supports
 from pyro_amortize.program.execution import UNKNOWN, Instance, Kind, Values, values_of
@@ -16,46 +17,71 @@ from pyro_amortize.program.program import Program
 from pyro_amortize.program.structure import Structure
 from pyro_amortize.randomness import seeded
 
+MIN_RUNS = 6
+SAMPLED_SHARE = 1 / 32  # a plain run costs half as much as a guide's whole answer
+
 
 @torch.no_grad()
 def agrees_with_plain(
-    program: Program, data: Datasets, z: Tensor, log_p: Tensor, num_sampled: int = 3
+    program: Program, data: Datasets, z: Tensor, log_p: Tensor, rounding: Tensor | None = None
 ) -> Tensor:
     """Whether each data set's log densities `log_p` (B, k) at draws `z` (B, k, d) are the plain model's.
 
-    All draws of `num_sampled` data sets are compared. So is one draw of every other data set, unless vmap
-    ran them all on bare arrays and the sampled ones agree.
+    Every data set is compared, unless vmap ran them all on bare numbers and arrays, which it computes with
+    as a plain run does. Then a sample is, and one that differs in it has all the rest compared at every draw.
+
+    Args:
+        rounding: (B,), the measured error of `log_p`, which a plain run may have as well.
     """
     agrees = torch.ones(len(data), dtype=torch.bool, device=z.device)
     if program.structure.no_density:
         return agrees
-    sampled = set(torch.linspace(0, len(data) - 1, num_sampled, device="cpu").long().tolist())
+    sampled = _sample(data)
     is_bare = program.evaluation.batches(data) and not (data.call.labels or program.structure.imputed)
+    allowed = (torch.zeros(len(data)) if rounding is None else 4 * rounding).tolist()
+    validates = program.passes_validation
     with seeded(0), program.model.isolated():
         unconstrained, values = data.layout.unpack(z), program.constrain(data, z)[0]
 
-        def holds(row: int, num_draws: int) -> bool:
-            instance = _plain_instance(program, data, row)
+        def holds(row: int, num_draws: int, is_strict: bool) -> bool:
+            instance = replace(plain_instance(program, data, row), snapshots=is_strict)
             draws = [(row, int(draw)) for draw in log_p[row].isfinite().nonzero()[:num_draws]]
-            return all(
-                _agrees(instance, data, take(unconstrained, at), take(values, at), float(log_p[at]))
-                for at in draws
-            )
+            with internals.validation(validates and is_strict):
+                gaps = (
+                    _excess(instance, data, take(unconstrained, at), take(values, at), float(log_p[at]))
+                    for at in draws
+                )
+                return all(gap <= allowed[row] for gap in gaps)
 
-        for row in sampled:
-            agrees[row] = holds(row, z.shape[1])
-        if not (is_bare and agrees.all()):
-            for row in set(range(len(data))) - sampled:
-                agrees[row] = holds(row, 1)
+        for place, row in enumerate(sampled):
+            agrees[row] = holds(row, max(MIN_RUNS // len(sampled), 1), place < MIN_RUNS)
+        for row in () if is_bare and agrees.all() else sorted(set(range(len(data))) - set(sampled)):
+            agrees[row] = holds(row, 1, False)
+        # A wrong density can meet the right one at a single draw.
+        for row in () if agrees.all() else agrees.nonzero()[:, 0].tolist():
+            agrees[row] = holds(row, z.shape[1], True)
     return agrees
+
+
+def _sample(data: Datasets) -> list[int]:
+    """Evenly spaced data sets, and those with the least and the greatest value of each argument."""
+    count = max(MIN_RUNS, int(SAMPLED_SHARE * len(data)))
+    spaced = torch.linspace(0, len(data) - 1, count, device="cpu").long().tolist()
+    flat = [
+        leaf.reshape(len(data), -1).double().nan_to_num() for leaf in data.leaves.values() if leaf.numel()
+    ]
+    extreme = [int(row) for leaf in flat for row in (leaf.amin(1).argmin(), leaf.amax(1).argmax())]
+    return list(dict.fromkeys([*extreme[:count], *spaced]))
 
 
 def reread(program: Program, data: Datasets, row: int) -> tuple[Program, Datasets]:
     """The model probed afresh on one data set's own call, with every bound read anew at each draw."""
-    call = data.own_call(row)
+    call, model = data.own_call(row), program.model
     if not data.as_given:
         call = call.replace(take(data.leaves, row))
-    fresh = Program(program.model.function, call, program.structure.declared, device=program.model.device)
+    with model.isolated():  # a worker has the parameters only there
+        fresh = Program(model.function, call, program.structure.declared, device=model.device)
+    fresh.model.writes_sites = True
     latent = fresh.example.layout.latent
     fresh.structure.dynamic_support = [
         name for name, site in latent.items() if supports.ends(site.support).numel()
@@ -65,7 +91,7 @@ def reread(program: Program, data: Datasets, row: int) -> tuple[Program, Dataset
     return fresh, replace(fresh.example, observed=take(data.observed, slice(row, row + 1)))
 
 
-def _plain_instance(program: Program, data: Datasets, row: int) -> Instance:
+def plain_instance(program: Program, data: Datasets, row: int) -> Instance:
     """Of the structure it keeps only which sites `z` leaves out. Imputed ones are drawn, and not fixed."""
     known = program.structure
     structure = Structure(known.declared, imputed=known.imputed, sums_discrete=known.sums_discrete)
@@ -76,20 +102,21 @@ def _plain_instance(program: Program, data: Datasets, row: int) -> Instance:
     )
 
 
-def _agrees(instance: Instance, data: Datasets, unconstrained: Values, values: Values, log_p: float) -> bool:
+def _excess(instance: Instance, data: Datasets, unconstrained: Values, values: Values, log_p: float) -> float:
+    """By how much more than the rounding of its sum a plain run's log density differs from `log_p`."""
     try:
         terms, own = _plain_terms(instance, unconstrained, data.layout.nesting)
     except Exception as error:
         if is_invalid_draw(error):
-            return False
+            return torch.inf
         raise
     if own.keys() != values.keys() or not all(
         torch.allclose(own[name].double(), value.double(), rtol=1e-3, atol=1e-4)
         for name, value in values.items()
     ):
-        return False
+        return torch.inf
     flat = torch.cat([term.double().flatten() for term in terms])
-    return bool(flat.isfinite().all() and (flat.sum() - log_p).abs() <= 0.03 + 1e-5 * flat.abs().sum())
+    return float((flat.sum() - log_p).abs() - (0.01 + 1e-5 * flat.abs().sum()))
 
 
 def _plain_terms(instance: Instance, unconstrained: Values, nesting: int) -> tuple[list[Tensor], Values]:
@@ -108,6 +135,10 @@ def _plain_terms(instance: Instance, unconstrained: Values, nesting: int) -> tup
             if visit.kind in UNKNOWN and isinstance(visit.mask, Tensor):
                 terms.append(visit.log_prob())  # its masked entries keep their prior
             elif visit.mask is not False:
-                terms.append(scale_and_mask(site["fn"].log_prob(visit.filled()), site["scale"], site["mask"]))
+                with visit.arithmetic as arithmetic:
+                    log_prob = scale_and_mask(
+                        site["fn"].log_prob(visit.filled()), site["scale"], site["mask"]
+                    )
+                    terms.append(arithmetic.precise(log_prob))
     terms += [visits[name].log_jacobian for name in unconstrained if name in visits]
     return terms, values_of(visits, Kind.LATENT)

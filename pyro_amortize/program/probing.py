@@ -1,6 +1,5 @@
 """Experiments on the plain model: change one thing, hold the rest, and see what moves."""
 
-import math
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -13,12 +12,13 @@ from torch import Tensor
 from pyro_amortize.errors import is_invalid_draw
 from pyro_amortize.program.batching import require_same_sites
 from pyro_amortize.program.execution import UNKNOWN, Instance, Kind, Values, Visit, Visits, values_of
-from pyro_amortize.program.layout import Survey, require_size
+from pyro_amortize.program.layout import Survey
 from pyro_amortize.program.simulated import Simulated, fold
 from pyro_amortize.randomness import seeded
 
 NUM_SURVEYS = 12
 NUM_POINTS = 3
+REPEATS_WITH_NOISE = 300  # for a model that draws random numbers: they show a coin that falls once in 100
 
 
 @dataclass
@@ -43,7 +43,7 @@ class Response:
 class Probe:
     """The model on the example, with a few values of the latents at which its density is moderate."""
 
-    def __init__(self, instance: Instance, max_elements: float = math.inf) -> None:
+    def __init__(self, instance: Instance) -> None:
         self.instance = instance
         self.unsampled: set[str] = set()
         self.generators: list[Any] = []  # the model's own, which every experiment seeds alike
@@ -51,15 +51,13 @@ class Probe:
         for attempt in range(NUM_SURVEYS):
             survey = Survey(instance, from_prior=attempt % 3 != 2)
             try:
-                with warnings.catch_warnings(action="default" if attempt == 0 else "ignore"):
+                with warnings.catch_warnings(action="ignore"):
                     surveys.append(instance.run_with(survey))
             except Exception as error:  # a simulator may fail on part of its prior
                 if not is_invalid_draw(error):
                     raise
                 failure = failure or error
             self.unsampled.update(survey.unsampled)
-            if len(surveys) == 1:
-                require_size(sum(visit.value.numel() for visit in surveys[0].values()), max_elements)
         if not surveys:
             raise failure  # type: ignore[misc]
         shapes = [{name: visit.value.shape for name, visit in visits.items()} for visits in surveys]
@@ -130,7 +128,7 @@ def has_log_prob(visit: Visit) -> bool:
     if isinstance(visit.base, dist.Delta):
         return visit.kind is Kind.DETERMINISTIC
     try:
-        return isinstance(visit.log_prob(), Tensor)
+        return isinstance(visit.unchecked_log_prob(), Tensor)
     except (NotImplementedError, AttributeError):
         return False
 
@@ -144,7 +142,7 @@ def _implausibility(visits: Visits) -> float:
 def density_or_stand_in(visit: Visit) -> Tensor:
     """The log density or, where there is none, a stand-in that has the same dependencies and symmetries."""
     if has_log_prob(visit):
-        return visit.log_prob()
+        return visit.unchecked_log_prob()
     base = visit.base
     while isinstance(base, dist.torch_distribution.ExpandedDistribution):
         base = base.base_dist

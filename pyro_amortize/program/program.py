@@ -9,15 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pyro_amortize import internals
 from pyro_amortize.arguments import Arguments, Copier
-from pyro_amortize.errors import UnsupportedModelError
+from pyro_amortize.errors import UnsupportedModelError, unless_invalid
 from pyro_amortize.program import enumeration, forward, obstacles, roles, supports, verification
 from pyro_amortize.program.batching import AllRunsFailedError, Batching, Outputs
 from pyro_amortize.program.calls import Call
 from pyro_amortize.program.execution import UNKNOWN, Instance, Kind, Values, log_probs, values_of
+from pyro_amortize.program.guards import Guards, find_guards
 from pyro_amortize.program.layout import Datasets, Layout, Survey, take
 from pyro_amortize.program.model import Model
-from pyro_amortize.program.probing import Probe, moved
+from pyro_amortize.program.probing import Probe
+from pyro_amortize.program.scouting import scout
 from pyro_amortize.program.simulated import Simulated
 from pyro_amortize.program.structure import Structure
 from pyro_amortize.program.symmetry import Symmetries
@@ -47,8 +50,10 @@ class Program:
         # A copy, since the experiments must tell arguments apart by their memory and may write into them.
         call = example if isinstance(example, Call) else self.bind(example)
         call = Call(self.model.signature, Copier()(call.values), call.named)
+        self.model.writes_arguments = False
+        call = scout(self.model, self.structure, call, structure is None, max_elements)
         with seeded(0), torch.no_grad(), self.model.isolated():
-            self.probe = probe = Probe(Instance(self.model, self.structure, call), max_elements)
+            self.probe = probe = Probe(Instance(self.model, self.structure, call))
             if for_inference:
                 roles.require_latents_and_data(probe)
             if structure is None:
@@ -85,7 +90,10 @@ class Program:
         structure.declared = list(probe.observed)  # later calls may leave their data out
 
     def bind(self, arguments: Arguments) -> Call:
-        """The arguments by name, with their tensors on the model's device."""
+        """The arguments by name, with their tensors on the model's device, and no minibatches.
+
+        If Pyro's store has lost the model's parameters, this call gives them their initial values.
+        """
         named = {*self.structure.inputs, *self.structure.data}
         call, device = Call.bind(self.model.signature, arguments, named), self.model.device
         away = {
@@ -93,7 +101,11 @@ class Program:
             for name, a in call.arrays.items()
             if a.device != device and name not in call.foreign
         }
-        return call.replace(away) if away else call
+        call = call.replace(away) if away else call
+        is_new = self.model.lacks_params
+        return (
+            scout(self.model, self.structure, call, is_new) if is_new or self.model.takes_minibatch else call
+        )
 
     @cached_property
     def digest(self) -> str:
@@ -108,8 +120,10 @@ class Program:
                 visits = instance.run(
                     {n: v for n, v in self.probe.points[0].items() if n in self._fixed_sites}
                 )
+                fits = all(visit.fills_its_site for visit in visits.values())
             except (NotImplementedError, RuntimeError):
-                visits = instance.run_with(Survey(instance))
+                fits = False
+            visits = visits if fits else instance.run_with(Survey(instance))
         layout = Layout(visits, call, self.structure)
         given = {
             name: v.value for name, v in visits.items() if v.kind is Kind.OBSERVED and v.argument is not None
@@ -133,7 +147,7 @@ class Program:
         def task(instance: Instance, given: Values) -> Outputs:
             if self.structure.no_density:
                 return values_of(instance.run(given), Kind.OBSERVED, Kind.DETERMINISTIC)
-            return self._terms(instance, given, (), self.example.layout)
+            return self.terms(instance, given, (), self.example.layout)
 
         agrees = partial(verification.evaluation_agrees, task, self.probe)
         with seeded(0), torch.no_grad(), self.model.isolated():
@@ -159,8 +173,24 @@ class Program:
     def _fastest(self, agrees: Callable[[Batching, Datasets], bool]) -> Batching:
         structure = self.structure
         plate = not (structure.no_density or structure.sums_discrete or structure.carried)
+        self.model.guards = self._guards
         with seeded(0), torch.no_grad(), self.model.isolated():
             return verification.fastest(self._loop, self.example, agrees, plate)
+
+    @cached_property
+    def _guards(self) -> Guards:
+        with torch.no_grad(), self.model.isolated(), unless_invalid():
+            return find_guards(partial(self.probe.respond, self.probe.points[0]))
+        return {}
+
+    @cached_property
+    def passes_validation(self) -> bool:
+        """Whether Pyro's validation can be used. It ignores masks, and NUTS runs models that fail it."""
+        visits = self.probe.visits.values()
+        if self.structure.no_density or any(isinstance(visit.mask, Tensor) for visit in visits):
+            return False
+        with torch.no_grad(), self.model.isolated(), internals.validation(True):
+            return any(self.probe.attempt(point) for point in self.probe.points)
 
     @cached_property
     def is_differentiable(self) -> bool:
@@ -180,9 +210,10 @@ class Program:
             rise = (self.log_joint(self.example, z + step) - self.log_joint(self.example, z - step)).sum() / 2
         return bool(torch.isclose((gradient * step).sum(), rise.detach().to(z.dtype), rtol=0.02, atol=1e-4))
 
-    def _terms(
+    def terms(
         self, instance: Instance, given: Values, unconstrained: Collection[str], layout: Layout
     ) -> Outputs:
+        """Those of one run's log joint by site, and the log-Jacobians by ("jacobian", site)."""
         if self.structure.sums_discrete:
             total, visits = enumeration.sum_out(instance, given, unconstrained, layout.nesting)
             terms: Outputs = {"": total}
@@ -202,15 +233,19 @@ class Program:
 
     def log_joint(self, data: Datasets, z: Tensor) -> Tensor:
         """log p(z, data) in unconstrained coordinates, with minus infinity wherever the model fails."""
+        total = self.raw_log_joint(data, z)
+        return torch.where(total.isfinite(), total, -math.inf)
+
+    def raw_log_joint(self, data: Datasets, z: Tensor) -> Tensor:
+        """The same, but NaN where it takes a plain run to tell a rejection from a failure."""
         given, log_jacobians = self.constrain_static(data, z)
         given |= _placeholders(data, z)
-        task = partial(self._terms, unconstrained=self.structure.dynamic_support, layout=data.layout)
+        task = partial(self.terms, unconstrained=self.structure.dynamic_support, layout=data.layout)
         try:
             total = self.evaluation.map(task, data, given, z.shape[1], _total)[""]
         except AllRunsFailedError:
             total = z.sum(-1) * math.nan
-        total = sum(log_jacobians.values(), total)
-        return torch.where(total.isfinite(), total, -math.inf)
+        return sum(log_jacobians.values(), total)
 
     def constrain(self, data: Datasets, z: Tensor) -> tuple[Values, Values]:
         """The values of the latent sites, and each one's log-Jacobian."""
@@ -277,26 +312,6 @@ class Program:
         rows = data[torch.arange(len(data), device=self.model.device).repeat_interleave(num_draws)]
         outputs = batching.map(task, rows, {k: v.flatten(0, 1)[:, None] for k, v in values.items()}, 1)
         return {key: value[:, 0].unflatten(0, (len(data), num_draws)) for key, value in outputs.items()}
-
-    @cached_property
-    def informative(self) -> set[str]:
-        """The example's observed sites whose density depends on a latent."""
-        with torch.no_grad(), self.model.isolated():
-            first, *others = (self.probe.respond(point).terms for point in self.probe.points)
-        return set().union(*(moved(first, other) for other in others)).intersection(self.probe.observed)
-
-    def log_likelihood(self, data: Datasets, values: Values) -> Values:
-        """Pointwise, also inside `to_event`, without the sites that depend on no latent."""
-        if self.structure.no_density:
-            raise UnsupportedModelError(f"The model has no log likelihood: {self.structure.no_density}.")
-        silent = set(self.probe.observed) - self.informative
-        names = [name for name in data.layout.of_kind(Kind.OBSERVED) if name not in silent]
-
-        def task(instance: Instance, given: Values) -> Outputs:
-            visits = instance.run(given)
-            return {name: visits[name].log_prob() for name in names}
-
-        return self.evaluation.map(task, data, values, next(iter(values.values())).shape[1]) if names else {}
 
     def adopt(self, data: Datasets, source: "Program") -> Datasets:
         """Data sets that another model read, as this one lays them out."""

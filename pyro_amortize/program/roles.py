@@ -7,12 +7,13 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from pyro_amortize.errors import DataError, UnsupportedModelError
+from pyro_amortize.errors import DataError, UnsupportedModelError, unless_invalid
 from pyro_amortize.program import supports
 from pyro_amortize.program.enumeration import can_enumerate
 from pyro_amortize.program.execution import UNKNOWN, Kind, Values, Visit, log_probs, values_of
 from pyro_amortize.program.layout import Layout
-from pyro_amortize.program.probing import Probe, has_log_prob, is_whole, moved, nudges
+from pyro_amortize.program.probing import REPEATS_WITH_NOISE, Probe, has_log_prob, is_whole, moved, nudges
+from pyro_amortize.randomness import random_state
 
 
 def require_latents_and_data(probe: Probe) -> None:
@@ -68,10 +69,24 @@ def find_density(probe: Probe) -> None:
         if visit.kind is not Kind.DETERMINISTIC and not has_log_prob(visit):
             structure.no_density = f"the site '{name}' has no density"
             return
-    fixed = replace(probe.instance, observed=probe.observed)
-    first, second = (log_probs(fixed.run(probe.points[0])) for _ in range(2))
-    if noisy := moved(first, second):
+    if noisy := _noisy_sites(probe):
         structure.no_density = f"the site '{min(noisy)}' depends on noise drawn outside pyro.sample"
+
+
+def _noisy_sites(probe: Probe, repeats: int = 6) -> set[str]:
+    """Two runs may agree by chance, as after a coin flip. So a model that draws is run many times."""
+    fixed = replace(probe.instance, observed=probe.observed)
+    generators = fixed.model.generators(fixed.call)
+    before, first = random_state(generators), dict[int, Values]()
+    for run in range(REPEATS_WITH_NOISE):
+        place = run // 2 % len(probe.points)
+        with unless_invalid():
+            terms = log_probs(fixed.run(probe.points[place]))
+            if noisy := moved(first.setdefault(place, terms), terms):
+                return noisy
+        if run + 1 == repeats and random_state(generators) == before:
+            break
+    return set()
 
 
 def find_latents(probe: Probe) -> None:

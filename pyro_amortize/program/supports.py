@@ -82,7 +82,7 @@ def constrain(support: Constraint, unconstrained: Tensor) -> tuple[Tensor, Tenso
         value = transform(unconstrained)
         # Past an overflow the Jacobian would go on growing, and a likelihood that clamps would not fall.
         log_jacobian = transform.log_abs_det_jacobian(unconstrained, value)
-        is_finite = value.isfinite().reshape(*log_jacobian.shape, -1).all(-1)
+        is_finite = value.isfinite()[..., None].flatten(log_jacobian.dim()).all(-1)
         return value, torch.where(is_finite, log_jacobian, -math.inf)
     if lower is not None and upper is not None:
         lower, upper = (

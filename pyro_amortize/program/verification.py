@@ -5,15 +5,16 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
 import torch
 
 from pyro_amortize.errors import DataError, UnsupportedModelError
 from pyro_amortize.program.batching import Batching, Outputs, Task
 from pyro_amortize.program.execution import UNKNOWN, Instance, Kind, Values, log_probs
 from pyro_amortize.program.layout import Datasets, take
-from pyro_amortize.program.probing import Probe, moved
+from pyro_amortize.program.probing import REPEATS_WITH_NOISE, Probe, moved
+from pyro_amortize.program.scalars import BATCHED_NUMBERS
 from pyro_amortize.program.structure import Structure
+from pyro_amortize.randomness import random_state
 
 REPLAYED = (0, 4, -1)
 
@@ -47,11 +48,11 @@ def fastest(
 def with_scalars(
     batching: Batching, data: Datasets, agrees: Callable[[Batching, Datasets], bool]
 ) -> Batching:
-    """Let vmap batch each scalar argument that the model takes as a tensor too."""
+    """Let vmap batch each scalar argument that the model can take a stand-in for."""
     counts = {name for axis in batching.structure.axes for name in axis.counts}
     for name, number in data.call.numbers.items():
-        if batching.method == "vmap" and name not in counts and not isinstance(number, bool | np.bool_):
-            wider = replace(batching, tensors=batching.tensors | {name})
+        if batching.method == "vmap" and name not in counts and type(number) in BATCHED_NUMBERS:
+            wider = replace(batching, stand_ins=batching.stand_ins | {name})
             batching = wider if _holds(data, agrees, wider) else batching
     return batching
 
@@ -102,10 +103,15 @@ def simulation_agrees(task: Task, probe: Probe, batching: Batching, data: Datase
             batching.map(task, rows, {k: v.transpose(0, 1) for k, v in given.items()}, 1), (slice(None), 0)
         )
 
-    with torch.random.fork_rng([] if batching.model.device.type == "cpu" else None):
-        outputs = simulate()
-    if moved(outputs, simulate()):
-        return False  # noise from outside torch, of which the whole batch would share one draw
+    def repeat() -> Outputs:
+        with torch.random.fork_rng([] if batching.model.device.type == "cpu" else None):
+            return simulate()
+
+    generators = batching.model.generators(data.call)
+    before, outputs = random_state(generators), repeat()
+    for _ in range(1 if random_state(generators) == before else REPEATS_WITH_NOISE):
+        if moved(outputs, repeat()):
+            return False  # noise from outside torch, of which the whole batch would share one draw
     for (what, name), value in outputs.items():
         # The steps of a series that the test skips keep the example's gaps.
         may_stay = structure.stepwise and name in data.observed and data.observed[name].isnan().any()

@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from pyro_amortize.internals import IS_ALL_TRUE, is_batched, set_batch_shape
 from pyro_amortize.program.guards import guard_at
+from pyro_amortize.program.scalars import NumberStandIn
 from pyro_amortize.program.simulated import batch_first
 from pyro_amortize.program.stand_ins import ArrayStandIn
 
@@ -32,6 +33,10 @@ FACTORIES = {
     torch.empty_like,
 }
 CONVERSIONS = {torch.tensor, torch.as_tensor}
+READS = {
+    getattr(Tensor, name)
+    for name in ("__bool__", "__int__", "__float__", "__array__", "item", "tolist", "numpy")
+}
 MAX_POISSON_RATE = 1e15  # beyond about 9e18 the sampler overflows into negative counts
 
 
@@ -109,13 +114,24 @@ class BatchedOperations(TorchFunctionMode):
         self.writable = writable
         self.zero = zero
         self.accepted: Tensor | None = None  # whether the model's own checks have all held
+        self.has_read = False  # whether the model has tried to read a value from a batch
+
+    def __exit__(self, kind: Any, *exception: Any) -> None:
+        super().__exit__(kind, *exception)
+        if self.has_read and kind is None:
+            raise RuntimeError(
+                "The model caught vmap's error, and so went another way than a plain run does."
+            )
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.__bool__ and args[0].numel() == 1 and (guard := guard_at(sys._getframe(1))):
-            if guard.rejects:
+            if guard.raises:
                 holds = args[0].reshape(()).bool() == guard.passing
                 self.accepted = holds if self.accepted is None else self.accepted & holds
             return guard.passing
+        self.has_read |= func in READS and is_batched(args[0])
+        if func in CONVERSIONS and args and isinstance(args[0], NumberStandIn):
+            return args[0].as_tensor(*args[1:], **kwargs or {})
         if func in CONVERSIONS and args and isinstance(args[0], ArrayStandIn | Tensor):
             tensor = args[0].tensor if isinstance(args[0], ArrayStandIn) else args[0]
             is_new = func is torch.tensor
@@ -134,9 +150,11 @@ class BatchedOperations(TorchFunctionMode):
 
     def draw(self, distribution: Any) -> Tensor:
         """One draw for each row of the batch."""
+        had_read = self.has_read
         try:
             return distribution.sample()
         except RuntimeError:
+            self.has_read = had_read
             if type(distribution).sample is TransformedDistribution.sample or isinstance(
                 distribution, AffineBeta
             ):

@@ -16,6 +16,7 @@ from pyro_amortize.program.execution import Values
 from pyro_amortize.program.layout import Datasets, take
 from pyro_amortize.program.program import Program
 from pyro_amortize.program.reading import Batch, OnError, read
+from pyro_amortize.program.unfitted import warn_of_unfitted
 from pyro_amortize.randomness import chunk_seed, draw_seed
 from pyro_amortize.running.automatic import AutomaticGuide
 from pyro_amortize.running.named import NamedGuide, Policy
@@ -60,6 +61,7 @@ class Runner:
             )
         self.policy: Policy = NamedGuide(guide) if isinstance(guide, Guide) else AutomaticGuide(guide)
         self._windows = 1  # about how many times as many data sets as were last read the run has left
+        self._has_warned = False  # of parameters that nothing has fitted
 
     @property
     def guide(self) -> Guide | None:
@@ -87,6 +89,9 @@ class Runner:
         batches = self._batches(program, datasets, many, settings, on_error)
         if not batches:
             raise DataError("None of the data sets can be used.")
+        if not self._has_warned:
+            self._has_warned = True
+            warn_of_unfitted(program)
         # A bad data set must not cost a training run first.
         if self.policy.prepare(
             as_arguments(datasets[min(int(p.min()) for p, _ in batches)]), batches, settings, upcoming

@@ -1,24 +1,36 @@
 """Whether the floating-point type can hold a posterior."""
 
+from collections.abc import Callable
+
 import torch
+from torch import Tensor
 
 from pyro_amortize.base import CRITERIA, LogDensity, Result
 from pyro_amortize.samplers.tensors import spaced
 
+PROBES = 32
 
-def require_precision(target: LogDensity, result: Result, probes: int = 32) -> None:
+
+def is_coarse(draws: Tensor, rounded: Callable[[Tensor], Tensor] = lambda z: z) -> Tensor:
+    """(B, d): whether a coordinate's draws collapse to a few floats, once they have been `rounded`."""
+    z = spaced(draws, PROBES)
+    sd = (z if draws.shape[1] >= PROBES else torch.full_like(z, torch.inf)).std(1)
+    lost = (rounded(z) - z).abs().nan_to_num(torch.inf, torch.inf).median(1).values
+    # The median error of rounding is a quarter of the gap between floats.
+    gap = (4 * lost).maximum(torch.finfo(z.dtype).eps * z.abs().mean(1) / 2)
+    return sd < CRITERIA.min_floats_in_sd * gap
+
+
+def require_precision(target: LogDensity, result: Result) -> None:
     """Fail draws that collapse to a few floats, and densities so large that rounding spoils their ratios.
 
     Chains fail in all sorts of ways on such a posterior, so for them this reason replaces any other.
     """
-    z = spaced(result.draws, probes)
-    eps, name = torch.finfo(z.dtype).eps, str(z.dtype).removeprefix("torch.")
-    sd = (z if result.draws.shape[1] >= probes else torch.full_like(z, torch.inf)).std(1)
-    lost = (target.rounded(z) - z).abs().nan_to_num(torch.inf, torch.inf).median(1).values
-    # The median error of rounding is a quarter of the gap between floats.
-    coarse = sd < CRITERIA.min_floats_in_sd * (4 * lost).maximum(eps * z.abs().mean(1) / 2)
+    draws = result.draws
+    eps, name = torch.finfo(draws.dtype).eps, str(draws.dtype).removeprefix("torch.")
+    coarse, has_moved = is_coarse(draws), (draws != draws[:, :1]).flatten(1).any(1)
     passed, chains = result.passed, ~result.diagnostics["r_hat"].isnan()
-    result.passed = passed | (chains & coarse.any(1) & (sd > 0).any(1))
+    result.passed = passed | (chains & coarse.any(1) & has_moved)
     result.require(~coarse, f"{name} is too coarse to tell the draws apart")
     size = result.diagnostics["log_evidence"].abs()
     result.require(

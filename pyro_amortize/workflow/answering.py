@@ -19,20 +19,23 @@ from pyro_amortize.networks.whitening import Pushforward
 from pyro_amortize.program import supports
 from pyro_amortize.program.devices import placed
 from pyro_amortize.program.execution import UNKNOWN, Values
+from pyro_amortize.program.float64 import Float64Program, narrowed, widened
 from pyro_amortize.program.layout import Datasets, Site
-from pyro_amortize.program.plain import agrees_with_plain, reread
+from pyro_amortize.program.plain import reread
 from pyro_amortize.program.program import Program
 from pyro_amortize.progress import silenced
 from pyro_amortize.samplers.functions import FunctionApproximation
 from pyro_amortize.samplers.raw import judge_raw
-from pyro_amortize.samplers.tensors import indices, spaced
+from pyro_amortize.samplers.tensors import indices
+from pyro_amortize.workflow.audit import audit
 from pyro_amortize.workflow.guidance import MIN_PARTICLES, Guidance
 from pyro_amortize.workflow.ladder import check_raw, run_ladder
 from pyro_amortize.workflow.options import Settings
 from pyro_amortize.workflow.reasons import explain_failures
 from pyro_amortize.workflow.reliance import qualified
+from pyro_amortize.workflow.widening import WideApproximation, wide_tilt
 
-COMPARED_WITH_PLAIN, EDGE_DRAWS = 2, 1000
+EDGE_DRAWS = 1000
 MIN_COMPILED_DRAWS = 2e8  # from here a flow's draws repay its compiling, which saves about a quarter
 
 
@@ -55,7 +58,7 @@ class Answers:
     Attributes:
         values: Draws by site, (data sets, draws, *site).
         work: What each cost, in the unit of `LogDensity.cost`.
-        reread: The model and the data, if they had to be read afresh for this one data set.
+        reread: The model and the data, if they had to be read afresh or in float64.
     """
 
     rows: Tensor
@@ -136,25 +139,49 @@ class PosteriorSampler:
         return check_raw(target, start, suspect, self.num_draws, **options)
 
     def _verified(
-        self, joint: JointDensity, result: Result, seen: Typicality, may_reread: bool = True
+        self,
+        joint: JointDensity,
+        result: Result,
+        seen: Typicality,
+        may_reread: bool = True,
+        start: Approximation | None = None,
     ) -> list[Answers]:
-        """The safety net. Where the batched density is not the plain model's, the data set is done again."""
-        data, z = joint.data, spaced(result.draws, COMPARED_WITH_PLAIN)
-        agrees = agrees_with_plain(self.target, data, z, joint(z))
-        if agrees.all() or not (may_reread and self.settings.refine):
-            result.require(agrees, "the batched density differs from that of a plain run of the model")
+        """The safety net. Where the density was not the model's own, the data set is answered again."""
+        data, found = joint.data, audit(joint, result)
+        differs = found.differs & (may_reread and self.settings.refine)
+        is_imprecise = found.is_imprecise & (self.settings.refine or start is not None)
+        found.apply_to(result)
+        if not (differs | is_imprecise).any():
             return [self._answers(data, result, seen, "pass")]
         parts = []
-        if len(kept := indices(agrees)):
-            parts.append(
-                replace(self._answers(data[kept], result.select(kept), seen.select(kept), "pass"), rows=kept)
-            )
-        for row in indices(~agrees)[:, None]:
+        if len(rows := indices(~differs & ~is_imprecise)):
+            kept = self._answers(data[rows], result.select(rows), seen.select(rows), "pass")
+            parts.append(replace(kept, rows=rows))
+        if len(rows := indices(is_imprecise)):
+            again = self._in_float64(data[rows], start and start.select(rows), seen.select(rows), may_reread)
+            parts += [replace(part, rows=rows[part.rows]) for part in again]
+        for row in indices(differs)[:, None]:
             program, own = reread(self.target, data, int(row))
             plain = PosteriorSampler(program, replace(self.settings, compile=False))
             alone = plain._joint(program, own)
-            (again,) = plain._verified(alone, plain._ladder(alone, None, None), seen.select(row), False)
-            parts.append(replace(again, rows=row, reread=(program, own)))
+            (part,) = plain._verified(alone, plain._ladder(alone, None, None), seen.select(row), False)
+            parts.append(replace(part, rows=row, reread=part.reread or (program, own)))
+        return parts
+
+    def _in_float64(
+        self, data: Datasets, start: Approximation | None, seen: Typicality, may_reread: bool
+    ) -> list[Answers]:
+        """The answers of the model's twin, with draws in the model's own dtype where that can hold them."""
+        tilt, wide = self.settings.tilt and wide_tilt(self.settings.tilt), widened(data)
+        twin = PosteriorSampler(Float64Program(self.target), replace(self.settings, tilt=tilt))
+        joint = twin._joint(twin.target, wide)
+        start = start and WideApproximation(start, data.layout.dtype)
+        result = twin._ladder(joint, start, torch.ones_like(seen.in_range))
+        parts = twin._verified(joint, result, seen, may_reread)
+        for part in parts:
+            if part.reread is None:
+                part.values = narrowed({name: part.values[name] for name in self.returned(data)}, data.layout)
+                part.reread = twin.target, wide[part.rows]
         return parts
 
     def _answers(
@@ -283,7 +310,7 @@ class GuidedSampler(PosteriorSampler):
         suspect |= seen.disagreement is not None and seen.disagreement > CRITERIA.max_disagreement
         start = self._guidance(q, own, data, False).as_start() if self.tilt and refine else q
         if self._shares_coordinates(own, data):
-            return self._verified(joint, self._ladder(joint, start, suspect), seen)
+            return self._verified(joint, self._ladder(joint, start, suspect), seen, start=start)
 
         def translated(rows: Tensor, n: int) -> Tensor:
             """Starts alone, since weights could not see beyond the guide's support."""

@@ -6,6 +6,10 @@ from pyro_amortize.program.layout import Layout
 MAX_SITES = 6
 # By a phrase of the test's own wording. The first that fits is given.
 REMEDIES = {
+    "numerical failure": "Make that computation sturdier, or rule out such values with a prior or an assert",
+    "end of its support": "Give that site a prior with less mass at the end, or sample its logarithm",
+    "same density in float64": "Leave refine=False out, or call torch.set_default_dtype(torch.float64)",
+    "rounding in float64 changes": "Rewrite the model so that its large terms do not cancel",
     "has changed": "Train the guide again",
     "new prior": "Train on a prior that covers the new one",
     "truncated prior": "Train a guide for these data, or add rounds with resume=True",
@@ -16,7 +20,8 @@ REMEDIES = {
     "plain run": "Remove any state or randomness that the model keeps outside pyro.sample",
     "tilt": "Soften the tilt, or write it into the model with pyro.factor and train on that",
     "not finite": "Check that the data are possible under the model",
-    "swamps": "Give these sites lighter tails, or call torch.set_default_dtype(torch.float64)",
+    "swamps": "Give these sites lighter tails",
+    "float64": "Centre and scale the data and the latents",
     "float32": "Centre and scale the data, or call torch.set_default_dtype(torch.float64)",
     "members disagree": "Train on more simulations, and check that the model can produce such data",
     "learned likelihood": "Train longer with resume=True, or on more simulations",

@@ -198,7 +198,7 @@ def test_a_graph_serves_new_data_and_follows_every_change_of_the_model():
     for change in (
         lambda: settings.update(scale=2.0),
         lambda: closed_over.add_(5),
-        lambda: pyro.param("offset", torch.ones(())),
+        lambda: pyro.param("offset").detach().add_(1),
     ):
         change()
         density = traced(first)

@@ -50,7 +50,7 @@ def test_a_change_of_the_model_is_noticed_and_other_data_are_none(change, sites)
     fingerprint = Fingerprint.of(program)
     now |= change
     if "noise" in change:
-        pyro.param("noise", torch.tensor(change["noise"]))
+        pyro.get_param_store()["noise"] = torch.tensor(change["noise"])
     call = program.bind(pa.Arguments(torch.randn(9), torch.randn(9), now["kind"]))
     assert fingerprint.changed_sites(program, call) == sites
 
@@ -87,7 +87,7 @@ def test_a_models_own_generator_is_no_change_and_no_input():
 
 def test_workers_get_fresh_noise_and_the_parameters_as_they_are_now():
     simulator = pa.Simulator(noisy(np.random.default_rng(0)), (Y,), n_jobs=2)
-    pyro.param("centre", torch.tensor(7.0), constraint=dist.constraints.positive)
+    pyro.get_param_store()["centre"] = torch.tensor(7.0)
     draws = simulator.sample(130, seed=np.int64(0))
     assert (draws["mu"] - 7).abs().max() < 0.1
     assert len((draws["y"] - draws["mu"][:, None]).round(decimals=2).unique(dim=0)) == 130

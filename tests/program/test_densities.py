@@ -226,14 +226,14 @@ def test_a_check_in_the_model_costs_no_batching_and_still_rejects(check, is_batc
         density.expect(100, 2)
 
 
-@pytest.mark.parametrize("mistake", [{}.__getitem__, float, open])
+@pytest.mark.parametrize("mistake", [{}.__getitem__, abs, open])
 def test_a_mistake_on_one_branch_is_raised(mistake):
     def model(y):
         mean = mu()
         pyro.sample("y", dist.Normal(mean, 1.0 if mean < 20 else mistake("typo")), obs=y)
 
     program, data = prepared(model, Y)
-    with pytest.raises((KeyError, ValueError, FileNotFoundError), match="typo"):
+    with pytest.raises((KeyError, TypeError, FileNotFoundError), match=r"typo|str"):
         program.log_joint(data, tensor([[[0.0], [30.0]]]))
 
 
