@@ -15,10 +15,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from pyro_amortize.density.tilted import Tilt
 from pyro_amortize.program import supports
 from pyro_amortize.program.batching import Outputs
 from pyro_amortize.program.enumeration import sum_out
 from pyro_amortize.program.execution import UNKNOWN, Instance, Values, log_probs
+from pyro_amortize.program.float64 import Float64Program, widened
 from pyro_amortize.program.layout import Datasets, Site, take
 from pyro_amortize.program.plain import agrees_with_plain, reread
 from pyro_amortize.program.program import Program
@@ -28,12 +30,13 @@ from pyro_amortize.randomness import seeded
 from pyro_amortize.results.padding import gather_datasets
 from pyro_amortize.results.run import Run
 from pyro_amortize.workflow.answering import PosteriorSampler
+from pyro_amortize.workflow.widening import wide_tilt
 
 KEPT_DRAWS, POINTS = 2, 6
 SPREAD_DRAWS, FAR = 16, 5.0  # the far points lie so many sds, of so many draws, from their mean
 FIGURES = ("data", "density", "deterministic sites", "tilt")
 HEAD = 2 * len(FIGURES) + 1  # a row holds each figure and its tolerance, the point's size, and then the point
-JITTERS = (3e-7, -3e-7, 6e-7)  # a few steps of float32, by which the rounding of a figure is measured
+JITTERS = (2, -3, 5)  # steps of a float, by which the rounding of a figure is measured
 
 
 @dataclass(frozen=True)
@@ -85,17 +88,31 @@ class Witnesses:
             return int(is_other.argmax()), "data"
         with seeded(0):
             for positions, data in self.batches:
-                program = self.sampler.target
                 own, size = stored[positions], sum(s.shape.numel() for s in self._sites(data).values())
                 if (is_resized := own[:, 0, HEAD - 1] != size).any():
                     return int(positions[is_resized][0]), "density"
-                differs = self._differing(program, data, own)
-                for row in (differs.any(1) | ~self._is_plain(data, own)).nonzero()[:, 0].tolist():
-                    # Its draws may have come from the model as it was read for this data set alone.
-                    if not differs[row, 0] and self.sampler.has_density:
-                        differs[row] = self._differing(*reread(program, data, row), own[row : row + 1])[0]
-                    if differs[row].any():
-                        return int(positions[row]), FIGURES[int(differs[row].nonzero()[0])]
+                # Only the model's twin in float64 gives points that the model's own dtypes cannot hold.
+                held = _side_by_side(self._unpacked(self.sampler.target, data, own).values())
+                is_wide = ((held - own[..., HEAD : HEAD + size]).abs() > 0).flatten(1).any(1)
+                for in_float64 in is_wide.unique().tolist():
+                    some = (is_wide == in_float64).nonzero()[:, 0]
+                    if found := self._first_in_batch(data[some], own[some], in_float64):
+                        return int(positions[some[found[0]]]), found[1]
+        return None
+
+    def _first_in_batch(self, data: Datasets, rows: Tensor, in_float64: bool) -> tuple[int, str] | None:
+        def as_answered(program: Program, data: Datasets) -> tuple[Program, Datasets]:
+            return (Float64Program(program), widened(data)) if in_float64 else (program, data)
+
+        batch = as_answered(self.sampler.target, data)
+        differs = self._differing(*batch, rows)
+        for row in (differs.any(1) | ~self._is_plain(*batch, rows)).nonzero()[:, 0].tolist():
+            # Its draws may have come from the model as it was read for this data set alone.
+            if not differs[row, 0] and self.sampler.has_density:
+                alone = as_answered(*reread(self.sampler.target, data, row))
+                differs[row] = self._differing(*alone, rows[row : row + 1])[0]
+            if differs[row].any():
+                return row, FIGURES[int(differs[row].nonzero()[0])]
         return None
 
     def _sites(self, data: Datasets) -> dict[str, Site]:
@@ -108,7 +125,7 @@ class Witnesses:
         for (name, site), flat in zip(
             sites.items(), rows[..., HEAD : HEAD + sum(sizes)].split(sizes, 2), strict=True
         ):
-            factor = 1 if site.support.is_discrete else 1 + jitter
+            factor = 1 if site.support.is_discrete else 1 + jitter * torch.finfo(data.layout.dtype).eps
             points[name] = (factor * flat).reshape(*flat.shape[:2], *site.shape).to(site.dtype)
         return {name: value.to(program.model.device) for name, value in points.items()}
 
@@ -127,9 +144,8 @@ class Witnesses:
             differs &= ~((now - before).abs() <= 4 * noise.amax(0))
         return differs.any(1)
 
-    def _is_plain(self, data: Datasets, rows: Tensor) -> Tensor:
+    def _is_plain(self, program: Program, data: Datasets, rows: Tensor) -> Tensor:
         """Whether the batched density is that of each data set's own call."""
-        program = self.sampler.target
         if not self._is_evaluable(program, data):
             return torch.ones(len(data), dtype=torch.bool, device="cpu")
         z = program.unconstrain(data, self._unpacked(program, data, rows[:, :1]))
@@ -143,6 +159,8 @@ class Witnesses:
         """(data sets, points, figures, 2): the values and their tolerances. NaN says nothing."""
         figures = torch.zeros(len(data), POINTS, len(FIGURES), 2, dtype=torch.float64, device="cpu")
         is_evaluable, tilt = self._is_evaluable(program, data), self.sampler.tilt
+        if tilt and isinstance(program, Float64Program):
+            tilt = Tilt(wide_tilt(tilt.function))
         figures[:, :, 0] = torch.cat([_data_figure(own, not is_evaluable) for _, own in data.unpadded()])
 
         def densities(data: Datasets, given: Values) -> Tensor:
@@ -157,7 +175,7 @@ class Witnesses:
             return _summed([tilt(program, data, latents)])[:, :, None]
 
         if is_evaluable:  # a far point may leave a support that moves with another latent
-            count = KEPT_DRAWS if program.structure.dynamic_support else POINTS
+            count = POINTS if data.layout.static_supports.keys() == data.layout.latent.keys() else KEPT_DRAWS
             figures[:, :count, 1:3] = _where_possible(densities, data, take(points, np.s_[:, :count]))
         if tilt:
             figures[:, :, 3:] = _where_possible(tilts, data, points)

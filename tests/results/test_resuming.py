@@ -104,6 +104,20 @@ def test_ragged_data_with_summed_labels_and_unsaved_sites_are_known_again(tmp_pa
         run(0.6)
 
 
+def test_a_data_set_that_needed_float64_is_known_again_in_float64(tmp_path):
+    def run(efficiency):
+        def model(trials, hits):
+            p = pyro.sample("p", dist.Beta(1.0, 1.0))
+            pyro.sample("hits", dist.Binomial(trials, p * (efficiency if trials > 100 else 1)), obs=hits)
+
+        return stored(model, [tuple(torch.tensor(pair)) for pair in ([9.0, 3], [3e8, 1e8])], tmp_path).table()
+
+    table = run(1.0)
+    assert table["sd"].iloc[1] == pytest.approx((2 / 9 / 3e8) ** 0.5, rel=0.2) and run(1.0).equals(table)
+    with pytest.raises(ValueError, match="the density of data set 1"):
+        run(0.9999)  # one sd, and far less than float32 rounds the density by
+
+
 def test_a_store_with_no_density_knows_its_data_and_its_simulator(tmp_path):
     cap = {"a": 9.0, "b": 9.0}
 
