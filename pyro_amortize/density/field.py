@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.distributions import Distribution, constraints
 
 from pyro_amortize.density.joint import JointDensity
+from pyro_amortize.errors import unless_invalid
 from pyro_amortize.program import supports
 from pyro_amortize.program.execution import Kind
 from pyro_amortize.program.layout import Layout, take
@@ -63,7 +64,8 @@ def find_field(program: Program, max_hyper: int = 16, max_site: int = 6) -> Fiel
         if name in layout.local or (layout.sizes[name] > max_site and (name in real or site.batch_dim))
     ]
     field = field or sorted(real, key=layout.sizes.__getitem__)[-1:]
-    with seeded(0), torch.no_grad(), program.model.isolated():
+    found = None  # also if the model rejects the experiment's values
+    with seeded(0), torch.no_grad(), program.model.isolated(), unless_invalid():
         experiment = _Experiment(program)
         candidates = [[name for name in real if name not in field]]
         while candidates:  # by halves, since a series may be hundreds of sites
@@ -75,12 +77,10 @@ def find_field(program: Program, max_hyper: int = 16, max_site: int = 6) -> Fiel
                 candidates += [first, second]
         hyper = [name for name in layout.latent if name not in field]
         size = sum(layout.sizes[name] for name in hyper)
-        if not (
-            0 < size <= min(max_hyper, layout.size - 3) and experiment.scales(hyper, field, with_noise=False)
-        ):
-            return None
+        if 0 < size <= min(max_hyper, layout.size - 3) and experiment.scales(hyper, field, with_noise=False):
+            found = Field(hyper, {})
     with seeded(0), torch.no_grad():
-        return _grouped(program, Field(hyper, {}))
+        return found and _grouped(program, found)
 
 
 def _grouped(program: Program, field: Field, trials: int = 12) -> Field:

@@ -1,6 +1,7 @@
 """Why a point has no density, found by watching a plain run of the model there."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial
@@ -11,7 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from pyro_amortize import internals
-from pyro_amortize.errors import describe, is_invalid_draw, is_rejection
+from pyro_amortize.errors import describe, is_invalid_draw, is_rejection, unless_invalid
 from pyro_amortize.program.calls import tensors_in
 from pyro_amortize.program.layout import Datasets, take
 from pyro_amortize.program.plain import plain_instance
@@ -57,22 +58,23 @@ _ZERO = Cause(Outcome.ZERO)
 
 def cause_at(program: Program, data: Datasets, row: int, z: Tensor) -> Cause:
     """For one data set at the point `z`. Call it inside `program.model.isolated()`."""
-    given, watch = take(data.layout.unpack(z[None, None]), (0, 0)), _DomainWatch()
+    given = take(data.layout.unpack(z[None, None]), (0, 0))
     terms = partial(program.terms, plain_instance(program, data, row), given, given, data.layout)
     try:
-        with internals.validation(False), watch:
+        with internals.validation(False):
             totals = {key: float(term.sum()) for key, term in terms().items()}
     except Exception as error:
         if not is_invalid_draw(error):
             raise
-        is_invalid = watch.is_outside_domain and isinstance(error, torch.linalg.LinAlgError)
-        return _ZERO if is_invalid or is_rejection(error) else Cause(Outcome.FAILURE, describe(error))
+        if is_rejection(error) or (isinstance(error, torch.linalg.LinAlgError) and _leaves_domain(terms)):
+            return _ZERO
+        return Cause(Outcome.FAILURE, describe(error))
     broken = [key for key, total in totals.items() if not math.isfinite(total)]
     if beyond := [key[1] for key in broken if isinstance(key, tuple)]:
         return Cause(
             Outcome.FAILURE, f"'{beyond[0]}' leaves the range of {str(z.dtype).removeprefix('torch.')}"
         )
-    if broken and (watch.is_outside_domain or -math.inf in totals.values()):
+    if broken and (-math.inf in totals.values() or _leaves_domain(terms)):
         return _ZERO
     if broken:
         where = f" at '{broken[0]}'" if broken[0] else ""
@@ -82,6 +84,13 @@ def cause_at(program: Program, data: Datasets, row: int, z: Tensor) -> Cause:
     except ValueError:  # from the validation that the program has on
         return _ZERO
     return Cause(Outcome.POSITIVE)
+
+
+def _leaves_domain(run: Callable[[], object]) -> bool:
+    """Whether the run hands a function an invalid argument, as in the root of a negative variance."""
+    with unless_invalid(), internals.validation(False), _DomainWatch() as watch:
+        run()
+    return bool(watch.is_outside_domain)
 
 
 class _DomainWatch(TorchFunctionMode):

@@ -17,7 +17,8 @@ from pyro_amortize.program.program import Program
 from pyro_amortize.program.structure import Structure
 from pyro_amortize.randomness import seeded
 
-MIN_RUNS = 6
+MIN_RUNS, MIN_RUNS_WITH_SCALARS = 6, 24
+STRICT_RUNS = 2  # with validation, and with copies of each site's tensors, which doubles their cost
 SAMPLED_SHARE = 1 / 32  # a plain run costs half as much as a guide's whole answer
 
 
@@ -54,7 +55,7 @@ def agrees_with_plain(
                 return all(gap <= allowed[row] for gap in gaps)
 
         for place, row in enumerate(sampled):
-            agrees[row] = holds(row, max(MIN_RUNS // len(sampled), 1), place < MIN_RUNS)
+            agrees[row] = holds(row, max(MIN_RUNS // len(sampled), 1), place < STRICT_RUNS)
         for row in () if is_bare and agrees.all() else sorted(set(range(len(data))) - set(sampled)):
             agrees[row] = holds(row, 1, False)
         # A wrong density can meet the right one at a single draw.
@@ -65,13 +66,14 @@ def agrees_with_plain(
 
 def _sample(data: Datasets) -> list[int]:
     """Evenly spaced data sets, and those with the least and the greatest value of each argument."""
-    count = max(MIN_RUNS, int(SAMPLED_SHARE * len(data)))
-    spaced = torch.linspace(0, len(data) - 1, count, device="cpu").long().tolist()
+    has_scalars = bool(data.call.varying)
+    count = max(MIN_RUNS_WITH_SCALARS if has_scalars else MIN_RUNS, int(SAMPLED_SHARE * len(data)))
     flat = [
         leaf.reshape(len(data), -1).double().nan_to_num() for leaf in data.leaves.values() if leaf.numel()
     ]
     extreme = [int(row) for leaf in flat for row in (leaf.amin(1).argmin(), leaf.amax(1).argmax())]
-    return list(dict.fromkeys([*extreme[:count], *spaced]))
+    spaced = torch.linspace(0, len(data) - 1, count, device="cpu").round().long().tolist()
+    return list(dict.fromkeys([*extreme[: 2 * count // 3], *spaced]))[:count]
 
 
 def reread(program: Program, data: Datasets, row: int) -> tuple[Program, Datasets]:

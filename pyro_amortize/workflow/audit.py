@@ -30,7 +30,7 @@ MAX_NOISE = 0.1  # nats: the sd of an error that can move a posterior by at most
 MIN_POINTS, MAX_POINTS = 4, 64  # draws of one data set, and as many points next to them, for the twin
 TWIN_ELEMENTS = 2**16  # site elements that the twin is given in all, beyond `MIN_POINTS`
 PROBES_EACH_POINT = 8  # the density itself is cheaper, so it picks the twin's points among so many
-MAX_EXAMINED = 32  # plain runs that look for causes, beyond one for each data set
+MAX_EXAMINED = 16  # plain runs that look for causes, beyond one for each data set
 NEAR, BISECTIONS = 0.35, 12  # a step of 0.5 sd finds an edge that cuts off 1 part in 500
 NEGLIGIBLE = 5.0  # nats below the lowest draw
 

@@ -77,3 +77,19 @@ def test_with_no_columns_the_unit_s_frame_is_the_argument():
 def test_a_table_that_cannot_be_split_says_why(frame, options, message):
     with pytest.raises(pa.DataError, match=message):
         pa.split(frame, **{"by": "subject"} | options)
+
+
+@pytest.mark.parametrize(
+    "values, dtype",
+    [
+        (1.7e9 + np.random.default_rng(0).uniform(0, 3e7, 400), torch.float64),
+        (2.46e6 + np.arange(400) * 1.7, torch.float64),
+        (np.repeat([1e4, 9e5], 200) + np.tile(np.arange(200) / 100, 2), torch.float64),
+        (np.random.default_rng(0).normal(300, 1, 400), torch.float32),
+        (np.random.default_rng(0).lognormal(20, 2, 400), torch.float32),
+        (np.repeat([0.1, 0.3], 200), torch.float32),
+    ],
+)
+def test_times_keep_their_steps_and_ordinary_columns_get_the_default_dtype(values, dtype):
+    frame = pd.DataFrame({"unit": np.repeat(["a", "b"], 200), "t": values})
+    assert pa.split(frame, by="unit", t="t")["b"].kwargs["t"].dtype == dtype
