@@ -7,9 +7,11 @@ other exception is a numerical *failure*, which leaves the density unknown.
 import dis
 import sysconfig
 import traceback
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
+from typing import Any
 
 MISTAKES = (
     *(LookupError, NameError, AttributeError, TypeError, ImportError, NotImplementedError, SyntaxError),
@@ -69,6 +71,13 @@ def package_of(frame: FrameType) -> str:
 def describe(error: BaseException) -> str:
     """Its type, and the first line of its text."""
     return f"{type(error).__name__}: {str(error).strip()}".splitlines()[0].rstrip(":. ")
+
+
+def warn_of_crash(error: BaseException, memo: dict[Any, Any]) -> None:
+    """Show, once for each `memo`, an error that drops a simulation and may be a mistake of shapes."""
+    if not (is_rejection(error) or isinstance(error, ArithmeticError) or "crash" in memo):
+        memo["crash"] = True
+        warnings.warn(f"A simulation raised {describe(error)}. Those that do are dropped.", stacklevel=2)
 
 
 @contextmanager

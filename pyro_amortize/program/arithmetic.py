@@ -61,7 +61,17 @@ class Float64(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
+        self._depth = 0
         self._shadows: dict[int, tuple[Tensor, Tensor]] = {}  # by id; the tensor is kept so that the id stays
+
+    def __enter__(self) -> Self:
+        self._depth += 1  # entered twice, it would write to each shadow twice
+        return super().__enter__() if self._depth == 1 else self
+
+    def __exit__(self, *exception: Any) -> None:  # type: ignore[override]
+        self._depth -= 1
+        if not self._depth:
+            super().__exit__(*exception)
 
     def precise(self, tensor: Tensor) -> Tensor:
         if tensor.dtype is not torch.float32:
@@ -80,7 +90,10 @@ class Float64(TorchFunctionMode):
             return self._write(func, name, args, kwargs)
         if is_wide and name not in CASTS:
             return self._in_float64(func, args, kwargs)
-        result = func(*args, **kwargs)
+        try:
+            result = func(*args, **kwargs)
+        except torch.linalg.LinAlgError:
+            return self._in_float64(func, args, kwargs)
         made = list(tensors_in(result))
         if name.strip("_") in UNREPEATED or not any(tensor.is_floating_point() for tensor in made):
             return result

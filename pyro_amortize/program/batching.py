@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.func import vmap
 
-from pyro_amortize.errors import UnsupportedModelError, is_invalid_draw, unless_invalid
+from pyro_amortize.errors import UnsupportedModelError, is_invalid_draw, unless_invalid, warn_of_crash
 from pyro_amortize.program.execution import Instance, Values
 from pyro_amortize.program.layout import Datasets, join, take
 from pyro_amortize.program.model import Model
@@ -196,6 +196,8 @@ def _in_loop(task: Task, instance: Instance, given: Values, num_draws: int) -> O
     example = next((result for result in results if result is not None), None)
     if example is None:
         raise AllRunsFailedError(f"The model raised on all {num_draws} draws: {failure!r}") from failure
+    if failure and instance.structure.no_density:  # with a density, the verdict shows it
+        warn_of_crash(failure, instance.model.memos.setdefault("", {}))
     for result in results:
         if result is not None:
             require_same_sites(_shapes(example), _shapes(result))

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from enum import Enum, auto
+from enum import IntEnum, auto
 from functools import partial
 from typing import Any
 
@@ -37,12 +37,12 @@ PARTIAL_FUNCTIONS = {
 }
 
 
-class Outcome(Enum):
-    """What the density is at such a point."""
+class Outcome(IntEnum):
+    """What the density is at such a point, from the least grave to the most."""
 
     ZERO = auto()  # the model rejects the point, or a parameter is invalid there
-    FAILURE = auto()  # the density could not be computed
     POSITIVE = auto()  # the plain model has a density there after all
+    FAILURE = auto()  # the density could not be computed
 
 
 @dataclass(frozen=True)

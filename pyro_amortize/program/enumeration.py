@@ -62,10 +62,15 @@ def sum_out(
 def draw_summed(instance: Instance, given: Values, nesting: int) -> Values:
     """An exact draw of the summed sites, given the other latents and the data."""
 
-    def model() -> Visits:
-        return instance.run_with(Enumerating(instance, given))
+    arithmetic = instance.model.arithmetic()  # one for both runs, and for the elimination between them
 
-    visits = infer_discrete(model, first_available_dim=-nesting - 1, temperature=1)()
+    def model() -> Visits:
+        run = Enumerating(instance, given)
+        run.arithmetic = arithmetic
+        return instance.run_with(run)
+
+    with arithmetic:
+        visits = infer_discrete(model, first_available_dim=-nesting - 1, temperature=1)()
     return values_of(visits, Kind.SUMMED)
 
 

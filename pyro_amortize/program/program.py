@@ -13,6 +13,7 @@ from pyro_amortize import internals
 from pyro_amortize.arguments import Arguments, Copier
 from pyro_amortize.errors import UnsupportedModelError, unless_invalid
 from pyro_amortize.program import enumeration, forward, obstacles, roles, supports, verification
+from pyro_amortize.program.arithmetic import Float64
 from pyro_amortize.program.batching import AllRunsFailedError, Batching, Outputs
 from pyro_amortize.program.calls import Call
 from pyro_amortize.program.execution import UNKNOWN, Instance, Kind, Values, log_probs, values_of
@@ -53,7 +54,7 @@ class Program:
         self.model.writes_arguments = False
         call = scout(self.model, self.structure, call, structure is None, max_elements)
         with seeded(0), torch.no_grad(), self.model.isolated():
-            self.probe = probe = Probe(Instance(self.model, self.structure, call))
+            self.probe = probe = self._probed(call)
             if for_inference:
                 roles.require_latents_and_data(probe)
             if structure is None:
@@ -68,6 +69,13 @@ class Program:
         }
         self.example = Datasets(call, layout, 1, {}, take(probe.observed, None), take(masks, None))
         self._loop = Batching(self.model, self.structure, "loop")
+
+    def _probed(self, call: Call) -> Probe:
+        try:
+            return Probe(Instance(self.model, self.structure, call))
+        except torch.linalg.LinAlgError:  # in every run, as for a large kernel matrix with little jitter
+            self.model.arithmetic = Float64
+        return Probe(Instance(self.model, self.structure, call))
 
     def _find_structure(self) -> None:
         probe, structure = self.probe, self.structure

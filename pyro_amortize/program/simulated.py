@@ -11,7 +11,7 @@ import torch
 from pyro.distributions import TorchDistribution, constraints
 from torch import Tensor
 
-from pyro_amortize.errors import DataError, is_invalid_draw, unless_invalid
+from pyro_amortize.errors import DataError, is_invalid_draw, unless_invalid, warn_of_crash
 
 
 class Simulated(TorchDistribution):
@@ -199,6 +199,8 @@ class Simulated(TorchDistribution):
             raise DataError(f"{self} returns the shapes {sorted(shapes)}. Return one shape every time.")
         if all(value is None for value in results):
             raise failure
+        if any(value is None for value in results):
+            warn_of_crash(failure, self._memo)
         shape = shapes.pop() if shapes else tuple(self._returned or ())
         blank = np.full(shape, np.nan)
         return np.stack([blank if value is None or value.shape != shape else value for value in results])

@@ -1,6 +1,7 @@
 """Finding the parameters that stay at an initial value, since nothing here fits them."""
 
 import sys
+import traceback
 import warnings
 from collections.abc import Iterator
 from types import FrameType
@@ -31,8 +32,14 @@ def warn_of_unfitted(program: Program) -> None:
             "so the posterior takes the initial values as known. Give each a prior, with pyro.sample or "
             "PyroSample, or fit it first. For a value that is meant to stay, use a plain tensor or "
             "requires_grad_(False).",
-            stacklevel=2,
+            stacklevel=_users_level(),
         )
+
+
+def _users_level() -> int:
+    """The `stacklevel` of the user's own call, for the function that calls this one."""
+    frames = enumerate(traceback.walk_stack(sys._getframe(1)), 1)
+    return next((level for level, (frame, _) in frames if package_of(frame) != "pyro_amortize"), 1)
 
 
 def find_unfitted(program: Program) -> list[str]:

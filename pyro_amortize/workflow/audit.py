@@ -16,7 +16,7 @@ from pyro_amortize.base import Result
 from pyro_amortize.density.joint import JointDensity
 from pyro_amortize.internals import patched
 from pyro_amortize.program import supports, tails
-from pyro_amortize.program.causes import Outcome, cause_at
+from pyro_amortize.program.causes import Cause, Outcome, cause_at
 from pyro_amortize.program.execution import Instance, Kind, Values, log_probs
 from pyro_amortize.program.float64 import Float64Program, widened
 from pyro_amortize.program.layout import Datasets
@@ -28,7 +28,10 @@ from pyro_amortize.samplers.tensors import indices, spaced, take
 
 MAX_NOISE = 0.1  # nats: the sd of an error that can move a posterior by at most a tenth of its own sd
 MIN_POINTS, MAX_POINTS = 4, 64  # draws of one data set, and as many points next to them, for the twin
-TWIN_ELEMENTS = 2**16  # site elements that the twin is given in all, beyond `MIN_POINTS`
+TWIN_POINTS, TWIN_ELEMENTS = (
+    256,
+    2**16,
+)  # what it gets in all beyond the least: points, and their site elements
 PROBES_EACH_POINT = 8  # the density itself is cheaper, so it picks the twin's points among so many
 MAX_EXAMINED = 16  # plain runs that look for causes, beyond one for each data set
 NEAR, BISECTIONS = 0.35, 12  # a step of 0.5 sd finds an edge that cuts off 1 part in 500
@@ -53,6 +56,14 @@ class Findings:
     offset: Tensor
     failures: list[str]
 
+    def note(self, row: int, cause: Cause) -> None:
+        """Take in what a plain run found where the density was in doubt. A failure explains a difference."""
+        if cause.outcome is Outcome.FAILURE:
+            self.failures[row] = f"a numerical failure cuts off the draws ({cause.text})"
+        self.differs[row] = not self.failures[row] and (
+            self.differs[row] or cause.outcome is Outcome.POSITIVE
+        )
+
     def apply_to(self, result: Result) -> None:
         """Fail the data sets that have a finding. It explains any other failure, so it replaces that."""
         has_failure = result.passed.new_tensor([bool(text) for text in self.failures])
@@ -65,20 +76,14 @@ class Findings:
             result.reason[row] = self.failures[row]
         result.passed = result.passed & ~has_failure
         evidence = result.diagnostics["log_evidence"]
-        evidence -= self.offset.nan_to_num(0, 0, 0).to(evidence)
+        evidence -= self.offset.to(evidence)
 
 
 @torch.no_grad()
 def audit(joint: JointDensity, result: Result) -> Findings:
     """Examine the density at the result's draws."""
     program, data, draws = joint.program, joint.data, result.draws
-    count = MIN_POINTS
-    if program.evaluation.is_vectorised:
-        count = min(
-            max(TWIN_ELEMENTS // (len(data) * data.elements), MIN_POINTS),
-            MAX_POINTS,
-            256 // len(data) + MIN_POINTS,
-        )
+    count = _count_points(program, data)
     z, probes = spaced(draws, count), _neighbours(draws, PROBES_EACH_POINT * count, 1.0)
     own, beside = joint(torch.cat([z, probes], 1)).split([count, probes.shape[1]], 1)
     # Where the density is missing, and then far out, where transforms clip their values.
@@ -86,32 +91,47 @@ def audit(joint: JointDensity, result: Result) -> Findings:
     probes, beside = take(probes, picks), take(beside, picks)
 
     reference = _Reference.of(program, data, torch.cat([z, probes], 1), own)
-    exact, exact_beside = reference.log_p.split(count, 1)
-    errors = torch.where(own.isfinite() | exact.isfinite(), own - exact, 0).nan_to_num(
-        math.inf, math.inf, math.inf
-    )
-    offset, noise = errors.mean(1), errors.std(1).nan_to_num(math.inf)
-    lowest = exact.nan_to_num(math.inf, math.inf, math.inf).amin(1) - NEGLIGIBLE
-    is_imprecise, rounding = torch.zeros_like(result.passed), None
-    if reference.program is not program:
+    has_twin, (exact, exact_beside) = reference.program is not program, reference.log_p.split(count, 1)
+    errors = torch.where(own.isfinite() | exact.isfinite(), own - exact, 0)
+    offset = errors.where(errors.isfinite(), math.nan).nanmean(1).nan_to_num(0)
+    lowest = exact.where(exact.isfinite(), math.inf).amin(1) - NEGLIGIBLE
+    is_imprecise = torch.zeros_like(result.passed)
+    if has_twin:
         # A probe lies about a nat lower than a draw for each dimension.
         matters = exact_beside > (lowest - 1.5 * joint.dim)[:, None]
-        is_cut = (matters & (exact_beside + offset[:, None] - beside > 1)).any(1)
-        is_imprecise = (noise > MAX_NOISE) | is_cut | (~result.passed & (offset.abs() > MAX_NOISE))
+        is_imprecise = (matters & (exact_beside + offset[:, None] - beside > 1)).any(1)
+        is_imprecise |= ~(errors.std(1) <= MAX_NOISE) | (~result.passed & (offset.abs() > MAX_NOISE))
         if draws.dtype != torch.float64:
             is_imprecise |= is_coarse(draws, joint.rounded).any(1)
         is_imprecise &= draws.isfinite().all(2).any(1)
-        rounding = errors.abs().amax(1)
 
-    agrees = agrees_with_plain(program, data, z, own.where(~is_imprecise[:, None], math.nan), rounding)
-    findings = Findings(is_imprecise, ~agrees, offset, [""] * len(data))
-    is_unknown = exact_beside.isnan() & probes.isfinite().all(2) & (agrees & ~is_imprecise)[:, None]
-    _examine(findings, joint, reference, draws, probes, is_unknown, lowest)
-    if reference.program is program or draws.dtype == torch.float64:
+    rounding = errors.abs().amax(1) if has_twin else None
+    differs = ~agrees_with_plain(program, data, z, own.where(~is_imprecise[:, None], math.nan), rounding)
+    for row in indices(differs)[:, None] if has_twin else ():  # it may be the plain run that rounds badly
+        differs[row] = ~agrees_with_plain(reference.program, reference.data[row], z[row].double(), exact[row])
+    findings = Findings(is_imprecise, differs, offset, [""] * len(data))
+    for row in indices(differs).tolist():
+        findings.note(row, reference.cause(row, z[row, :MIN_POINTS]))
+    is_unknown = exact_beside.isnan() & probes.isfinite().all(2) & ~is_imprecise[:, None]
+    rows = indices(is_unknown.any(1)).tolist()
+    for row in rows:
+        cause = reference.cause(row, probes[row, is_unknown[row]][: 1 + MAX_EXAMINED // len(rows)])
+        if cause.outcome is Outcome.FAILURE:  # but the probes reach further than the posterior matters
+            alone = joint.select(torch.tensor([row], device=draws.device))
+            cause = reference.cause(row, _beyond_edges(alone, draws[row, None], lowest[row] + offset[row]))
+        findings.note(row, cause)
+    if not has_twin or draws.dtype == torch.float64:
         _require_smooth(findings, joint, draws, z, own)
     if isinstance(program, Float64Program):
         _require_flat_ends(findings, program, data, spaced(draws, MAX_POINTS))
     return findings
+
+
+def _count_points(program: Program, data: Datasets) -> int:
+    if not program.evaluation.is_vectorised:
+        return MIN_POINTS
+    affordable = min(TWIN_POINTS, TWIN_ELEMENTS // data.elements) // len(data)
+    return min(MIN_POINTS + affordable, MAX_POINTS)
 
 
 @dataclass(frozen=True)
@@ -134,6 +154,12 @@ class _Reference:
                 logger.info("The model does not run in float64: %r", error)
         return cls(program, data, program.raw_log_joint(data, z))
 
+    def cause(self, row: int, points: Tensor) -> Cause:
+        """The gravest that plain runs of one data set find at these points (n, d)."""
+        with seeded(0), self.program.model.isolated():
+            causes = [cause_at(self.program, self.data, row, z.to(self.data.layout.dtype)) for z in points]
+        return max(causes, key=lambda cause: cause.outcome, default=Cause(Outcome.ZERO))
+
 
 def _runs_unvalidated(twin: Program, data: Datasets, z: Tensor) -> bool:
     """Whether it is only validation that leaves the twin no density."""
@@ -145,34 +171,6 @@ def _neighbours(draws: Tensor, count: int, step: float) -> Tensor:
     """So many draws, each moved by `step` times the difference of two others."""
     start, first, second = (spaced(draws.roll(draws.shape[1] * k // 7 + k, 1), count) for k in (0, 2, 3))
     return start + step * (first - second)
-
-
-def _examine(
-    findings: Findings,
-    joint: JointDensity,
-    reference: _Reference,
-    draws: Tensor,
-    probes: Tensor,
-    is_unknown: Tensor,
-    lowest: Tensor,
-) -> None:
-    """Find out why the density is unknown at these probes, and whether the draws come up against that."""
-    rows, program, data = indices(is_unknown.any(1)).tolist(), reference.program, reference.data
-
-    def examine(row: int, points: Tensor) -> None:
-        with seeded(0), program.model.isolated():
-            causes = (cause_at(program, data, row, z.to(data.layout.dtype)) for z in points)
-            cause = next((cause for cause in causes if cause.outcome is not Outcome.ZERO), None)
-        findings.differs[row] = cause is not None and cause.outcome is Outcome.POSITIVE
-        findings.failures[row] = (
-            f"a numerical failure cuts off the draws ({cause.text})" if cause and cause.text else ""
-        )
-
-    for row in rows:
-        examine(row, probes[row, is_unknown[row]][: 1 + MAX_EXAMINED // len(rows)])
-        if findings.failures[row]:  # but the probes reach further than the posterior matters
-            alone = joint.select(torch.tensor([row], device=draws.device))
-            examine(row, _beyond_edges(alone, draws[row, None], lowest[row] + findings.offset[row]))
 
 
 def _beyond_edges(joint: JointDensity, draws: Tensor, lowest: Tensor) -> Tensor:

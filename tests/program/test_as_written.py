@@ -132,6 +132,15 @@ def test_a_rare_coin_is_noise_and_every_simulation_flips_its_own(uniform):
     assert 0.02 < (pa.Simulator(model, (Y,)).sample(300, seed=0)["y"][:, 0] > 50).float().mean() < 0.1
 
 
+def test_a_simulator_that_crashes_on_one_branch_shows_its_error():
+    def simulate(rng, mean):
+        return rng.normal(mean, 1, 6) + np.zeros(6 if mean < 2 else 5)
+
+    with pytest.warns(UserWarning) as said:
+        pa.Simulator(lambda y: pyro.sample("y", pa.Simulated(simulate, mu()), obs=y), (Y,)).sample(50, seed=0)
+    assert sum("could not be broadcast" in str(warning.message) for warning in said) == 1
+
+
 def test_noise_that_no_density_reads_is_harmless():
     def model(y):
         normal_mean(y)

@@ -73,12 +73,13 @@ def test_float64_keeps_the_models_own_comparisons_buffers_and_matrices():
         density.expect(100, 2, gradient=False)
 
 
-def test_a_gaussian_process_keeps_the_length_scales_at_which_float32_has_no_factor():
-    x = torch.linspace(0, 1, 9)
+@pytest.mark.parametrize("size", [9, 30], ids=["some", "all"])
+def test_a_gaussian_process_keeps_the_length_scales_at_which_float32_has_no_factor(size):
+    x = torch.linspace(0, 1, size)
 
     def model(y):
         length = pyro.sample("length", dist.LogNormal(-0.9, 0.3))
-        kernel = (-((x[:, None] - x) / length).square() / 2).exp() + 1e-11 * torch.eye(9)
+        kernel = (-((x[:, None] - x) / length).square() / 2).exp() + 1e-11 * torch.eye(size)
         pyro.sample(
             "y", dist.Normal(pyro.deterministic("f", torch.linalg.cholesky(kernel))[0, 0], 1.0), obs=y
         )
@@ -86,6 +87,29 @@ def test_a_gaussian_process_keeps_the_length_scales_at_which_float32_has_no_fact
     mcmc = ran(model, tensor(1.0))
     assert_near(mcmc.get_samples()["length"].log(), -0.9, 0.3)
     assert not mcmc.to_arviz().posterior["f"].isnull().any()
+
+
+def test_a_factorisation_that_fails_even_in_float64_is_shown():
+    x = torch.linspace(0, 1, 12)
+
+    def model(y):
+        kernel = (-((x[:, None] - x) / pyro.sample("length", dist.LogNormal(-0.7, 0.3))).square() / 2).exp()
+        pyro.sample("y", dist.Normal(torch.linalg.cholesky(kernel.double())[0, 0], 1.0), obs=y)
+
+    with pytest.warns(pa.PosteriorWarning, match="numerical failure.*LinAlgError"):
+        ran(model, tensor(1.0), num_samples=500, budget=0.1)
+
+
+def test_labels_are_summed_out_and_drawn_in_float64():
+    def model(t):
+        onset = pyro.sample("onset", dist.Normal(1.7e9, 10.0))
+        with pyro.plate("rows", 2):
+            pyro.sample("t", dist.Normal(onset + 50 * pyro.sample("late", dist.Bernoulli(0.5)), 1.0), obs=t)
+
+    twin = Float64Program(Program(model, pa.Arguments(1.7e9 + tensor([1.0, 51]).double())))
+    z = 1.7e9 + tensor([[[1.0], [2]]]).double()
+    assert twin.log_joint(twin.example, z).diff().item() == pytest.approx(-1 - 3 / 200)
+    assert twin.complete(twin.example, z)["late"].tolist() == [[[0, 1], [0, 1]]]
 
 
 def test_mass_below_the_least_float_is_kept():
