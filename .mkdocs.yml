@@ -21,6 +21,7 @@ nav:
       - API: api.md
       - Benchmarks: benchmarks.md
       - Architecture: architecture.md
+      - Changelog: changelog.md
 validation:
   omitted_files: warn
   anchors: warn

@@ -11,7 +11,7 @@ import torch
 from pyro.poutine import runtime
 from pyro.poutine.subsample_messenger import SubsampleMessenger
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 _CALLERS, _WORKERS = threading.RLock(), threading.RLock()
 _thread = threading.local()
@@ -106,6 +106,11 @@ def mask_of(distribution: Any) -> Any:
     return distribution._mask
 
 
+def enumerated_ids(site: Any) -> dict[int, int]:
+    """For each enumerated dimension of a traced site, Pyro's number for the variable that it stands for."""
+    return (site["infer"] or {}).get("_dim_to_id", {})
+
+
 def is_deterministic(message: Any) -> bool:
     """Whether `pyro.deterministic` made this site."""
     return bool(message["infer"].get("_deterministic"))
@@ -134,11 +139,11 @@ class EagerDispatchMode(TorchDispatchMode):
         return False
 
 
+def outside_dispatch_modes() -> Any:
+    """A context in which no `EagerDispatchMode` that is now active sees anything."""
+    return _disable_current_modes()
+
+
 def schema(operation: Any) -> Any:
     """The signature of one of torch's primitive operations."""
     return operation._schema
-
-
-def mark_dynamic(tensor: Tensor, dim: int) -> None:
-    """Ask torch.compile for code that serves any length of this dimension."""
-    torch._dynamo.maybe_mark_dynamic(tensor, dim)

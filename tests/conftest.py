@@ -23,6 +23,7 @@ settings.load_profile("seeded")
 def fresh_state():
     pyro.set_rng_seed(0)
     pyro.clear_param_store()
+    pyro.enable_validation(True)  # torch's compiler turns it off for good
 
 
 @pytest.fixture(scope="session")

@@ -147,7 +147,7 @@ def test_a_change_point_matches_enumeration(enumerable):
     exact = dist.MultivariateNormal(1.5 * (not enumerable) * after, covariance).log_prob(y).softmax(0)
     guide = fitted(model, y, steps=30 if enumerable else 1000)
     assert ("summed out" if enumerable else "categorical head") in guide.explain()
-    checked = ran(guide, y, num_samples=4000, save_params=["when"]).get_samples()
+    checked = ran(guide, y, num_samples=4000).get_samples()
     for draws in (checked, guide.posterior(y).sample(4000)):
         assert draws["when"].dtype == torch.long
         assert (draws["when"].bincount(minlength=6) / 4000 - exact).abs().max() < 0.05

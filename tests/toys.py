@@ -38,3 +38,8 @@ def guide(loc, scale, dim, count=1, density=True):
 def assert_right(draws, mean, sd, mean_error=0.15, sd_error=0.15):
     assert ((draws.mean(1) - mean) / sd).abs().max() < mean_error
     assert (draws.std(1) / sd).log().abs().max() < sd_error
+
+
+def codes(result, row=0):
+    """Of the tests that one data set failed."""
+    return {failure.code for failure in result.failures[row]}

@@ -1,6 +1,7 @@
 """Generated posteriors with exact answers: how many fail, and how many pass with mass missing.
 
     python -m examples.benchmarks.generated [--seeds 0 500] [--kinds "curved ridge" ...] [--again]
+        [--without hmc]
 
 A seed fixes the model, of 1 to 200 dimensions, and the sampler's seed. `families` has the models, and the
 rule that keeps each component within reach. Results are kept, so a stopped run goes on where it was.
@@ -12,6 +13,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -22,6 +24,7 @@ import pyro_amortize as pa
 from examples.benchmarks import families
 from examples.benchmarks.families import Draws, Posterior
 from examples.benchmarks.harness import cached, forget, print_table, timed
+from pyro_amortize.samplers import ladder, plan
 
 KINDS = {
     "prior's modes, all coordinates": partial(families.modes, in_prior=True, few=False),
@@ -37,6 +40,12 @@ KINDS = {
     "curved ridge": partial(families.ridge, curved=True),
     "regression": families.regression,
     "rates": families.rates,
+}
+SAMPLERS = {
+    "modes": plan.WeighModes(),
+    "hmc": plan.RunChains(uses_gradient=True),
+    "hierarchy": plan.WeighHierarchy(),
+    "metropolis": plan.RunChains(uses_gradient=False),
 }
 MAX_DIM = 200
 TOLERATED = 0.05  # the share of the mass that a pass may lack
@@ -115,6 +124,16 @@ def measure(seed: int) -> dict[str, Any]:
     return found | {"missing": missing, "region": region}
 
 
+def measure_without(name: str, seed: int) -> dict[str, Any]:
+    """An ablation: the ladder lacks one sampler."""
+
+    def shorter(*arguments: Any) -> list[plan.Sampler]:
+        return [x for x in plan.plan(*arguments) if x.description != SAMPLERS[name].description]
+
+    with mock.patch.object(ladder, "plan", shorter):
+        return measure(seed)
+
+
 def summary(kind: str, runs: pd.DataFrame) -> dict[str, Any]:
     passed = runs["verdict"] == "pass"
     counts = {
@@ -126,6 +145,7 @@ def summary(kind: str, runs: pd.DataFrame) -> dict[str, Any]:
         {"kind": kind, "cases": len(runs)}
         | {name: f"{count} ({count / len(runs):.1%})" for name, count in counts.items()}
         | {"median seconds": runs["seconds"].median(), "most seconds": runs["seconds"].max()}
+        | {"seconds in all": runs["seconds"].sum()}
     )
 
 
@@ -134,17 +154,21 @@ def main() -> None:
     parser.add_argument("--seeds", nargs=2, type=int, default=(0, 500), metavar=("START", "STOP"))
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=list(KINDS), metavar="KIND")
     parser.add_argument("--again", action="store_true", help="forget the results of these cases first")
+    parser.add_argument("--without", choices=SAMPLERS, help="take this sampler off the ladder")
     options = parser.parse_args()
+    benchmark, work = "generated", measure
+    if options.without:
+        benchmark, work = f"generated_without_{options.without}", partial(measure_without, options.without)
     seeds = [seed for seed in range(*options.seeds) if kind_of(seed) in options.kinds]
     if not seeds:
         parser.error("No seed in that range is of those kinds.")
     if options.again:
-        forget("generated", map(str, seeds))
+        forget(benchmark, map(str, seeds))
     torch.set_num_threads(1)
     warnings.simplefilter("ignore", pa.PosteriorWarning)  # each failure gets a line
     runs = []
     for seed in seeds:
-        runs.append(run := cached("generated", str(seed), partial(measure, seed)))
+        runs.append(run := cached(benchmark, str(seed), partial(work, seed)))
         if run["verdict"] != "pass" or run["missing"] > TOLERATED:
             line = "seed {seed}, {kind}, {dim} dimensions, {method}, {seconds:.1f} s: {verdict}"
             lack = ", {missing:.0%} missing: {region}" if run["missing"] else ""

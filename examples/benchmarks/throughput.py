@@ -28,6 +28,7 @@ from examples.benchmarks.harness import cached, print_table, timed
 from examples.benchmarks.references import RESULTS, quartile_error
 from examples.benchmarks.workloads import MANY, load
 from pyro_amortize.density.joint import JointDensity
+from pyro_amortize.density.tracing import Tracer
 from pyro_amortize.inference.amortized import last_run
 from pyro_amortize.networks.whitening import Whitened
 from pyro_amortize.program.program import Program
@@ -48,7 +49,7 @@ PARTS = [
     ("flow", Whitened, "sample_and_log_prob"),
     ("densities", JointDensity, "__call__"),
     ("gradients", JointDensity, "value_and_grad"),
-    ("tracing", JointDensity, "_kernel"),
+    ("tracing", Tracer, "kernel"),
 ]
 UNGUIDED_COUNT = 100
 PEER_COUNT = 20  # `lax.map` fits one data set after another, so fewer give the same rate

@@ -20,7 +20,14 @@ from pyro_amortize.networks.coverage import Coverage, CoverageConfig
 from pyro_amortize.networks.whitening import Pushforward
 from pyro_amortize.program.layout import Layout
 
-OWN_FINDINGS = ("whitening", "gains", "efficiency", "missed", "searched")  # of a member's `FitReport`
+OWN_FINDINGS = (
+    "whitening",
+    "gains",
+    "efficiency",
+    "missed",
+    "searched",
+    "keeps_modes",
+)  # of a member's `FitReport`
 
 
 @dataclass(frozen=True)
@@ -136,7 +143,9 @@ def joined(members: Sequence[Trained[Any]]) -> Trained[EnsembleAmortizer]:
         first,
         amortizer=EnsembleAmortizer([m.amortizer for m in members], [m.coverage for m in members]),
         coverage=copy.deepcopy(first.coverage),
-        report=replace(first.report, members=findings),
+        report=replace(
+            first.report, members=findings, keeps_modes=all(m.report.keeps_modes for m in members)
+        ),
         history=[replace(r, stage=_prefix(k) + r.stage) for k, m in enumerate(members) for r in m.history],
     )
 

@@ -31,6 +31,8 @@ class FitReport:
         efficiency: The median importance efficiency of the raw draws, on held-out simulations.
         missed: The share of held-out simulations whose true latents lay where the guide has no mass.
         searched: Whether `missed` is instead the share in which a search from distant starts found such mass.
+        keeps_modes: Whether searches of held-out posteriors, from the prior's side, found no mass that the
+            guide lacks. Otherwise, or if none were made, each data set is searched as it is answered.
         interrupted: Whether Ctrl-C ended training.
         members: For an ensemble, the fields that differ between its members. Those above are the first's.
         stale: In a file of version 1, the sites that were known to have changed before it was saved.
@@ -48,6 +50,7 @@ class FitReport:
     efficiency: float | None = None
     missed: float | None = None
     searched: bool = False
+    keeps_modes: bool | None = None
     interrupted: bool = False
     members: list[dict[str, Any]] = field(default_factory=list)
     stale: list[str] = field(default_factory=list)

@@ -2,6 +2,9 @@
 
 import copy
 import math
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
@@ -9,17 +12,17 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from pyro_amortize.base import Centring, Labels
-from pyro_amortize.density.graph.kernels import Kernel
-from pyro_amortize.density.labels import SiteLabels
-from pyro_amortize.density.tracing import Compile, Tracer
+from pyro_amortize.base import Geometry, Leapfrog
+from pyro_amortize.density.tilt import Tilt, deterministic_values
+from pyro_amortize.density.tracing import Compile, Traced, Tracer, backend_of
 from pyro_amortize.program import enumeration
-from pyro_amortize.program.execution import Instance, Kind, Values, Visits, log_probs, values_of
+from pyro_amortize.program.batching import Batching
+from pyro_amortize.program.execution import Instance, Kind, Run, Values, Visits, log_probs, values_of
 from pyro_amortize.program.layout import Datasets, Layout, take
 from pyro_amortize.program.program import Program
 
 if TYPE_CHECKING:
-    from pyro_amortize.density.reparameterised import PartialCentring
+    from pyro_amortize.density.geometry import Findings
 
 __all__ = ["Compile", "JointDensity", "prior_draws"]
 
@@ -27,24 +30,33 @@ __all__ = ["Compile", "JointDensity", "prior_draws"]
 class JointDensity:
     """log p(z, data) in unconstrained coordinates, as a `LogDensity`.
 
-    At first each call runs the model under vmap. Once there is enough work it is traced, and with much more
-    it is compiled (see `tracing`). A `z` that requires a gradient always takes the first way, so that
-    autograd can differentiate the result, also twice.
+    At first each call runs the model under vmap. Once there is enough work it is traced, and runs as machine
+    code (see `tracing`). A `z` that requires a gradient always takes the first way, so that autograd can
+    differentiate the result, also twice.
 
-    Attributes:
-        global_size: In a hierarchy, the number of coordinates that come before the groups'.
-        group_size: The coordinates of each group, which given the global ones is independent of the rest.
+    Args:
+        tilt: A further term of the log density.
+        checked: The latent or deterministic sites in which chains must converge. By default all latents must.
         extra: Further inputs that a subclass reads, with one row for each data set.
     """
 
     def __init__(
-        self, program: Program, data: Datasets, compile: Compile = "auto", extra: Values | None = None
+        self,
+        program: Program,
+        data: Datasets,
+        compile: Compile = "auto",
+        tilt: Tilt | None = None,
+        checked: Sequence[str] = (),
+        extra: Values | None = None,
     ) -> None:
-        self.program, self.data, self.compile, self.extra = program, data, compile, extra or {}
-        self.global_size, self.group_size = data.layout.global_size, data.layout.local_size
-        self._tracer = Tracer(self._at_point, program, data, self.extra, compile)  # shared by all selections
+        self.program, self.compile, self.tilt, self.checked = program, compile, tilt, checked
+        self.traced = Traced(Tracer(self._at_point, program, data, extra or {}, compile), data, extra or {})
+        self.tracers = [self.traced.tracer]  # with those of the densities that are made from it
         self._whole = self
-        self._prepared: dict[Kernel, tuple[Tensor, ...]] = {}
+
+    @property
+    def data(self) -> Datasets:
+        return self.traced.data
 
     @property
     def dim(self) -> int:
@@ -65,7 +77,7 @@ class JointDensity:
 
     def value_and_grad(self, z: Tensor) -> tuple[Tensor, Tensor]:
         if outputs := self._traced(z, gradient=True):
-            return outputs[0], outputs[1].to(z.dtype).contiguous()
+            return outputs[0], outputs[1].contiguous()
         with torch.enable_grad():
             z = z.detach().requires_grad_()
             value = self(z)
@@ -74,36 +86,46 @@ class JointDensity:
         return value.detach(), gradient
 
     def select(self, rows: Tensor) -> Self:
-        return self.on(self.data[rows], take(self.extra, rows))
+        other = copy.copy(self)
+        other.traced = self.traced.select(rows)
+        return other
 
     def on(self, data: Datasets, extra: Values) -> Self:
         """The same function of other inputs. The data sets must be among those that it was made for."""
         other = copy.copy(self)
-        other.data, other.extra, other._prepared = data, extra, {}
+        other.traced = Traced(self.traced.tracer, data, extra)
+        return other
+
+    def tilted(self, tilt: Tilt) -> "JointDensity":
+        """The posteriors times exp(tilt). Their evidence is then the integral of that product."""
+        other = JointDensity(self.program, self.data, self.compile, tilt, self.checked)
+        self.tracers += other.tracers
+        other.tracers = self.tracers
         return other
 
     def dispersed(self, n: int) -> Tensor:
         return prior_draws(self.program, self.data, n)
 
     @property
-    def centring(self) -> Centring | None:
-        return self._whole._centring and self._whole._centring.on(self)
+    def geometry(self) -> Geometry:
+        from pyro_amortize.density.geometry import SiteGeometry  # its densities are of this class
+
+        return SiteGeometry(self._whole._findings, self)
 
     @cached_property
-    def _centring(self) -> "PartialCentring | None":
-        from pyro_amortize.density.reparameterised import PartialCentring  # its densities are of this class
+    def _findings(self) -> "Findings":
+        from pyro_amortize.density.geometry import Findings
 
-        return PartialCentring.of(self)
+        return Findings(self)
 
-    @property
-    def labels(self) -> Labels | None:
-        # A subclass has another density than the program's, which the labels are checked against.
-        found = self._whole._labels if type(self) is JointDensity else None
-        return found and SiteLabels(self.program, self.data, found.axes)
-
-    @cached_property
-    def _labels(self) -> SiteLabels | None:
-        return SiteLabels.of(self.program, self.data)
+    @torch.no_grad()
+    def watched(self, z: Tensor) -> Tensor:
+        if not self.checked:
+            return z
+        values = self.program.constrain(self.data, z)[0]
+        if not values.keys() >= set(self.checked):
+            values |= self.program.drawing(self.data).map(deterministic_values, self.data, values, z.shape[1])
+        return torch.cat([values[name].reshape(*z.shape[:2], -1).to(z) for name in self.checked], 2)
 
     @torch.no_grad()
     def rounded(self, z: Tensor) -> Tensor:
@@ -116,51 +138,53 @@ class JointDensity:
         kept = {name: (before if site.support.is_discrete else after)[name] for name, site in latent.items()}
         return self.data.layout.pack(kept).to(z.dtype)
 
+    @property
+    def leapfrog(self) -> Leapfrog | None:
+        function = self.traced.function(0, gradient=True)
+        return function.leapfrog if function else None
+
+    @property
+    def backend(self) -> str:
+        """What has run the density, and why if it was not machine code."""
+        return backend_of(self.tracers)
+
     def expect(self, calls: int, points: int, gradient: bool = True) -> None:
         """Announce that about so many calls lie ahead, each at `points` over all data sets."""
-        self._kernel(calls, points, gradient, is_ahead=True)
+        self.traced.expect(calls, points, gradient)
 
     def cost(self, points: int) -> float:
-        for gradient, factor in ((True, 1.0), (False, 2.5)):
-            if kernel := self._tracer.kernels.get(gradient):
-                return factor * kernel.cost(points, self._tracer.compiles(gradient))
+        for gradient, factor in ((True, 1.0), (False, 2.0)):
+            if kernel := self.traced.tracer.kernels.get(gradient):
+                return factor * kernel.cost(points)
         evaluation, work = self.program.evaluation, self._work
         runs = 1 if evaluation.batches(self.data) else points if evaluation.method == "loop" else len(self)
-        return runs * (3e-4 + 3e-5 * work.operations) + 4e-9 * points * work.elements
+        each = 4e-9 * work.elements + (5e-5 if self.tilt and not self.tilt.is_batched else 0)
+        return runs * (3e-4 + 3e-5 * work.operations) + points * each
 
     def _eager(self, z: Tensor) -> Tensor:
-        return self.program.log_joint(self.data, z)
+        return self._tilted(self.program.log_joint(self.data, z), z)
+
+    def _tilted(self, log_p: Tensor, z: Tensor) -> Tensor:
+        """For `z` in the model's own coordinates."""
+        if self.tilt is None:
+            return log_p
+        weight = self.tilt(self.program, self.data, self.program.constrain(self.data, z)[0])
+        return (log_p + weight).nan_to_num(-math.inf, -math.inf, -math.inf)
 
     def _at_point(self, instance: Instance, z: Tensor, extra: Values) -> Tensor:
         """The log density of one data set at one point. Every support is read as the model gives it now."""
         layout = self.data.layout
         given = given_at(layout, z)
-        if not instance.structure.sums_discrete:
-            return log_joint_of(instance.run(given, layout.latent))
-        total, visits = enumeration.sum_out(instance, given, layout.latent, layout.nesting)
-        return sum((visits[name].log_jacobian.sum() for name in layout.latent), total)
-
-    def _kernel(self, calls: int, points: int, gradient: bool, is_ahead: bool = False) -> Kernel | None:
-        # A run of the model takes about as long in Python as its arithmetic on 100,000 site elements.
-        runs = calls * (1 + 1e-5 * points * self.data.elements) * (2 if gradient else 1)
-        if kernel := self._tracer.kernel(gradient, runs):
-            plain = kernel.cost(points)
-            self._tracer.count(gradient, calls * min(plain / 2, plain - kernel.cost(points, True)), is_ahead)
-        return kernel
+        if instance.structure.sums_discrete:
+            total, visits = enumeration.sum_out(instance, given, layout.latent, layout.nesting)
+            total = torch.stack([total, *(visits[name].log_jacobian.sum() for name in layout.latent)]).sum()
+        else:
+            total = log_joint_of(visits := instance.run(given, layout.latent))
+        return total + self.tilt.of_run(visits).to(total.dtype) if self.tilt else total
 
     def _traced(self, z: Tensor, gradient: bool) -> list[Tensor] | None:
-        points, trace = z.shape[0] * z.shape[1], self._tracer
-        if not points or not (kernel := self._kernel(1, points, gradient)):
-            return None
-        try:
-            if kernel not in self._prepared:
-                self._prepared[kernel] = kernel.prepare(len(self), trace.inputs(self.data, self.extra))
-            value, *rest = kernel(
-                z.to(self.data.layout.dtype), self._prepared[kernel], trace.compiles(gradient)
-            )
-        except (RuntimeError, IndexError):  # a singular matrix, say: the eager path finds the points at fault
-            return None
-        return [value.to(z.dtype).nan_to_num(-math.inf, -math.inf, -math.inf), *rest]
+        outputs = self.traced(z, gradient)
+        return outputs and [outputs[0].nan_to_num(-math.inf, -math.inf, -math.inf), *outputs[1:]]
 
     @cached_property
     def _work(self) -> "_Work":
@@ -202,11 +226,38 @@ def prior_draws(program: Program, data: Datasets, n: int, spread: float = 3.0) -
     layout, device = data.layout, program.model.device
 
     def task(instance: Instance, given: Values) -> Values:
-        return values_of(instance.run({}), Kind.LATENT)
+        run = _LatentsOnly(instance, {})
+        run.waiting = set(layout.latent)
+        with suppress(_LatentsDrawn):
+            instance.run_with(run)
+        return values_of(run.visits, Kind.LATENT)
+
+    def drawn(batching: Batching) -> Tensor:
+        return program.unconstrain(data, program.map_flat(task, data, {}, n, batching))
 
     if not program.structure.no_prior_draws:
-        try:
-            return program.unconstrain(data, program.map_flat(task, data, {}, n, program.prior))
-        except (RuntimeError, ValueError):  # a prior so wide that the model breaks on it
-            pass
+        # Finding the way to batch the prior takes several whole runs, and the density's nearly always serves.
+        if program.evaluation.method == "vmap" and not program.structure.no_density and n > 1:
+            with suppress(RuntimeError, ValueError):
+                z = drawn(replace(program.evaluation, retries=False))
+                if (z[:, :1] != z[:, 1:]).any(1).all() and z.isfinite().any(1).all():
+                    return z
+        with suppress(RuntimeError, ValueError):  # a prior so wide that the model breaks on it
+            return drawn(program.prior)
     return spread * torch.randn(len(data), n, layout.size, dtype=layout.dtype, device=device)
+
+
+class _LatentsDrawn(BaseException):
+    """Ends a run. It is no `Exception`, so that the model's own handlers leave it alone."""
+
+
+class _LatentsOnly(Run):
+    """Stops after the last latent, since the likelihood is most of a model's work."""
+
+    waiting: set[str]
+
+    def _pyro_post_sample(self, msg: Any) -> None:
+        super()._pyro_post_sample(msg)
+        self.waiting.discard(msg["name"])
+        if not self.waiting:
+            raise _LatentsDrawn

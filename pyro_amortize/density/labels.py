@@ -56,6 +56,9 @@ class SiteLabels:
         ]
         return torch.cat(rows) if rows else torch.empty(0)
 
+    def select(self, rows: Tensor) -> "SiteLabels":
+        return replace(self, data=self.data[rows])
+
     def permuted(self, z: Tensor, order: Tensor) -> Tensor:
         values: Values = self.program.constrain(self.data, z)[0]
         for name, dim in self.axes:

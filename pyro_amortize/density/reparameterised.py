@@ -3,22 +3,31 @@
 With a weight c for each coordinate, z = loc + scale^(1 - c) (u - c loc). A weight of 1 leaves the model as
 written and 0 gives its non-centred form (Gorinova et al. 2020, https://arxiv.org/abs/1906.03028). Within a
 multivariate normal, such as a random walk, `loc` and `scale` are those given the earlier coordinates.
+`Coordinates` has the step that goes the other way, for effects that were written non-centred.
 """
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Protocol
 
 import pyro.distributions as dist
 import torch
 from torch import Tensor
 from torch import distributions as td
+from torch.distributions import constraints
 
+from pyro_amortize.base import Coordinates, Geometry
 from pyro_amortize.density.joint import JointDensity, given_at, log_joint_of
+from pyro_amortize.density.tracing import Traced, Tracer
+from pyro_amortize.program import supports
 from pyro_amortize.program.batching import AllRunsFailedError, Outputs
 from pyro_amortize.program.checks import trial_points
-from pyro_amortize.program.execution import Instance, Run, Values, Visit
-from pyro_amortize.program.layout import Datasets, take
-from pyro_amortize.program.program import Program
+from pyro_amortize.program.execution import Instance, Run, Values, Visit, Visits
+from pyro_amortize.program.layout import Datasets, Layout, take
+
+MAX_COLUMNS = 8  # of a table of effects that each have a scale, and so the most values in a site of scales
+MAX_SCALES = 64
 
 
 class Family(Protocol):
@@ -109,119 +118,188 @@ class _Recentring(Run):
         return super().choose(name, visit, msg)
 
 
-@dataclass
-class PartialCentring:
-    """The `Centring` of a joint density. Its densities share one trace, with the weights as an input."""
+class Recentrable:
+    """The other coordinates of one batch. Their densities share a trace, with the `Coordinates` as inputs.
 
-    template: "Reparameterised"
-    data: Datasets
+    Attributes:
+        sites: Those whose prior has a location or a scale that other latents move.
+    """
+
+    def __init__(self, joint: JointDensity, sites: list[str]) -> None:
+        self.joint, self.sites, layout = joint, sites, joint.data.layout
+        self._densities: dict[tuple[str, ...], Reparameterised] = {}
+        places = take(
+            layout.unpack(torch.arange(layout.size, device=joint.program.model.device)[None, None]), (0, 0)
+        )
+        self.effects, scales = torch.full((layout.size,), -1, device=joint.program.model.device), []
+        for name, site in layout.latent.items():
+            own = places[name].long()
+            if site.support is constraints.real and name not in sites and own.numel() > 2:
+                is_table = own.dim() > 1 and own.shape[-1] <= MAX_COLUMNS
+                for block in own.unbind(-1) if is_table else [own]:
+                    self.effects[block] = self.effects.max() + 1
+            elif (
+                sum(end is None for end in supports.bounds(site.support)) == 1 and own.numel() <= MAX_COLUMNS
+            ):
+                scales.append(own.flatten())
+        self.scales = torch.cat([self.effects[:0], *scales])[:MAX_SCALES]
 
     @classmethod
-    def of(cls, joint: JointDensity) -> "PartialCentring | None":
-        """For the sites whose location or scale differs between two points, if there are any."""
-        program, data = joint.program, joint.data
+    def of(cls, joint: JointDensity) -> "Recentrable | None":
+        program, first = joint.program, joint.data[:1]
         if program.structure.sums_discrete or program.evaluation.method == "plate":
             return None
-        first = data[:1]
+
+        def task(instance: Instance, inputs: Values) -> Outputs:
+            given = given_at(first.layout, inputs["z"])
+            return _priors(instance.run(given, first.layout.latent), given, list(first.layout.latent))
+
         try:
-            found = _priors(program, first, list(data.layout.latent), trial_points(program, first, 3)[:, 1:])
+            with torch.no_grad():
+                found = program.evaluation.map(task, first, {"z": trial_points(program, first, 3)[:, 1:]}, 2)
         except AllRunsFailedError:
             return None
-        sites = list({name: None for (_, name), value in found.items() if not torch.equal(*value[0])})
-        return cls(Reparameterised(joint, sites), data) if sites else None
-
-    def on(self, joint: JointDensity) -> "PartialCentring":
-        return replace(self, data=joint.data)
-
-    def location_scale(self, z: Tensor) -> tuple[Tensor, Tensor]:
-        return self.template.on(self.data, {}).location_scale(z)
-
-    def density(self, weights: Tensor) -> "Reparameterised":
-        return self.template.on(
-            self.data, {"weights": weights.detach().to(self.data.layout.dtype, copy=True)}
+        return cls(
+            joint, list({name: None for (_, name), value in found.items() if not torch.equal(*value[0])})
         )
 
-    def to_original(self, u: Tensor, weights: Tensor) -> Tensor:
-        return self.density(weights).to_original(u)
+    def density(self, data: Datasets, coordinates: Coordinates) -> "Reparameterised":
+        extra = {name: part for name, part in coordinates._asdict().items() if part is not None}
+        if (key := tuple(extra)) not in self._densities:
+            self._densities[key] = Reparameterised(self.joint, self.sites, self._examples(key))
+        return self._densities[key].on(data, extra)
+
+    @cached_property
+    def mapping(self) -> Tracer:
+        """Of `_mapped`. Its graph leaves out the likelihood, which a run of the model cannot."""
+        joint = self.joint
+        return Tracer(self._mapped, joint.program, joint.data, self._examples(["weights"]), joint.compile, 4)
+
+    @torch.no_grad()
+    def mapped(self, data: Datasets, v: Tensor, weights: Tensor) -> list[Tensor]:
+        """z, and its priors' location and scale, at the partly centred points `v`."""
+        if found := Traced(self.mapping, data, {"weights": weights})(v, gradient=False):
+            return found
+
+        def task(instance: Instance, inputs: Values) -> Outputs:
+            return dict(enumerate(self._mapped(instance, inputs["v"], inputs)))
+
+        inputs = {"v": v, "weights": weights[:, None].expand_as(v)}
+        return [
+            x.to(v.dtype) for x in self.joint.program.evaluation.map(task, data, inputs, v.shape[1]).values()
+        ]
+
+    def _mapped(self, instance: Instance, v: Tensor, extra: Values) -> list[Tensor]:
+        layout = self.joint.data.layout
+        run = _recentred(instance, layout, self.sites, v, extra["weights"])
+        priors = _priors(run.visits, run.z, self.sites)
+        parts = [run.z] + [
+            {name: priors.get((part, name), torch.full_like(run.z[name], fill)) for name in layout.latent}
+            for part, fill in (("loc", 0), ("scale", 1))
+        ]
+        return [layout.pack(take(part, (None, None)))[0, 0] for part in parts]
+
+    def _examples(self, names: Sequence[str]) -> Values:
+        """Inputs with which a trace is made and checked."""
+        blank = self.effects.new_zeros(len(self.joint), len(self.effects), dtype=self.joint.data.layout.dtype)
+        sources = blank.long() + self.scales[:1].sum()
+        examples = {"weights": blank + 0.3, "powers": blank + 0.3 * (self.effects >= 0), "sources": sources}
+        return {name: examples[name] for name in names}
 
 
-@torch.no_grad()
-def _priors(program: Program, data: Datasets, sites: list[str], z: Tensor) -> Outputs:
-    """The location and scale of each of these sites that has them."""
+@dataclass(frozen=True)
+class SiteCentring:
+    """The `Centring` of a joint density."""
 
-    def task(instance: Instance, inputs: Values) -> Outputs:
-        given = given_at(data.layout, inputs["z"])
-        visits, outputs = instance.run(given, data.layout.latent), {}
-        for name in sites:
-            if family := family_of(visits[name].base):
-                outputs["loc", name] = family.location(given[name]).expand_as(given[name])
-                outputs["scale", name] = family.scale.expand_as(given[name])
-        return outputs
+    found: Recentrable
+    joint: JointDensity
 
-    return program.evaluation.map(task, data, {"z": z}, z.shape[1])
+    @property
+    def has_priors(self) -> bool:
+        return bool(self.found.sites)
+
+    @property
+    def effects(self) -> Tensor:
+        return self.found.effects
+
+    @property
+    def scales(self) -> Tensor:
+        return self.found.scales
+
+    def location_scale(self, z: Tensor) -> tuple[Tensor, Tensor]:
+        _, loc, scale = self.found.mapped(self.joint.data, z, torch.ones_like(z[:, 0]))
+        return loc, scale
+
+    def density(self, coordinates: Coordinates) -> "Reparameterised":
+        return self.found.density(self.joint.data, coordinates)
+
+    def to_original(self, u: Tensor, coordinates: Coordinates) -> Tensor:
+        v = u if coordinates.powers is None else u * (-coordinates.log_factors(u)).exp()
+        return (
+            v
+            if coordinates.weights is None
+            else self.found.mapped(self.joint.data, v, coordinates.weights)[0]
+        )
 
 
 class Reparameterised(JointDensity):
-    """The posteriors of u, for the weights (B, d) in `extra`."""
+    """The posteriors of u, for the fields of `Coordinates` in `extra`. Only chains use it."""
 
-    def __init__(self, joint: JointDensity, sites: list[str]) -> None:
-        self.sites, layout = sites, joint.data.layout
-        weights = torch.full(
-            (len(joint), layout.size), 0.3, dtype=layout.dtype, device=joint.program.model.device
-        )
-        super().__init__(joint.program, joint.data, joint.compile, {"weights": weights})
+    def __init__(self, joint: JointDensity, sites: list[str], extra: Values) -> None:
+        self.sites = sites
+        super().__init__(joint.program, joint.data, joint.compile, joint.tilt, extra=extra)
+        joint.tracers.append(self.traced.tracer)
 
     @property
-    def centring(self) -> None:
-        return None
-
-    @torch.no_grad()
-    def to_original(self, u: Tensor) -> Tensor:
-        def task(instance: Instance, inputs: Values) -> Outputs:
-            return self._run(instance, inputs["u"], inputs).z
-
-        return self.data.layout.pack(self._map(task, u)).to(u.dtype)
-
-    def dispersed(self, n: int) -> Tensor:
-        return self._from_original(super().dispersed(n))
-
-    def rounded(self, z: Tensor) -> Tensor:
-        return self._from_original(super().rounded(self.to_original(z)))
-
-    def location_scale(self, z: Tensor) -> tuple[Tensor, Tensor]:
-        found, layout = _priors(self.program, self.data, self.sites, z), self.data.layout
-
-        def packed(part: str, fill: float) -> Tensor:
-            rest = layout.unpack(torch.full_like(z, fill))
-            return layout.pack({name: found.get((part, name), value) for name, value in rest.items()})
-
-        return packed("loc", 0), packed("scale", 1)
-
-    def _from_original(self, z: Tensor) -> Tensor:
-        loc, scale = self.location_scale(z)
-        c = self.extra["weights"][:, None]
-        return (z - loc) * _power(scale, c - 1) + c * loc
+    def geometry(self) -> Geometry:
+        return Geometry()
 
     def _eager(self, z: Tensor) -> Tensor:
+        def task(instance: Instance, inputs: Values) -> Outputs:
+            total, run = self._run(instance, inputs["u"], inputs)
+            return {"": total} | ({("z", name): run.z[name] for name in layout.latent} if self.tilt else {})
+
+        layout = self.data.layout
+        inputs = {name: x[:, None].expand_as(z) for name, x in self.traced.extra.items()}
         try:
-            total = self._map(lambda instance, x: {"": self._at_point(instance, x["u"], x)}, z)[""]
+            found = self.program.evaluation.map(task, self.data, {"u": z, **inputs}, z.shape[1])
         except AllRunsFailedError:
-            total = z.sum(-1) * torch.nan
-        return torch.where(total.isfinite(), total, -torch.inf)
+            return z.sum(-1) * 0 - torch.inf
+        total = torch.where(found[""].isfinite(), found[""], -torch.inf)
+        return (
+            self._tilted(total, layout.pack({name: found["z", name] for name in layout.latent}))
+            if self.tilt
+            else total
+        )
 
     def _at_point(self, instance: Instance, z: Tensor, extra: Values) -> Tensor:
-        run = self._run(instance, z, extra)
-        return log_joint_of(run.visits, *run.log_jacobians)
+        total, run = self._run(instance, z, extra)
+        return total + self.tilt.of_run(run.visits).to(total.dtype) if self.tilt else total
 
-    def _run(self, instance: Instance, u: Tensor, extra: Values) -> _Recentring:
-        layout = self.data.layout
-        weights = take(layout.unpack(extra["weights"][None, None]), (0, 0))
-        run = _Recentring(
-            instance, given_at(layout, u), layout.latent, {name: weights[name] for name in self.sites}
-        )
-        instance.run_with(run)
-        return run
+    def _run(self, instance: Instance, u: Tensor, extra: Values) -> tuple[Tensor, _Recentring]:
+        log_jacobians = []
+        if "powers" in extra:
+            log_jacobians.append(-extra["powers"] * u[extra["sources"]])
+            u = u * log_jacobians[0].exp()
+        run = _recentred(instance, self.data.layout, self.sites, u, extra.get("weights"))
+        return log_joint_of(run.visits, *run.log_jacobians, *log_jacobians), run
 
-    def _map(self, task: Any, u: Tensor) -> Outputs:
-        inputs = {"u": u, "weights": self.extra["weights"][:, None].expand_as(u)}
-        return self.program.evaluation.map(task, self.data, inputs, u.shape[1])
+
+def _recentred(
+    instance: Instance, layout: Layout, sites: list[str], v: Tensor, weights: Tensor | None
+) -> _Recentring:
+    by_site = {} if weights is None else take(layout.unpack(weights[None, None]), (0, 0))
+    own = {name: by_site[name] for name in sites if by_site}
+    run = _Recentring(instance, given_at(layout, v), layout.latent, own)
+    instance.run_with(run)
+    return run
+
+
+def _priors(visits: Visits, z: Values, sites: list[str]) -> Outputs:
+    """The location and scale of each of these sites that has them."""
+    outputs: Outputs = {}
+    for name in sites:
+        if family := family_of(visits[name].base):
+            outputs["loc", name] = family.location(z[name]).expand_as(z[name])
+            outputs["scale", name] = family.scale.expand_as(z[name])
+    return outputs

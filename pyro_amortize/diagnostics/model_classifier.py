@@ -12,6 +12,7 @@ from scipy import stats
 from torch import nn
 
 from pyro_amortize.arguments import Arguments, as_arguments
+from pyro_amortize.cores import one_torch_thread
 from pyro_amortize.diagnostics.panels import BAND, single_axes
 from pyro_amortize.internals import exclusive
 from pyro_amortize.program.devices import as_device, placed
@@ -79,7 +80,7 @@ class ModelClassifier:
         )
         example, device = as_arguments(model_args, model_kwargs), self._device
         seed = draw_seed() if seed is None else seed
-        with exclusive(), seeded(seed), silenced(disable_progbar), placed(device):
+        with exclusive(), one_torch_thread(), seeded(seed), silenced(disable_progbar), placed(device):
             if design and not example.args and not example.kwargs:
                 example = as_arguments(design())
             programs = {
@@ -91,7 +92,7 @@ class ModelClassifier:
 
     def probabilities(self, *args: Any, **kwargs: Any) -> pd.Series:
         """p(model | data), by name. A `PosteriorWarning` says if training did not cover these data."""
-        with exclusive(), placed(self._device):
+        with exclusive(), one_torch_thread(), placed(self._device):
             found = self._trained()(Arguments(*args, **kwargs))
         return pd.Series(found.numpy(), pd.Index(self.models, name="model"), name="probability")
 

@@ -1,7 +1,6 @@
 """A normalizing flow of affine and spline couplings."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -9,10 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pyro_amortize.compiling import Compiled, compiles_draws
-
 from .base import (
-    ACCELERATOR_CHUNK,
     Estimator,
     EstimatorOptions,
     Regime,
@@ -157,32 +153,9 @@ class Flow(Estimator):
         return -self.log_prob(z, context).mean(1)
 
     def push(self, noise: Tensor, context: Tensor, steps: int | None = None) -> tuple[Tensor, Tensor]:
-        if not torch.is_grad_enabled():
-            if self.is_identity:
-                return noise, noise.new_zeros(noise.shape[:2])
-            if compiles_draws.get() and noise[..., 0].numel() >= CPU_CHUNK:
-                return self._push_compiled(noise, context)
+        if not torch.is_grad_enabled() and self.is_identity:
+            return noise, noise.new_zeros(noise.shape[:2])
         z, log_det = in_chunks(lambda x, c: self._transform(x, c, False), noise, context, CPU_CHUNK)
-        return z, log_det
-
-    def _push_compiled(self, noise: Tensor, context: Tensor, length: int = 256) -> tuple[Tensor, Tensor]:
-        """Code is made for one shape, so the draws are laid out in equal blocks of rows of this `length`."""
-        (size, n, _), rows = noise.shape, (CPU_CHUNK if noise.is_cpu else ACCELERATOR_CHUNK) // length
-        noise = F.pad(noise, (0, 0, 0, -n % length)).reshape(-1, length, self.features)
-        count, context = len(noise), context.repeat_interleave(len(noise) // size, 0)
-        noise, context = (
-            F.pad(noise, (0, 0, 0, 0, 0, -count % rows)),
-            F.pad(context, (0, 0, 0, -count % rows)),
-        )
-        kind = noise.device, *(weight.shape for weight in self.parameters())
-        blocks = [
-            _COMPILED(kind, self, *own, False)
-            for own in zip(noise.split(rows), context.split(rows), strict=True)
-        ]
-        z, log_det = (
-            torch.cat(x)[:count].unflatten(0, (size, -1)).flatten(1, 2)[:, :n]
-            for x in zip(*blocks, strict=True)
-        )
         return z, log_det
 
     def log_prob(self, z: Tensor, context: Tensor, steps: int | None = None) -> Tensor:
@@ -198,13 +171,6 @@ class Flow(Estimator):
             values, log_det = coupling(values, own, inverse)
             total = total + log_det
         return values.permute(1, 2, 0).contiguous(), total
-
-
-def _agree(found: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
-    return all(torch.allclose(a, b, 1e-3, 1e-3, equal_nan=True) for a, b in zip(found, expected, strict=True))
-
-
-_COMPILED = Compiled(Flow._transform, Flow._transform, _agree, dynamic=False)
 
 
 def _moved_features(features: int, layer: int) -> list[bool]:

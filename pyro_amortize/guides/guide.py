@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self
 from torch import Tensor
 
 from pyro_amortize.arguments import Arguments, as_arguments
+from pyro_amortize.cores import one_torch_thread
 from pyro_amortize.density.joint import JointDensity
 from pyro_amortize.errors import UnsupportedModelError
 from pyro_amortize.guides.posterior import Posterior
@@ -108,7 +109,7 @@ class Guide:
         )
         if resume and learner.trained:
             options = options.continuing(learner.options, learner.trained.coverage.lengths)
-        with exclusive(), fitting(seed, options.checkpoint), silenced(disable_progbar):
+        with exclusive(), one_torch_thread(), fitting(seed, options.checkpoint), silenced(disable_progbar):
             if not example.args and not example.kwargs:
                 if resume and learner.example:
                     example = learner.example

@@ -19,7 +19,6 @@ from pyro_amortize.guides.guide import Guide
 from pyro_amortize.inference.collecting import Collector, Window
 from pyro_amortize.inference.inputs import Inputs
 from pyro_amortize.internals import exclusive
-from pyro_amortize.program.execution import Kind
 from pyro_amortize.program.layout import take
 from pyro_amortize.program.reading import Batch
 from pyro_amortize.randomness import seeded
@@ -56,7 +55,8 @@ class Amortized:
         num_chains: The draws are returned as this many chains. ArviZ's R-hat needs two or more.
         disable_progbar: Hides the progress bars.
         refine: With False the guide's own draws are returned, and the density only judges them.
-        check: With False the model is treated as having no likelihood.
+        check: With False the model is treated as having no likelihood. A list of latent or deterministic
+            sites limits the verdict to those, for a model whose other latents the data cannot tell apart.
         solver_steps: For guides that take steps.
         fit_options: Keywords for `guide.fit`, when a run has to train first.
         model: Another target with the same sites: a new prior, or other closed-over data.
@@ -67,8 +67,11 @@ class Amortized:
         local_sites: Whether a composed guide draws its groups' own sites: by default, up to 10 million draws.
         seed: Makes each run repeatable, and leaves the global random state alone.
         n_jobs: Workers for `run_many`, as in joblib. A seed gives the same draws for any number of them.
-        compile: Whether to hand the density and the flow to `torch.compile`. "auto" does so when it pays.
-        budget: The estimated CPU seconds that one data set may take before it is given up as failed.
+        compile: Whether the density runs as machine code: with "auto" unless a few runs of the model will do.
+            With False, torch's own operations run it.
+        budget: The CPU seconds that one data set may take before it is given up as failed. By default chains
+            go on for as long as they are on course to pass.
+        target_accept_prob: As for NUTS: the least rate of acceptance that HMC is tuned to.
         save_params: The latent sites to report, as in `MCMC`. By default all are.
         mcmc_options: `MCMC`'s other keywords have no meaning here, and each gets an error that says why.
     """
@@ -82,7 +85,7 @@ class Amortized:
         num_chains: int = 1,
         disable_progbar: bool = False,
         refine: bool = True,
-        check: bool = True,
+        check: bool | Sequence[str] = True,
         solver_steps: int | None = None,
         fit_options: Mapping[str, Any] | None = None,
         model: Callable[..., Any] | None = None,
@@ -95,6 +98,7 @@ class Amortized:
         compile: bool | str = "auto",
         budget: float | None = None,
         save_params: Sequence[str] | None = None,
+        target_accept_prob: float | None = None,
         **mcmc_options: Any,
     ) -> None:
         for name, value in mcmc_options.items():
@@ -119,6 +123,13 @@ class Amortized:
             raise ValueError(f'compile must be "auto", True or False, not {compile!r}.')
         if budget is not None and not budget > 0:
             raise ValueError(f"budget must be a positive number of seconds, not {budget!r}.")
+        if target_accept_prob is not None and not 0 < target_accept_prob < 1:
+            raise ValueError(f"target_accept_prob must lie between 0 and 1, not {target_accept_prob!r}.")
+        if isinstance(check, Iterable):
+            check = [check] if isinstance(check, str) else list(check)
+            if not check:
+                raise ValueError("check= names no site. Pass True to check all of them, or False for none.")
+        self.target_accept_prob = target_accept_prob
         self.tilt, self.guidance, self.guidance_strength = tilt, guidance, guidance_strength
         self.local_sites = local_sites
         self.save_params = [save_params] if isinstance(save_params, str) else save_params
@@ -177,15 +188,21 @@ class Amortized:
     def get_samples(self, num_samples: int | None = None, group_by_chain: bool = False) -> dict[str, Tensor]:
         """The draws by site, as from `MCMC`; after `run_many`, of shape (draw, dataset, *site).
 
-        As after NUTS, discrete sites that were summed out are left out, unless `save_params` names them.
-        Their draws are in `to_arviz().posterior`.
+        As after NUTS, enumerated sites are left out, unless `save_params` names them. So are other discrete
+        sites in a plate that were summed out. Their draws are in `to_arviz().posterior`.
         """
         last = last_run(self)
         samples = last.samples()
         if last.sites is None:
-            summed = {name for part in last.parts for name in part.data.layout.of_kind(Kind.SUMMED)}
-            samples = {name: value for name, value in samples.items() if name not in summed}
-        return select_samples(last.by_chain(samples), num_samples, group_by_chain)
+            sites = (item for part in last.parts for item in part.data.layout.sites.items())
+            labels = {name for name, site in sites if site.is_label}
+            samples = {name: value for name, value in samples.items() if name not in labels}
+        by_chain = last.by_chain(samples)
+        if group_by_chain:
+            return select_samples(by_chain, num_samples, True)
+        # Pyro's own pooling of chains fails on a site of size 0.
+        pooled = {name: value.flatten(0, 1)[None] for name, value in by_chain.items()}
+        return {name: value[0] for name, value in select_samples(pooled, num_samples, True).items()}
 
     def table(self, prob: float = 0.9) -> pd.DataFrame:
         """A row for each parameter, indexed after `run_many` by (dataset, parameter).
@@ -260,7 +277,7 @@ class Amortized:
                     "After a run with store=, to_arviz takes no options: the data were not kept."
                 )
             return open_store(last.store)
-        has_likelihood = self.check and not last.require_draws()[0].program.structure.no_density
+        has_likelihood = bool(self.check) and not last.require_draws()[0].program.structure.no_density
         if log_likelihood is None:
             log_likelihood = not last.many and has_likelihood and last.is_whole
         with seeded(None if self.seed is None else self.seed + 1):
@@ -275,6 +292,10 @@ class Amortized:
 
     def _keep(self, run: Run) -> None:
         self._last = run
+        if run.interrupted:
+            raise KeyboardInterrupt(
+                'The draws so far can be read. Those that were not done have the verdict "fail".'
+            )
         if message := describe_failure(run):
             warnings.warn(message, PosteriorWarning, stacklevel=3)
 

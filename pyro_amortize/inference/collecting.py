@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
 
+from pyro_amortize.cores import one_torch_thread
 from pyro_amortize.errors import DataError
 from pyro_amortize.inference.inputs import Inputs
 from pyro_amortize.inference.resuming import Resumption, Window
@@ -52,10 +53,10 @@ class Collector:
 
     def whole(self, inputs: Inputs) -> Run:
         """Read and check every data set first, and keep all the draws."""
-        with exclusive(), silenced(self.settings.disable_progbar):
+        with exclusive(), one_torch_thread(), silenced(self.settings.disable_progbar):
             window = self._read_first(list(inputs.datasets), inputs.labels, 0)
             with seeded(self.settings.seed):
-                return replace(self.answer(window), labels=inputs.labels)
+                return replace(self.answer(window, keeps_interrupted=True), labels=inputs.labels)
 
     def streamed(self, inputs: Inputs, path: str | Path | None) -> Run:
         """Keep only each window's checks and statistics. Its draws go to the store at `path`, if any."""
@@ -63,7 +64,7 @@ class Collector:
             return self._streamed(inputs, None)
         with Store.opened(path, self.settings.num_draws) as store:
             run = self._streamed(inputs, store)
-            return replace(run, store=cast(Path, store.finish()))
+            return replace(run, store=store.finish())
 
     def _streamed(self, inputs: Inputs, store: Store | None) -> Run:
         resumption = None if store is None else Resumption(store, self._options(), inputs.labels)
@@ -87,7 +88,7 @@ class Collector:
             with seeded(chunk_seed(seed, start)):  # so that a resumed run draws the same
                 return self._answer(window, advance)
 
-        with exclusive(), silenced(self.settings.disable_progbar):
+        with exclusive(), one_torch_thread(), silenced(self.settings.disable_progbar):
             window = self._read_first(pilot, inputs.labels, upcoming(pilot))
             program, max_size = window.sampler.target, self._window_size(window)
             seed = draw_seed() if self.settings.seed is None else self.settings.seed % 2**63
@@ -117,20 +118,33 @@ class Collector:
                     del run, window, given  # or two windows would be held at once
         return replace(self._joined(kept), labels=inputs.labels)
 
-    def answer(self, window: Window) -> Run:
-        """The draws for the window's batches, and the verdict "error" for its bad data sets."""
+    def answer(self, window: Window, keeps_interrupted: bool = False) -> Run:
+        """The draws for the window's batches, and the verdict "error" for its bad data sets.
+
+        With `keeps_interrupted`, Ctrl-C gives what has been drawn so far, if anything has.
+        """
         total = len(window.errors) + sum(len(data) for _, data in window.batches)
         with silenced(self.settings.disable_progbar), self._progress(total) as advance:
-            return self._answer(window, advance)
+            return self._answer(window, advance, keeps_interrupted)
 
-    def _answer(self, window: Window, advance: Callable[[int], None]) -> Run:
-        (sampler, batches, errors), pieces = window, []
+    def _answer(self, window: Window, advance: Callable[[int], None], keeps_interrupted: bool = False) -> Run:
+        (sampler, batches, errors), pieces, interrupted = window, [], False
         advance(len(errors))
         if batches:
             require_memory([(len(data), sampler.returned(data)) for _, data in batches], sampler.num_draws)
-            for piece in self.runner.answer(sampler, batches, self.settings.n_jobs if self.many else 1):
-                pieces.append(piece)
-                advance(len(piece.data))
+            try:
+                for piece in self.runner.answer(sampler, batches, self.settings.n_jobs if self.many else 1):
+                    pieces.append(piece)
+                    advance(len(piece.data))
+            except KeyboardInterrupt:
+                if not (keeps_interrupted and pieces):
+                    raise
+                left = {place for own, _ in batches for place in own.tolist()}
+                left -= {place for piece in pieces for place in piece.positions.tolist()}
+                errors, interrupted = (
+                    errors | dict.fromkeys(sorted(left), "The run was interrupted first."),
+                    True,
+                )
         positions = [piece.positions for piece in pieces]
         skipped = {"verdict": np.repeat("error", len(errors)), "reason": np.array([*errors.values()], object)}
         checks = gather_checks(
@@ -141,8 +155,10 @@ class Collector:
             summaries = torch.cat([piece.summaries for piece in pieces])[torch.cat(positions).argsort()]
         else:  # no one guide has read them all
             summaries = torch.empty(sum(map(len, positions)), 0)
-        parts = [Draws(p.program, p.positions, p.data, p.values, p.diverging) for p in pieces]
-        return Run(parts, checks, self.many, self.num_chains, summaries, sites=self.sites)
+        parts = [Draws(p.program, p.positions, p.data, p.values, p.sample_stats) for p in pieces]
+        return Run(
+            parts, checks, self.many, self.num_chains, summaries, sites=self.sites, interrupted=interrupted
+        )
 
     @contextmanager
     def _progress(self, total: int | None) -> Iterator[Callable[[int], None]]:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pyro_amortize.density.tilted import Tilt
+from pyro_amortize.density.tilt import Tilt
 from pyro_amortize.program import supports
 from pyro_amortize.program.batching import Outputs
 from pyro_amortize.program.enumeration import sum_out

@@ -1,7 +1,6 @@
 """A call of the model, taken apart into named arrays and put together again with other values."""
 
 import copy
-import hashlib
 import inspect
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
@@ -86,11 +85,6 @@ class Call:
         call = copy.copy(self)
         call.hidden = frozenset(frames)
         return call
-
-    def digest(self, names: Iterable[str]) -> str:
-        """A hash of the values of these leaves, in single precision."""
-        parts = (self.leaf(name).float().cpu().contiguous().numpy().tobytes() for name in sorted(names))
-        return hashlib.sha256(b"".join(parts)).hexdigest()[:16]
 
     def _collect(self, name: str, value: Any) -> None:
         is_array = name in self.named and type(value) is tuple

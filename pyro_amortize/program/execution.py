@@ -59,6 +59,7 @@ class Visit:
     event_dim: int
     frames: tuple[Any, ...]
     arithmetic: Arithmetic = field(default_factory=AsWritten)
+    is_marked: bool = False  # for enumeration, by the model itself
     value: Tensor = field(init=False)
     argument: Tensor | None = None  # the observed value as the model passed it
     weights: Tensor | None = None  # of its terms, where the data are padded: numbers, or a mask
@@ -90,7 +91,10 @@ class Visit:
 
     def spread_mask(self) -> Tensor:
         """The mask in the value's shape."""
-        return self.mask.reshape(self.mask.shape + (1,) * len(self.base.event_shape)).expand(self.value.shape)
+        mask = self.mask.reshape(self.mask.shape + (1,) * len(self.base.event_shape))
+        if (extra := mask.dim() - self.value.dim()) > 0:  # a plate has spread it over enumerated labels
+            mask = mask.flatten(0, extra - 1).any(0)
+        return mask.expand(self.value.shape)
 
     def filled(self) -> Tensor:
         """The value as the density needs it: real, and harmless under the mask, as NaN spoils gradients."""
@@ -250,8 +254,9 @@ class Run(Messenger):
             shape = None if msg["value"] is None else torch.as_tensor(msg["value"]).shape
             base.settle(shape, self.instance.model.memos.setdefault(name, {}))
         event_dim = len(getattr(msg["fn"], "event_shape", ()))
-        frames = msg["cond_indep_stack"]
-        visit = self.visits[name] = Visit(kind, base, mask, msg["scale"], event_dim, frames, self.arithmetic)
+        frames, is_marked = msg["cond_indep_stack"], bool(msg["infer"].get("enumerate"))
+        visit = Visit(kind, base, mask, msg["scale"], event_dim, frames, self.arithmetic, is_marked)
+        self.visits[name] = visit
         visit.weights = self.instance.weights.get(name)
         if kind is Kind.OBSERVED:
             if msg["value"] is not None and not _is_computed(msg, base):

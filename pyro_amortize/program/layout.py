@@ -32,6 +32,7 @@ class Site:
     frames: tuple[Any, ...]  # its vectorised plates
     masked: bool
     holder: str | None  # the argument whose memory holds its observed value
+    is_label: bool  # summed out, and marked for that or in a plate: new data need new ones
 
     @property
     def batch_dim(self) -> int:
@@ -295,8 +296,9 @@ def _site(name: str, visit: Visit, call: Call) -> Site:
         holder = next(shared, None)
     frames = tuple(frame for frame in visit.frames if frame.vectorized)
     masked = visit.kind is Kind.OBSERVED and isinstance(visit.mask, Tensor)
-    value = visit.value
-    return Site(visit.kind, value.shape, value.dtype, visit.support, visit.event_dim, frames, masked, holder)
+    is_label = visit.kind is Kind.SUMMED and (visit.is_marked or bool(visit.frames))
+    shape, dtype = visit.value.shape, visit.value.dtype
+    return Site(visit.kind, shape, dtype, visit.support, visit.event_dim, frames, masked, holder, is_label)
 
 
 def _refuse_outer_broadcast(name: str, visit: Visit) -> None:

@@ -115,11 +115,6 @@ class Program:
             scout(self.model, self.structure, call, is_new) if is_new or self.model.takes_minibatch else call
         )
 
-    @cached_property
-    def digest(self) -> str:
-        """A hash of the example's arrays."""
-        return self.example.call.digest(self.example.call.arrays)
-
     def survey(self, call: Call) -> Datasets:
         """One plain run, which gives the call's layout and data."""
         instance = Instance(self.model, self.structure, call)
@@ -298,7 +293,9 @@ class Program:
         values, layout = self.constrain(data, z)[0], data.layout
         if layout.of_kind(Kind.SUMMED):
             task = partial(enumeration.draw_summed, nesting=layout.nesting)
-            values |= self.evaluation.map(task, data, values | _placeholders(data, z), z.shape[1])
+            drawn = self.evaluation.map(task, data, values | _placeholders(data, z), z.shape[1])
+            # Pyro drops the dimension of a plate of size 1.
+            values |= {name: v.reshape(*z.shape[:2], *layout.sites[name].shape) for name, v in drawn.items()}
         if layout.of_kind(Kind.IMPUTED):
             values |= self.map_flat(
                 lambda i, given: values_of(i.run(given), Kind.IMPUTED), data, values, z.shape[1], self.prior

@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 from pyro import poutine
 
+from pyro_amortize import internals
 from pyro_amortize.program.enumeration import Enumerating
 from pyro_amortize.program.execution import Instance, Kind, Values, Visits
 from pyro_amortize.results.elimination import Factor, cavities, homes
@@ -61,7 +62,7 @@ def _enumerated(instance: Instance, given: Values, nesting: int) -> tuple[Visits
     with poutine.trace() as tracer, poutine.enum(first_available_dim=-nesting - 1):
         visits = instance.run_with(Enumerating(instance, given))
     # Under `pyro.markov` a dimension stands for one label after another, so Pyro numbers them as they come.
-    numbers = {name: (tracer.trace.nodes[name]["infer"] or {}).get("_dim_to_id", {}) for name in visits}
+    numbers = {name: internals.enumerated_ids(tracer.trace.nodes[name]) for name in visits}
     labels = {max(numbers[name].values()): name for name in visits if visits[name].kind is Kind.SUMMED}
     return visits, {
         name: _factor(name, visits, {dim: labels[number] for dim, number in numbers[name].items()}, nesting)

@@ -47,6 +47,12 @@ def from_mcmc(
     for chain, draws in enumerate(divergences):
         diverging[chain, draws] = True
     wanted = Wanted(log_likelihood is not False, posterior_predictive, prior)
-    part = Draws(program, torch.zeros(1, dtype=torch.long, device="cpu"), data, values, diverging.view(1, -1))
+    part = Draws(
+        program,
+        torch.zeros(1, dtype=torch.long, device="cpu"),
+        data,
+        values,
+        {"diverging": diverging.view(1, -1)},
+    )
     attrs = {"inference_library": "pyro", "sampler": type(mcmc.kernel).__name__}
     return to_arviz(Run([part], {}, False, mcmc.num_chains), wanted, dims, coords, attrs)

@@ -1,9 +1,9 @@
 """What a run keeps: its draws, batch by batch, and the checks of every data set."""
 
+import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -24,8 +24,7 @@ class Draws:
     """Draws (data sets, draws, *site) for data sets of one shape, and their places in the user's list.
 
     Attributes:
-        diverging: Whether each draw, (data sets, draws), ended a divergent transition.
-        stats: The sampler's other statistics of each draw, under ArviZ's names, such as `energy`. They are
+        stats: The sampler's statistics of each draw, under ArviZ's names, such as `energy`. They are
             NaN, or -1 for a count, for a data set whose sampler has none.
     """
 
@@ -33,13 +32,11 @@ class Draws:
     positions: Tensor
     data: Datasets
     values: Values
-    diverging: Tensor | None = None
     stats: Values = field(default_factory=dict)
 
     def __getitem__(self, rows: slice) -> "Draws":
-        diverging = None if self.diverging is None else self.diverging[rows]
         values, stats = take(self.values, rows), take(self.stats, rows)
-        return Draws(self.program, self.positions[rows], self.data[rows], values, diverging, stats)
+        return Draws(self.program, self.positions[rows], self.data[rows], values, stats)
 
     @property
     def num_draws(self) -> int:
@@ -63,6 +60,7 @@ class Run:
         sites: Those to report, if not all.
         statistics: What a streamed run keeps in place of its draws, as from `tables.describe_draws`.
         store: Where a streamed run wrote its draws.
+        interrupted: Whether Ctrl-C cut it short.
     """
 
     parts: list[Draws]
@@ -73,7 +71,8 @@ class Run:
     labels: list[Any] | None = None
     sites: Sequence[str] | None = None
     statistics: Values | None = None
-    store: Path | None = None
+    store: os.PathLike[str] | None = None
+    interrupted: bool = False
 
     def __len__(self) -> int:
         return len(self.checks["verdict"]) if self.many else 1
@@ -100,9 +99,10 @@ class Run:
         parts = self.require_draws()
         diverging = torch.zeros(len(self), parts[0].num_draws, dtype=torch.bool, device="cpu")
         for part in parts:
-            if part.diverging is not None:
-                diverging[part.positions] = part.diverging.cpu()
-        stats = gather_datasets([part.stats for part in parts], [part.positions for part in parts], len(self))
+            if "diverging" in part.stats:
+                diverging[part.positions] = part.stats["diverging"].cpu()
+        others = [{name: x for name, x in part.stats.items() if name != "diverging"} for part in parts]
+        stats = gather_datasets(others, [part.positions for part in parts], len(self))
         return {"diverging": diverging} | {
             name: value.cpu()
             for name, value in stats.items()

@@ -17,7 +17,7 @@ MAX_PRINTED_ROWS = 1000
 def mixing(draws: Tensor) -> dict[str, Tensor]:
     """Each element's `n_eff` and `r_hat`."""
     columns = _as_float(draws).reshape(*draws.shape[:2], -1)
-    if draws.shape[1] < MIN_DRAWS:
+    if draws.shape[1] < MIN_DRAWS or not draws.numel():
         return dict.fromkeys(("n_eff", "r_hat"), columns.new_full(draws.shape[2:], math.nan))
     chunks = columns.split(max(CHUNK_VALUES // draws.shape[:2].numel(), 1), 2)
     return {
@@ -32,7 +32,8 @@ def summary_table(samples: Mapping[str, Tensor], prob: float) -> str:
         raise ValueError(f"prob must lie between 0 and 1, not {prob!r}.")
     tables, left_out = [], 0
     for name, draws in samples.items():
-        shape = draws.shape[2:]
+        if not (shape := draws.shape[2:]).numel():
+            continue
         shown = _as_float(draws).reshape(*draws.shape[:2], -1)[..., :MAX_PRINTED_ROWS].cpu()
         left_out += shape.numel() - shown.shape[2]
         pooled = shown.flatten(0, 1)

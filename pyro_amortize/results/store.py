@@ -126,8 +126,8 @@ class Store:
         self._tidy()
         diverging = torch.zeros(len(run), self.num_draws, dtype=torch.bool)
         for part in run.parts:
-            if part.diverging is not None:
-                diverging[part.positions] = part.diverging.cpu()
+            if "diverging" in part.stats:
+                diverging[part.positions] = part.stats["diverging"].cpu()
         groups: dict[str, Mapping[str, Any]] = {
             "posterior": {name: value.cpu() for name, value in run.by_chain(run.samples()).items()},
             "sample_stats": run.by_chain({"diverging": diverging}),

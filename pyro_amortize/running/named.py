@@ -146,7 +146,7 @@ class NamedGuide(Policy):
         if self._changed and not self.learner.can_serve(own):
             return PosteriorSampler(target, settings, self._changed)
         if target is not own:
-            is_checked = settings.check and not target.structure.no_density
+            is_checked = bool(settings.check) and not target.structure.no_density
             if (changeable := self.learner.method.changeable_sites(own, target, is_checked)) is not None:
                 self._require_served(target, changeable)
             if self._new_mass is None or self._new_mass[0] is not target:

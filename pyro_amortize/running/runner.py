@@ -38,7 +38,7 @@ class Piece:
         values: Draws by site, (data sets, draws, *site).
         checks: The verdicts and their diagnostics.
         summaries: What the guide made of the data. It has no columns where no guide was used.
-        diverging: Whether each draw, (data sets, draws), ended a divergent transition.
+        sample_stats: What the sampler tells of each draw, (data sets, draws).
     """
 
     program: Program
@@ -47,7 +47,7 @@ class Piece:
     values: Values
     checks: dict[str, np.ndarray]
     summaries: Tensor
-    diverging: Tensor | None = None
+    sample_stats: Values
 
 
 class Runner:
@@ -128,6 +128,8 @@ class Runner:
                     self.policy.note(part)
                     program, rows_data = part.reread or (own.target, data[part.rows])
                     yield from _pieces(program, positions[part.rows.cpu()], rows_data, part)
+                if any(part.interrupted for part in parts):
+                    raise KeyboardInterrupt
 
     def _batches(
         self,
@@ -160,7 +162,13 @@ def _pieces(program: Program, positions: Tensor, data: Datasets, found: Answers)
     for rows, own in data.unpadded():
         values, checks = take(found.values, rows), {name: x[rows] for name, x in found.checks.items()}
         yield Piece(
-            program, positions[rows], own, values, checks, found.summaries[rows], found.diverging[rows]
+            program,
+            positions[rows],
+            own,
+            values,
+            checks,
+            found.summaries[rows],
+            take(found.sample_stats, rows),
         )
 
 

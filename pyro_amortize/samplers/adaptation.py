@@ -1,236 +1,209 @@
-"""Many chains for each data set, which pool what they learn: step size, metric, trajectory and centring."""
+"""Many chains for each data set, which pool what they learn: step size, metric, path length and centring."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 from torch import Tensor
 
-from pyro_amortize.base import LogDensity
-from pyro_amortize.samplers.kernels import Info, Kernel, Params, State
-from pyro_amortize.samplers.metrics import Metric, diagonal_metric
-from pyro_amortize.samplers.starts import is_deep_in_funnel, without_artefacts
-from pyro_amortize.samplers.tensors import take
+from pyro_amortize.base import Coordinates, State
+from pyro_amortize.samplers.centring import best_powers, best_weights, from_original
+from pyro_amortize.samplers.kernels import Info, Kernel, Params
+from pyro_amortize.samplers.metrics import LowRank
+from pyro_amortize.samplers.mixture import StudentMixture, adapt
+from pyro_amortize.samplers.target import Target
+from pyro_amortize.samplers.tensors import spaced, take
 
-SUPERCHAINS = 8
-WARMUP_STEPS = 64
+MAX_LENGTH = 8.0  # of a path, in the units of the metric
+MAX_STEP_SIZE = 3.0
+MAX_JUMP_DIM = 64  # beyond it, hardly any independent proposal is accepted
+REFINEMENTS = 3
+_GOLDEN = (math.sqrt(5) - 1) / 2  # its multiples spread evenly, which breaks any resonance with an orbit
+_ROUGHNESS_PENALTY = 3.0  # a path that is done again costs as much as so many more
+_MIN_STEPS_TO_RESCALE = 4  # in a path, from which other coordinates repay a second build of the density
+_EXPECTED_CALLS, _JUMP_ROUNDS = 1000, 3
 
 
 @dataclass(frozen=True)
 class Chains:
-    """`SUPERCHAINS` groups of chains for each data set, and their tuning.
+    """`C` chains for each data set, and their tuning.
 
     Attributes:
         target: The posteriors.
-        weights: `(B, d)`, the centring in which the chains move, or None for the target's own coordinates.
-        density: The posteriors in those coordinates.
+        coordinates: Those in which the chains move, and `moving`, the posteriors in them.
         step_size: `(B, 1)`, or `(B, C)` while the chains are far apart.
-        length: `(B, 1)`, the widest sd in the units of the metric, which sets each trajectory's length.
+        length: `(B, 1)`, the widest sd in the units of the metric, which sets each path's length.
+        max_steps: In a path.
+        lengthening: `(B, 1)`, a factor on the paths' length, where some coordinate has proved slow.
     """
 
     kernel: Kernel
-    target: LogDensity
-    weights: Tensor | None
-    density: LogDensity
+    target: Target
+    coordinates: Coordinates
+    moving: Target
     state: State
-    metric: Metric
+    metric: LowRank
     step_size: Tensor
     length: Tensor
+    max_steps: int = 4
+    lengthening: Tensor | float = 1.0
+    refinements: int = 0
+    jumps: StudentMixture | None = None
 
     @classmethod
-    def start(cls, kernel: Kernel, target: LogDensity, z: Tensor, calls: int) -> "Chains":
-        """Chains at `z (B, C, d)`, non-centred if they can be. About so many `calls` lie ahead."""
-        z, weights, density = z.nan_to_num(0.0, 0.0, 0.0), None, target
-        if centring := target.centring:
-            weights = torch.zeros_like(z[:, 0])
-            z = _partly_centred(z, *centring.location_scale(z), weights[:, None]).nan_to_num(0.0, 0.0, 0.0)
-            density = centring.density(weights)
-        density.expect(calls, z.shape[0] * z.shape[1], kernel.uses_gradient)
-        state = kernel.init(z, density)
+    def start(cls, kernel: Kernel, target: Target, z: Tensor) -> Self:
+        """Chains at `z (B, C, d)`, non-centred if they can be, each with its own step size."""
+        z, centring = z.nan_to_num(0.0, 0.0, 0.0), target.geometry.centring
+        coordinates = Coordinates(torch.zeros_like(z[:, 0]) if centring and centring.has_priors else None)
+        moving, state = _moved(kernel, target, coordinates, z)
         step_size = torch.full_like(
-            state.log_p, 0.5 * target.dim ** (-0.25 if kernel.uses_gradient else -0.5)
+            state.log_p, target.dim**-0.25 if kernel.uses_gradient else 0.5 * target.dim**-0.5
         )
-        metric = diagonal_metric(z, None, 1.0)
-        return cls(kernel, target, weights, density, state, metric, step_size, torch.ones_like(z[:, :1, 0]))
+        metric = LowRank.diagonal(_winsorised(state.z), None, 1.0)
+        return cls(
+            kernel, target, coordinates, moving, state, metric, step_size, torch.ones_like(z[:, :1, 0])
+        )
 
-    def select(self, rows: Tensor) -> "Chains":
-        target, weights = self.target.select(rows), None if self.weights is None else self.weights[rows]
-        centring = target.centring
-        density = centring.density(weights) if centring and weights is not None else target
-        state, tuning = State(*(part[rows] for part in self.state)), (self.step_size[rows], self.length[rows])
-        return Chains(self.kernel, target, weights, density, state, self.metric.select(rows), *tuning)
+    def select(self, rows: Tensor) -> Self:
+        target = self.target.select(rows)
+        return replace(
+            self,
+            target=target,
+            coordinates=self.coordinates.select(rows),
+            moving=target if self.moving is self.target else self.moving.select(rows),
+            state=State(*(part[rows] for part in self.state)),
+            metric=self.metric.select(rows),
+            step_size=self.step_size[rows],
+            length=self.length[rows],
+            lengthening=self.lengthening[rows] if isinstance(self.lengthening, Tensor) else 1.0,
+            jumps=self.jumps and self.jumps.select(rows),
+        )
 
     def original(self, u: Tensor) -> Tensor:
         """Points `(B, n, d)` of the chains, in the target's own coordinates."""
-        centring = self.target.centring
-        return centring.to_original(u, self.weights) if centring and self.weights is not None else u
+        centring = self.target.geometry.centring
+        return (
+            u if centring is None or self.moving is self.target else centring.to_original(u, self.coordinates)
+        )
 
-    def copied(self, sources: Tensor) -> "Chains":
-        """Each chain takes the place of the one that `sources (B, C)` names."""
-        own = self.step_size.shape[1] > 1
-        step_size = take(self.step_size, sources) if own else self.step_size
+    def copied(self, sources: Tensor) -> Self:
+        """With the chains that `sources (B, n)` names."""
+        step_size = take(self.step_size, sources) if self.step_size.shape[1] > 1 else self.step_size
         return replace(self, state=State(*(take(part, sources) for part in self.state)), step_size=step_size)
 
-    def num_steps(self, max_steps: int) -> float:
-        """The steps that most of the data sets need. This waits for the device, so it is seldom asked."""
+    def num_steps(self) -> Tensor:
+        """`(B,)`, not rounded. A data set with no valid point would ask for the most, and gets one."""
         step_size = self.step_size.median(1, keepdim=True).values
-        wanted = self.kernel.num_steps(self.length, step_size, self.target.dim)
-        # A data set with no valid point would ask for the most, and all would pay for it.
-        wanted = wanted.where(self.state.log_p.isfinite().any(1, keepdim=True), 1.0)
-        return min(float(wanted.quantile(0.8)), max_steps)
+        wanted = (self.kernel.num_steps(self.length, step_size, self.target.dim) * self.lengthening)[:, 0]
+        return wanted.where(self.state.log_p.isfinite().any(1), 1.0).clamp_max(self.max_steps)
 
-    def step(self, num_steps: float, index: int) -> tuple["Chains", Info]:
-        """The transition number `index`. Data sets that need fewer than `num_steps` take shorter ones."""
-        step_size = self.step_size
-        if self.kernel.uses_gradient:
-            step_size = step_size.minimum(2.2 * self.length / num_steps)
-        # The golden ratio spreads the lengths evenly, which breaks any resonance with an orbit.
-        jittered = max(1, round(num_steps * (0.7 + 0.6 * (0.618034 * index % 1))))
-        state, info = self.kernel.step(self.state, self.density, Params(self.metric, step_size, jittered))
-        return replace(self, state=state, step_size=step_size), info
+    def step(self, num_steps: Tensor, index: int) -> tuple[Self, Info, Tensor]:
+        """The transition number `index`, and the steps that it took."""
+        wanted = num_steps * (0.75 + 0.5 * (_GOLDEN * index % 1))
+        steps, step_size = wanted.ceil().long().clamp_min(1), self.step_size
+        if self.kernel.uses_gradient and step_size.shape[1] == 1:  # a path of few steps must not overshoot
+            step_size = step_size * (wanted / steps)[:, None]
+        params = Params(self.metric, step_size, steps, self.refinements, self.jumps)
+        state, info = self.kernel.step(self.state, self.moving, params)
+        return replace(self, state=state), info, steps
 
 
-def warm_up(chains: Chains, steps: int = WARMUP_STEPS) -> Chains:
-    """Bring the chains to the posterior, and tune them in windows that take about these `steps` in all."""
-    first, *sizes, last = (round(steps * size / WARMUP_STEPS) for size in (5, 8, 12, 16, 8))
-    chains, acceptance = _without_stragglers(chains, math.inf), chains.kernel.acceptance
-    if first:
-        chains = _approach(chains, first)
-        for index, size in enumerate(sizes):
-            chains, window = tune(chains, size, acceptance, 8 * 2**index)
-            chains = learn(chains, window, recentre=index < 2)
-    # Nested R-hat asks whether chains that share a start forget it.
-    places = torch.arange(chains.state.z.shape[1], device=chains.length.device)
-    members = len(places) // SUPERCHAINS
-    chains = chains.copied((places // members * members).expand(len(chains.length), -1))
-    return tune(chains, last, acceptance, 32)[0]
-
-
-def tune(
-    chains: Chains, steps: int, acceptance: float | Tensor, max_steps: int
-) -> tuple[Chains, list[State]]:
-    """Adapt the shared step size towards a mean `acceptance`, and shorten it where chains diverge."""
+def tune(chains: Chains, transitions: int) -> tuple[Chains, list[State]]:
+    """Adapt the shared step size to the kernel's rate of acceptance, by stochastic approximation."""
     chains = replace(chains, step_size=chains.step_size.median(1, keepdim=True).values)
-    window, num_steps = [], 1.0
-    for index in range(steps):
-        num_steps = chains.num_steps(max_steps) if index % 3 == 0 else num_steps
-        chains, info = chains.step(num_steps, index)
-        score = (info.acceptance - 10 * info.diverged).mean(1, keepdim=True)
-        error = (score - acceptance) / (acceptance * (1 - acceptance)) ** 0.5
-        step_size = chains.step_size * (0.8 / math.sqrt(1 + index) * error.clamp_min(-1)).exp()
-        chains = replace(chains, step_size=step_size.clamp(1e-12, 3.0))
+    wanted, window = chains.kernel.acceptance, []
+    for index in range(transitions):
+        chains, info, _ = chains.step(chains.num_steps(), index)
+        score = (info.acceptance - _ROUGHNESS_PENALTY * info.was_rough).mean(1, keepdim=True)
+        error = ((score - wanted) / math.sqrt(wanted * (1 - wanted))).clamp_min(-1.5)
+        step_size = chains.step_size * (0.8 / (1 + index) ** 0.6 * error).exp()
+        chains = replace(chains, step_size=step_size.clamp(1e-12, MAX_STEP_SIZE))
         window.append(chains.state)
     return chains, window
 
 
-def learn(chains: Chains, window: Sequence[State], recentre: bool, growth: float = 1.0) -> Chains:
-    """Take the centring, the metric and the trajectories' length from the pooled states of a window."""
-    kernel, metric = chains.kernel, chains.metric
-    is_new = False
-    if recentre and (centring := chains.target.centring) and chains.weights is not None:
-        z = chains.original(torch.cat([state.z for state in (*window, chains.state)], 1))
-        loc, scale = centring.location_scale(z)
-        slopes = torch.cat([state.gradient for state in (*window, chains.state)], 1)
-        weights = _best_weights(z, slopes if kernel.uses_gradient else None, loc, scale, chains.weights)
-        if is_new := not weights.equal(chains.weights):
-            density, u = centring.density(weights), _partly_centred(z, loc, scale, weights[:, None])
-            *window, state = (kernel.init(part.contiguous(), density) for part in u.chunk(len(window) + 1, 1))
-            chains = replace(chains, weights=weights, density=density, state=state)
-    z = torch.cat([state.z for state in window], 1)
-    gradient = torch.cat([state.gradient for state in window], 1) if kernel.uses_gradient else None
-    metric = (diagonal_metric(z, gradient, growth) if is_new else metric).updated(z, gradient, growth)
-    length = metric.whiten(z - z.mean(1, keepdim=True)).square().mean(1).amax(1, keepdim=True).sqrt()
-    step_size = chains.step_size
-    if kernel.uses_gradient and (growth > 1 or is_new):
-        # The step that suited a bad metric is far too short for a good one.
-        step_size = step_size.clamp_min(0.1 * z.shape[2] ** -0.25)
-    return replace(chains, metric=metric, step_size=step_size, length=length.nan_to_num(1.0).clamp(1.0, 5.0))
+def learn(
+    chains: Chains, window: Sequence[State], rank: int, growth: float = 1.0, recentre: bool = False
+) -> Chains:
+    """Take the metric and the paths' length, and perhaps new coordinates, from the states of a window.
 
-
-def _approach(chains: Chains, steps: int, min_windows: int = 4, max_windows: int = 16) -> Chains:
-    """Windows of `steps` in which each chain has its own step size, until no superchain is catching up.
-
-    Superchains that end on artefacts, or so low that no volume makes up for it, are given up.
+    Args:
+        rank: The most directions of the metric.
+        growth: How many times wider than the draws the metric may be.
     """
-    dim, acceptance = chains.target.dim, min(chains.kernel.acceptance, 0.7)
-    tops = chains.state.log_p.unflatten(1, (SUPERCHAINS, -1)).amax(2)
-    for count in range(1, max_windows + 1):
-        window, num_steps = [], chains.num_steps(5 if chains.kernel.uses_gradient else 24)
-        for index in range(steps):
-            chains, info = chains.step(num_steps, index)
-            step_size = chains.step_size * (2 * (info.acceptance - acceptance)).exp()
-            chains = replace(chains, step_size=step_size.clamp(1e-12, 3.0))
-            if index % 2 == 0:
-                chains = _without_stragglers(chains, 15 + dim / 2)
-            window.append(chains.state)
-        chains, window = _without_trapped(chains, window)
-        before, tops = tops, chains.state.log_p.unflatten(1, (SUPERCHAINS, -1)).amax(2)
-        rise, gap = tops - before, tops.amax(1, keepdim=True) - tops
-        is_rising = (rise > 10 + 3 * math.sqrt(dim)) & (rise > 0.1 * gap)
-        if count == max_windows or (count >= min_windows and not is_rising.any()):
-            break
-        chains = learn(chains, window[-3:], recentre=False, growth=10.0)
-        tops = chains.state.log_p.unflatten(1, (SUPERCHAINS, -1)).amax(2)
-    chains = _without_lost_superchains(chains, 50 + 5 * dim)
-    chains, window = tune(chains, min(steps, 3), acceptance, 5)
-    return learn(chains, window, recentre=True, growth=10.0)
+    kernel, count = chains.kernel, chains.state.z.shape[1]
+    u, _, gradient = (torch.cat(parts, 1) for parts in zip(*window, chains.state, strict=True))
+    slopes = gradient.nan_to_num(0.0, 0.0, 0.0) if kernel.uses_gradient else None
+    is_new = growth > 1
+    if recentre and (found := _better_coordinates(chains, u, slopes)):
+        (coordinates, z), is_new = found, True
+        moving, pooled = _moved(kernel, chains.target, coordinates, z)
+        state = State(*(part[:, -count:].contiguous() for part in pooled))
+        chains = replace(chains, coordinates=coordinates, moving=moving, state=state)
+        u, slopes = pooled.z, None if slopes is None else pooled.gradient.nan_to_num(0.0, 0.0, 0.0)
+    if growth > 1:
+        u, slopes = _winsorised(u), None if slopes is None else _winsorised(slopes)
+    metric = chains.metric.updated(u, slopes, growth, rank)
+    length = metric.whiten(u - u.mean(1, keepdim=True)).square().mean(1).amax(1, keepdim=True).sqrt()
+    chains = replace(chains, metric=metric, length=length.nan_to_num(1.0).clamp(1.0, MAX_LENGTH))
+    if is_new and kernel.uses_gradient:  # the step that suited a bad metric is far too short for a good one
+        least = 0.3 * u.shape[2] ** -0.25
+        shared = chains.step_size.median(1, keepdim=True).values
+        chains = replace(chains, step_size=chains.step_size * (least / shared).clamp_min(1))
+    return chains
 
 
-def _without_stragglers(chains: Chains, margin: float) -> Chains:
-    """Move the chains that lie `margin` below the best of their superchain to one that does not."""
-    log_p = chains.state.log_p.unflatten(1, (SUPERCHAINS, -1))
-    fit = log_p > log_p.amax(2, keepdim=True) - margin
-    own = torch.arange(log_p[0].numel(), device=log_p.device).view(SUPERCHAINS, -1)
-    donors = torch.rand_like(log_p).masked_fill(~fit, -1).argmax(2, keepdim=True) + own[:, :1]
-    # A superchain with no valid start at all borrows one.
-    donors = donors.where(fit.any(2, keepdim=True), chains.state.log_p.argmax(1)[:, None, None])
-    return chains.copied(own.where(fit, donors).flatten(1))
+def with_jumps(chains: Chains, window: Sequence[State], groups: int) -> Chains:
+    """For a kernel with no gradient: a proposal fitted to all chains together, and to each group."""
+    if chains.kernel.uses_gradient or chains.target.dim > MAX_JUMP_DIM:
+        return chains
+    u = (
+        torch.stack([state.z for state in (*window, chains.state)], 2)
+        .unflatten(1, (groups, -1))
+        .flatten(2, 3)
+    )
+    both = StudentMixture.fit(u.flatten(1, 2)[:, None]).joined(StudentMixture.fit(u))
+    return replace(chains, jumps=adapt(chains.moving, both, _JUMP_ROUNDS).defensive())
 
 
-def _without_trapped(chains: Chains, window: list[State]) -> tuple[Chains, list[State]]:
-    """Move the chains that an early, long step threw deep into a funnel, with their past, to other chains.
-
-    There rounding makes the effects equal to their mean, which looks higher than any true mode.
-    """
-    trapped = is_deep_in_funnel(chains.target, chains.original(chains.state.z))
-    if not (trapped := trapped & ~trapped.all(1, keepdim=True)).any():
-        return chains, window
-    donors = torch.multinomial((~trapped).to(chains.length), trapped.shape[1], replacement=True)
-    sources = donors.where(trapped, torch.arange(trapped.shape[1], device=donors.device))
-    return chains.copied(sources), [State(*(take(part, sources) for part in state)) for state in window]
+def _winsorised(values: Tensor, sample: int = 16, reach: float = 6.0) -> Tensor:
+    """Early on, one chain may be so far out that it alone would set the metric."""
+    few = spaced(values, min(sample, values.shape[1]))
+    middle = few.median(1, keepdim=True).values
+    width = reach * (few - middle).abs().kthvalue(3 * few.shape[1] // 4, 1, keepdim=True).values
+    return values.clamp(middle - width, middle + width)
 
 
-def _without_lost_superchains(chains: Chains, margin: float) -> Chains:
-    """Give up the superchains on artefacts, or `margin` below the best one, and copy that one's chains."""
-    tops, leaders = chains.state.log_p.unflatten(1, (SUPERCHAINS, -1)).max(2)
-    own = torch.arange(chains.state.z.shape[1], device=tops.device).view(SUPERCHAINS, -1)
-    tops = without_artefacts(chains.density, take(chains.state.z, own[:, 0] + leaders), tops)
-    top, best = tops.max(1, keepdim=True)
-    return chains.copied(own.where((tops > top - margin)[..., None], own[best]).flatten(1))
+def _better_coordinates(
+    chains: Chains, u: Tensor, gradient: Tensor | None
+) -> tuple[Coordinates, Tensor] | None:
+    """If there are any; with the points in the target's own coordinates."""
+    if not (centring := chains.target.geometry.centring):
+        return None
+    new = old = chains.coordinates
+    z = chains.original(u)
+    if old.weights is not None and not (weights := best_weights(centring, z, gradient, old.weights)).equal(
+        old.weights
+    ):
+        new = new._replace(weights=weights)
+    is_settled = chains.step_size.shape[1] == 1 and chains.num_steps().mean() >= _MIN_STEPS_TO_RESCALE
+    if (
+        gradient is not None
+        and old.powers is None
+        and is_settled
+        and (found := best_powers(centring, u, gradient))
+    ):
+        new = Coordinates(new.weights, *found)
+    return None if new is old else (new, z)
 
 
-def _partly_centred(z: Tensor, loc: Tensor, scale: Tensor, weights: Tensor | float) -> Tensor:
-    return (z - loc) * ((weights - 1) * scale.log()).exp() + weights * loc
-
-
-def _best_weights(
-    z: Tensor, gradient: Tensor | None, loc: Tensor, scale: Tensor, old: Tensor, gain: float = 0.02
-) -> Tensor:
-    """The weights that minimise `sd(u) sd(gradient in u)`, which is 1 for independent normals, and else more.
-
-    The `gradient` is under the `old` weights. A weight changes only for a `gain` in the logarithm.
-    """
-    log_scale = scale.log()
-
-    def loss(weights: Tensor) -> Tensor:
-        u = _partly_centred(z, loc, scale, weights[:, None])
-        slopes = (-weights[:, None] * log_scale).exp() * non_centred
-        spreads = (u - u.mean(1, keepdim=True)).square().mean(1).log() + slopes.square().mean(1).log()
-        return (spreads / 2).nan_to_num(math.inf, math.inf, math.inf)
-
-    non_centred = 1 if gradient is None else gradient * (old[:, None] * log_scale).exp()
-    grid = torch.stack([old, *(torch.full_like(old, weight / 5) for weight in range(6))])
-    losses = torch.stack([loss(weights) for weights in grid])
-    losses[0] -= gain
-    return grid.gather(0, losses.argmin(0, keepdim=True))[0]
+def _moved(kernel: Kernel, target: Target, coordinates: Coordinates, z: Tensor) -> tuple[Target, State]:
+    """The posteriors in these coordinates, and the state there at the target's own points `z`."""
+    centring = target.geometry.centring
+    if centring and any(part is not None for part in coordinates):
+        z = from_original(centring, z, coordinates).nan_to_num(0.0, 0.0, 0.0)
+        target = replace(target, density=centring.density(coordinates))
+    target.density.expect(_EXPECTED_CALLS, z.shape[0] * z.shape[1], kernel.uses_gradient)
+    return target, kernel.init(z, target)

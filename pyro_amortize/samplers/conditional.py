@@ -1,46 +1,18 @@
 """A normal fit to a latent field x, given the hyperparameters t, from the density's gradients alone."""
 
 import math
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from pyro_amortize.base import LogDensity
+from pyro_amortize.base import LogDensity, Split
 from pyro_amortize.samplers.arrow import ArrowFactor
 
 CHUNK = 2**18  # coordinates, over all points, that are worked on at once
 STEP_LENGTHS = (1.0, 0.4, 0.1, 0.01, 1e-4)
 MAX_LOG_GROWTH = 1.5  # a step that rescales T by more has measured the curvature over the wrong distance
 MAX_SKEW = 2.0  # beyond it the expansion that gives the drift overshoots
-
-
-@dataclass(frozen=True)
-class Split:
-    """Where the hyperparameters and the field lie in z.
-
-    Attributes:
-        hyper, field: Their positions. The field's are in the order of an `ArrowFactor`.
-        block: The coordinates of each group, which given the border and t is independent of the others.
-    """
-
-    hyper: Tensor
-    field: Tensor
-    border: int
-    block: int
-
-    @property
-    def colours(self) -> int:
-        return self.border + self.block
-
-    def join(self, hyper: Tensor, field: Tensor) -> Tensor:
-        """z from its parts. `hyper` is broadcast."""
-        both = torch.cat([hyper.expand(*field.shape[:-1], -1), field], -1)
-        return both.gather(-1, torch.cat([self.hyper, self.field]).argsort().expand_as(both))
-
-    def part(self, z: Tensor) -> tuple[Tensor, Tensor]:
-        return z[..., self.hyper], z.gather(-1, self.field.expand(*z.shape[:-1], -1))
 
 
 class ConditionalFit(NamedTuple):

@@ -32,7 +32,7 @@ class FunctionDensity(_Rows, LogDensity):
         cost: The work of a gradient at so many points.
     """
 
-    dim = global_size = group_size = 0
+    dim = 0
     is_differentiable = True
 
     def __init__(
@@ -44,12 +44,9 @@ class FunctionDensity(_Rows, LogDensity):
         *,
         is_differentiable: bool = True,
         cost: Callable[[int], float] = lambda points: 1e-3 + 2e-6 * points,
-        global_size: int | None = None,
-        group_size: int = 0,
     ) -> None:
         self._log_density, self._dispersed, self._cost = log_density, dispersed, cost
         self.rows, self.dim, self.is_differentiable = torch.arange(count), dim, is_differentiable
-        self.global_size, self.group_size = dim if global_size is None else global_size, group_size
 
     def __call__(self, z: Tensor) -> Tensor:
         return or_impossible(self._log_density(z, self.rows.to(z.device))).to(z.dtype)
@@ -98,7 +95,8 @@ class FunctionApproximation(_Rows, Approximation):
         return self._draw_weighted(self.rows, n)
 
     def log_prob(self, z: Tensor) -> Tensor:
-        raise NotImplementedError("This approximation has a density only at its own draws.")
+        """It has a density only at its own draws, so it can vouch for no other point."""
+        return torch.full_like(z[..., 0], -torch.inf)
 
     def defensive(self) -> Self:
         return self

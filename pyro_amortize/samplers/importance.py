@@ -5,28 +5,39 @@ import math
 import torch
 from torch import Tensor
 
-from pyro_amortize.base import CRITERIA, Approximation, LogDensity, Result
+from pyro_amortize.base import CRITERIA, Approximation, Result
+from pyro_amortize.samplers.checks import check
 from pyro_amortize.samplers.pareto import psis
+from pyro_amortize.samplers.target import Target
 from pyro_amortize.samplers.tensors import chunks, indices, or_impossible
-from pyro_amortize.samplers.work import is_slow
+
+_WANTED_SHARE = 0.5  # of the first batch of proposals, which the effective number should reach
+_UNSEEN_NATS = 2.0  # by which a weight must exceed all that count to show a region that they missed
 
 
 def importance_sample(
-    target: LogDensity,
+    target: Target,
     proposal: Approximation,
     num_draws: int,
-    min_efficiency: float = 0.0,
-    wanted_share: float = 0.5,
+    source: str,
+    witnesses: Tensor | None = None,
+    **known: Tensor,
 ) -> Result:
     """Weigh proposals by `w = p / q`, smooth the weights, and resample `num_draws` of them.
 
-    A data set passes if k-hat is within `pareto_k_limit`, and the weights' effective number, `1 / sum(w^2)`,
-    is large enough for `Criteria` and at least `min_efficiency` times the proposals. Their number is doubled
-    until the effective number is `wanted_share` of the first batch, or there is no hope of a pass.
+    The proposals are doubled until their effective number, `1 / sum(w^2)`, is large enough, or there is no
+    hope of a pass.
+
+    Args:
+        source: What `Result.proposal` calls the proposal: "guide" or "fit".
+        witnesses: `(B, k)`, the log weights of posterior draws that owe nothing to the proposal. Weights
+            cannot show a tail or a mode that the proposal never reaches, and these can.
+        known: Further statistics for `check`.
     """
     first = max(num_draws, CRITERIA.min_proposals)
-    most = max(first, 4000) if is_slow(target) else max(4 * first, 16000)
+    most = max(first, 4000) if target.is_slow else max(4 * first, 16000)
     needed = max(CRITERIA.min_ess, CRITERIA.min_ess_share * num_draws)
+    least = max(needed / most, CRITERIA.min_fit_efficiency * (source == "fit"))
 
     def weigh(rows: Tensor, count: int) -> tuple[Tensor, Tensor]:
         is_all = len(rows) == len(target)
@@ -34,19 +45,21 @@ def importance_sample(
         return z, or_impossible((target if is_all else target.select(rows))(z) - log_q)
 
     def settle(rows: Tensor, z: Tensor, log_weights: Tensor) -> Result:
-        count = z.shape[1]
-        result = _resample(z, log_weights, num_draws)
-        efficiency, pareto_k = result.diagnostics["efficiency"], result.diagnostics["pareto_k"]
-        limit, floor = pareto_k_limit(count, efficiency), max(needed / count, min_efficiency)
-        result.require(pareto_k <= limit, "the weights' k-hat is {:.2f}, above {:.2f}", pareto_k, limit)
-        result.require(
-            efficiency >= floor, "{:.1%} of the proposals are effective, under {:.1%}", efficiency, floor
-        )
+        (draws, found), count = _resample(z, log_weights, num_draws), z.shape[1]
+        found |= {name: value[rows] for name, value in known.items()}
+        heaviest = found.pop("heaviest")
+        if witnesses is not None:
+            found["unseen_share"] = unseen_share(witnesses[rows], heaviest)
+        result, efficiency = check(draws, "importance", source, found), found["efficiency"]
         # A small sample from a poor proposal may not have met its largest weights yet.
-        unsure = (efficiency < CRITERIA.min_fit_efficiency) | (efficiency * count < wanted_share * first)
-        hopeful = efficiency >= max(needed / most, min_efficiency)
+        unsure = (efficiency < CRITERIA.min_fit_efficiency) | (efficiency * count < _WANTED_SHARE * first)
         if extra := min(count, most - count):
-            for places in chunks(indices((unsure | ~result.passed) & hopeful), (count + extra) * z.shape[2]):
+            again = (
+                (unsure | ~result.passed)
+                & (efficiency >= least)
+                & ~result.has_failed("tail", "many_modes", "other_mode")
+            )
+            for places in chunks(indices(again), (count + extra) * z.shape[2]):
                 more, more_weights = weigh(rows[places], extra)
                 pooled = torch.cat([z[places], more], 1), torch.cat([log_weights[places], more_weights], 1)
                 result.overwrite(places, settle(rows[places], *pooled))
@@ -56,10 +69,9 @@ def importance_sample(
     return Result.concatenate([settle(rows, *weigh(rows, first)) for rows in parts])
 
 
-def pareto_k_limit(count: int, efficiency: Tensor) -> Tensor:
-    """`min(1 - 1 / log10(count), 0.7)` (Vehtari et al. 2024). Poor weights must have a finite variance."""
-    limit = min(1 - 1 / math.log10(count), CRITERIA.max_pareto_k)
-    return torch.where(efficiency < CRITERIA.fair_efficiency, CRITERIA.max_poor_pareto_k, limit)
+def unseen_share(witnesses: Tensor, heaviest: Tensor) -> Tensor:
+    """The share of the log weights `(B, k)` that are far above the `heaviest (B,)` of a sample."""
+    return (witnesses > heaviest[:, None] + _UNSEEN_NATS).to(witnesses.dtype).mean(1)
 
 
 def systematic_counts(weights: Tensor, num_draws: int) -> Tensor:
@@ -71,9 +83,10 @@ def systematic_counts(weights: Tensor, num_draws: int) -> Tensor:
     return edges.diff(prepend=torch.zeros_like(edges[:, :1]))
 
 
-def _resample(z: Tensor, log_weights: Tensor, num_draws: int) -> Result:
+def _resample(z: Tensor, log_weights: Tensor, num_draws: int) -> tuple[Tensor, dict[str, Tensor]]:
     batch, count, dim = z.shape
     smoothed, pareto_k = psis(log_weights)
+    heaviest = smoothed.amax(1) + (log_weights - smoothed).nanmedian(1).values  # smoothed, in the raw scale
     weights = smoothed.exp_()
     counts = systematic_counts(weights, num_draws)
     kept = torch.repeat_interleave(counts.flatten(), output_size=batch * num_draws)
@@ -86,15 +99,13 @@ def _resample(z: Tensor, log_weights: Tensor, num_draws: int) -> Result:
     log_evidence = mean.log() + largest
     variance = (raw.square_().mean(-1) / mean.square() - 1).clamp_min(0) / count
     possible = largest > -math.inf
-    result = Result.of(
-        draws,
-        "importance",
-        "fit",
-        ess=possible * num_draws**2 / counts.square().sum(-1).to(z.dtype),
-        pareto_k=pareto_k,
-        efficiency=possible / (count * weights.square().sum(-1)),
-        log_evidence=log_evidence,
-        log_evidence_se=variance.sqrt() + torch.finfo(z.dtype).eps * (1 + log_evidence.abs()),
-    )
-    result.require(possible, "the density is not finite at any proposal")
-    return result
+    return draws, {
+        "log_p": largest[:, None],
+        "heaviest": heaviest,
+        "proposals": torch.full_like(largest, count),
+        "ess": possible * num_draws**2 / counts.square().sum(-1).to(z.dtype),
+        "pareto_k": pareto_k,
+        "efficiency": possible / (count * weights.square().sum(-1)),
+        "log_evidence": log_evidence,
+        "log_evidence_se": variance.sqrt() + torch.finfo(z.dtype).eps * (1 + log_evidence.abs()),
+    }

@@ -1,116 +1,222 @@
 """Markov kernels, `step(state, target, params) -> (state, info)`, for `C` chains of each data set."""
 
+import math
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from pyro_amortize.base import CRITERIA, LogDensity
-from pyro_amortize.samplers.metrics import Metric
+from pyro_amortize.base import CRITERIA, Path, State
+from pyro_amortize.samplers.metrics import LowRank
+from pyro_amortize.samplers.mixture import StudentMixture
+from pyro_amortize.samplers.target import Target
+from pyro_amortize.samplers.tensors import indices
 
-
-class State(NamedTuple):
-    """`z (B, C, d)`, `log_p (B, C)`, and the gradient, which Metropolis leaves at zero."""
-
-    z: Tensor
-    log_p: Tensor
-    gradient: Tensor
+MAX_SPREAD = 20.0  # of the energy along a path. One with more would be rejected, so it is done again.
+REFINEMENT = 3  # how many times shorter the steps are each time
 
 
 class Params(NamedTuple):
-    """`step_size` is `(B, C)` or `(B, 1)`, in the units of the metric."""
+    """The tuning of one transition.
 
-    metric: Metric
+    Attributes:
+        step_size: `(B, C)` or `(B, 1)`, in the units of the metric.
+        num_steps: `(B,)`.
+        refinements: How often a path that goes wrong may be done again with shorter steps.
+        jumps: A proposal that does not depend on the chain's place, for kernels that use one.
+    """
+
+    metric: LowRank
     step_size: Tensor
-    num_steps: int
+    num_steps: Tensor
+    refinements: int = 0
+    jumps: StudentMixture | None = None
 
 
 class Info(NamedTuple):
-    """The acceptance probability of each chain's transition, and whether it diverged: both `(B, C)`."""
+    """What each chain's transition did, all `(B, C)`.
+
+    Attributes:
+        acceptance: The probability of accepting, at the step size that was asked for.
+        was_rough: Whether that step size was too long for the path to be followed.
+        diverged: Whether the shortest steps were too.
+        energy: The Hamiltonian at the new state, or NaN for a kernel that has none.
+    """
 
     acceptance: Tensor
+    was_rough: Tensor
     diverged: Tensor
+    energy: Tensor
 
 
 class Kernel(Protocol):
-    """A transition that leaves the target as it is.
+    """A transition that leaves the target as it is."""
 
-    Attributes:
-        name: What `Result.method` calls it.
-        uses_gradient: Whether its states hold gradients.
-        acceptance: The rate at which it is most efficient.
-    """
+    @property
+    def name(self) -> str:
+        """What `Result.method` calls it."""
 
-    name: str
-    uses_gradient: bool
-    acceptance: float
+    @property
+    def uses_gradient(self) -> bool:
+        """Whether its states hold gradients."""
 
-    def init(self, z: Tensor, target: LogDensity) -> State:
+    @property
+    def acceptance(self) -> float:
+        """The rate that its step size is tuned to."""
+
+    def init(self, z: Tensor, target: Target) -> State:
         """The state at these points."""
 
-    def step(self, state: State, target: LogDensity, params: Params) -> tuple[State, Info]:
+    def step(self, state: State, target: Target, params: Params) -> tuple[State, Info]:
         """One transition of every chain."""
 
     def num_steps(self, length: Tensor, step_size: Tensor, dim: int) -> Tensor:
         """How many steps a transition should take, if the posterior is about `length` wide."""
 
 
+@dataclass(frozen=True)
 class HMC:
-    """Hamiltonian Monte Carlo (Neal 2011, https://arxiv.org/abs/1206.1901), with a jittered step size."""
+    """Hamiltonian Monte Carlo (Neal 2011, https://arxiv.org/abs/1206.1901), with a jittered step size.
 
-    name, uses_gradient, acceptance = "hmc", True, 0.8
+    A path along which the energy strays, as in the neck of a funnel, is done again with shorter steps. Its
+    end is accepted only if the longer steps fail on the way back too, which keeps the transition reversible.
+    So a neck shortens the steps only of the chains that are in it. This is the rule of WALNUTS (Bou-Rabee et
+    al., https://arxiv.org/abs/2506.18746), applied to whole paths.
+    """
 
-    def init(self, z: Tensor, target: LogDensity) -> State:
-        log_p, gradient = target.value_and_grad(z)
-        return State(z, log_p, gradient.nan_to_num(0.0, 0.0, 0.0))
+    acceptance: float = 0.85
+    name, uses_gradient = "hmc", True
 
-    def step(self, state: State, target: LogDensity, params: Params) -> tuple[State, Info]:
-        metric = params.metric
-        step_size = (params.step_size * torch.empty_like(state.log_p).uniform_(0.6, 1.2))[..., None]
-        momentum = torch.randn_like(state.z)
-        energy = momentum.square().sum(-1) / 2 - state.log_p
-        new, heights = state, []
-        for index in range(params.num_steps):
-            momentum.addcmul_(step_size, metric.whiten_gradient(new.gradient), value=1 if index else 0.5)
-            new = self.init(new.z.addcmul(step_size, metric.unwhiten(momentum)), target)
-            heights.append(new.log_p)
-        momentum.addcmul_(step_size, metric.whiten_gradient(new.gradient), value=0.5)
-        heights.append(new.log_p - momentum.square().sum(-1).clamp_max(1e30) / 2)
-        errors = -torch.stack(heights) - energy
+    def init(self, z: Tensor, target: Target) -> State:
+        return State(z, *target.value_and_grad(z))
+
+    def step(self, state: State, target: Target, params: Params) -> tuple[State, Info]:
+        step_size = params.step_size * torch.empty_like(state.log_p).uniform_(0.75, 1.15)
+        params, momentum = params._replace(step_size=step_size), torch.randn_like(state.z)
+        path, was_rough = _integrate(target, state, momentum, params, 0)
+        acceptance = final = _acceptance(path)
+        if params.refinements and len(rows := indices((was_rough & state.log_p.isfinite()).any(1))):
+            own = Params(
+                params.metric.select(rows), step_size[rows], params.num_steps[rows], params.refinements
+            )
+            starts = State(*(part[rows] for part in state))
+            refined, is_valid = _refined(target.select(rows), starts, momentum[rows], own, was_rough[rows])
+            path = path._replace(
+                state=State(*(part.clone() for part in path.state))
+            )  # it may be the old state
+            for whole, part in zip((*path.state, *path[1:]), (*refined.state, *refined[1:]), strict=True):
+                whole[rows] = _chosen(was_rough[rows], part, whole[rows])
+            final = _acceptance(path)
+            final[rows] *= is_valid
+        moved = torch.rand_like(final) < final
+        energy = momentum.square().sum(-1) / 2 - state.log_p + path.error.where(moved, 0.0)
         # Leaving the support is a plain rejection.
-        diverged = errors.nan_to_num(0.0, 0.0, 0.0).amax(0) > CRITERIA.divergent_energy
-        state, acceptance = _accept(state, new, -errors[-1])
-        return state, Info(acceptance, diverged)
+        diverged = path.spread > CRITERIA.divergent_energy
+        return _either(moved, path.state, state), Info(
+            acceptance, was_rough & ~path.error.isnan(), diverged, energy
+        )
 
     def num_steps(self, length: Tensor, step_size: Tensor, dim: int) -> Tensor:
-        """A quarter of an orbit makes a Gaussian's draws independent."""
-        return 1.7 * length / step_size
+        """A quarter of an orbit makes a Gaussian's draws independent.
+
+        A longer path serves the widest coordinate, but swings the others to the far side, where their squares
+        are as they were. So that one gets less than it asks for.
+        """
+        return 1.7 * (0.7 * length).clamp_min(1) / step_size
 
 
+def _integrate(
+    target: Target, state: State, momentum: Tensor, params: Params, level: int
+) -> tuple[Path, Tensor]:
+    """With the steps of this level of refinement; and whether they were too long.
+
+    A path that overflows looks like one that leaves the support, so those get one more try.
+    """
+    limit = MAX_SPREAD if level < params.refinements else CRITERIA.divergent_energy
+    step_size, steps = params.step_size / REFINEMENT**level, params.num_steps * REFINEMENT**level
+    path = target.leapfrog(state, momentum, params.metric, step_size, steps, limit)
+    is_rough = path.spread > limit
+    return path._replace(error=path.error.masked_fill(is_rough, math.inf)), is_rough | (
+        path.error.isnan() & (level == 0)
+    )
+
+
+def _refined(
+    target: Target, state: State, momentum: Tensor, params: Params, rough: Tensor
+) -> tuple[Path, Tensor]:
+    """The paths of the `rough` chains at the first level that follows them, and whether that reverses."""
+
+    def only(chains: Tensor) -> Params:
+        return params._replace(
+            step_size=params.step_size * chains, num_steps=params.num_steps * chains.any(1)
+        )
+
+    levels, best = torch.zeros_like(rough, dtype=torch.long), None
+    for level in range(1, params.refinements + 1):
+        path, is_rough = _integrate(target, state, momentum, only(rough), level)
+        levels += rough
+        if best is not None:
+            others = (_chosen(rough, new, old) for new, old in zip(path[1:], best[1:], strict=True))
+            path = Path(_either(rough, path.state, best.state), *others)
+        best, rough = path, rough & is_rough
+        if not rough.any():
+            break
+    assert best is not None
+    is_valid = (levels == 0) | (_acceptance(best) > 0)
+    for level in range(params.refinements):
+        if (doubtful := is_valid & (levels > level)).any():
+            is_valid &= ~doubtful | _integrate(target, best.state, -best.momentum, only(doubtful), level)[1]
+    return best, is_valid
+
+
+@dataclass(frozen=True)
 class Metropolis:
-    """Random-walk Metropolis, with steps of mixed lengths, so that some cross the jumps of a density."""
+    """A random walk with steps of mixed lengths, so that some cross the jumps of a density.
 
-    name, uses_gradient, acceptance = "metropolis", False, 0.28
+    Every other step is an independent draw from `Params.jumps`, by which chains also change modes.
+    """
 
-    def init(self, z: Tensor, target: LogDensity) -> State:
+    acceptance: float = 0.28
+    name, uses_gradient = "metropolis", False
+
+    def init(self, z: Tensor, target: Target) -> State:
         return State(z, target(z), z.new_zeros(()).expand_as(z))
 
-    def step(self, state: State, target: LogDensity, params: Params) -> tuple[State, Info]:
-        total = torch.zeros_like(state.log_p)
-        for _ in range(params.num_steps):
+    def step(self, state: State, target: Target, params: Params) -> tuple[State, Info]:
+        total, count = torch.zeros_like(state.log_p), int(params.num_steps.max())
+        for _ in range(count):
             length = params.step_size * torch.empty_like(total).log_normal_(0.0, 0.4)
-            z = state.z + length[..., None] * params.metric.unwhiten(torch.randn_like(state.z))
-            new = self.init(z, target)
+            new = self.init(
+                state.z + length[..., None] * params.metric.unwhiten(torch.randn_like(state.z)), target
+            )
             state, acceptance = _accept(state, new, new.log_p - state.log_p)
             total += acceptance
-        return state, Info(total / params.num_steps, torch.zeros_like(total, dtype=torch.bool))
+            if params.jumps is not None:
+                z, log_q = params.jumps.sample_and_log_prob(total.shape[1])
+                new = self.init(z, target)
+                state = _accept(state, new, new.log_p - log_q - state.log_p + params.jumps.log_prob(state.z))[
+                    0
+                ]
+        never = torch.zeros_like(total, dtype=torch.bool)
+        return state, Info(total / count, never, never, torch.full_like(total, math.nan))
 
     def num_steps(self, length: Tensor, step_size: Tensor, dim: int) -> Tensor:
-        return torch.full_like(step_size, 2 + dim)
+        return torch.full_like(step_size, 2 + dim / 2)
+
+
+def _acceptance(path: Path) -> Tensor:
+    return (-path.error).clamp_max(0).exp().nan_to_num(0.0) * path.state.z.sum(-1).isfinite()
 
 
 def _accept(old: State, new: State, log_ratio: Tensor) -> tuple[State, Tensor]:
     acceptance = log_ratio.clamp_max(0).exp().nan_to_num(0.0) * new.z.sum(-1).isfinite()
-    moved = torch.rand_like(acceptance) < acceptance
-    z, gradient = new.z.where(moved[..., None], old.z), new.gradient.where(moved[..., None], old.gradient)
-    return State(z, new.log_p.where(moved, old.log_p), gradient), acceptance
+    return _either(torch.rand_like(acceptance) < acceptance, new, old), acceptance
+
+
+def _either(chains: Tensor, new: State, old: State) -> State:
+    return State(*(_chosen(chains, *parts) for parts in zip(new, old, strict=True)))
+
+
+def _chosen(chains: Tensor, new: Tensor, old: Tensor) -> Tensor:
+    return new.where(chains if new.dim() == 2 else chains[..., None], old)

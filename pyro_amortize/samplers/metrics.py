@@ -1,66 +1,66 @@
-"""Metrics: linear maps `z = S u` under which a posterior is about standard normal, and their estimates."""
+"""A `Metric` whose cost is linear in the dimension, and its estimate from draws and their gradients."""
 
 import math
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
+from pyro_amortize.base import RANK_STEP
 
-class Metric(Protocol):
-    """One map `S` for each data set. Its inverse mass matrix is `S S'`. Points are `(B, n, d)`."""
-
-    def unwhiten(self, u: Tensor) -> Tensor:
-        """S u."""
-
-    def whiten(self, z: Tensor) -> Tensor:
-        """The inverse of `unwhiten`."""
-
-    def whiten_gradient(self, gradient: Tensor) -> Tensor:
-        """S' g."""
-
-    def select(self, rows: Tensor) -> "Metric":
-        """The metrics of these data sets."""
-
-    def updated(self, z: Tensor, gradient: Tensor | None, growth: float) -> "Metric":
-        """A better metric, from draws and their gradients, at most `growth` times wider than the draws.
-
-        Its covariance is the geometric mean of the draws' covariance and the inverse of the gradients'
-        (Seyboldt et al., "Preconditioning Hamiltonian Monte Carlo by minimizing Fisher divergence").
-        That is exact for a Gaussian even before the chains have mixed.
-        """
-
-
-class Dense(NamedTuple):
-    """Any matrix `(B, d, d)`. An update is shrunk towards its axes, so updates add up to any correlation."""
-
-    matrix: Tensor
-
-    def unwhiten(self, u: Tensor) -> Tensor:
-        return u.bmm(self.matrix.mT)
-
-    def whiten(self, z: Tensor) -> Tensor:
-        return torch.linalg.solve_ex(self.matrix.to(z), z.mT).result.mT
-
-    def whiten_gradient(self, gradient: Tensor) -> Tensor:
-        return gradient.bmm(self.matrix)
-
-    def select(self, rows: Tensor) -> "Dense":
-        return Dense(self.matrix[rows])
-
-    def updated(self, z: Tensor, gradient: Tensor | None, growth: float) -> "Dense":
-        matrix = self.matrix.double()
-        slopes = None if gradient is None else gradient.double() @ matrix
-        root = _dense_root(self.whiten(_centred(z.double())), slopes, growth)
-        return Dense(_usable((matrix @ root).to(z.dtype), self.matrix))
+_MIN_STRETCH = 1.2  # a direction that is off by less is not worth its arithmetic
+_RIDGE = 1e-7  # keeps a covariance of few draws invertible
 
 
 class LowRank(NamedTuple):
-    """`diag(scale) (I + V diag(stretch - 1) V')`: `(B, 1, d)`, orthonormal `(B, d, r)`, and `(B, 1, r)`."""
+    """A scale for each coordinate, and a stretch along a few directions. See `Metric` for the shapes."""
 
     scale: Tensor
     vectors: Tensor
     stretch: Tensor
+    ranks: Tensor
+
+    @classmethod
+    def diagonal(cls, z: Tensor, gradient: Tensor | None, growth: float, old: Tensor | float = 0.1) -> Self:
+        """`sqrt(sd(z) / sd(gradient))`, at most `growth` times sd(z). Where that fails, `old` stays."""
+        scale = _centred(z).square().mean(1, keepdim=True).sqrt()
+        if gradient is not None:
+            scale = scale * _centred(gradient * scale).square().mean(1, keepdim=True).pow(-0.25).clamp_max(
+                growth
+            )
+        scale = scale.where(scale.square().isfinite() & (scale > 0), old)
+        return cls(scale, scale.mT[..., :0], scale[..., :0], scale.new_zeros(len(z), dtype=torch.long))
+
+    def updated(self, z: Tensor, gradient: Tensor | None, growth: float, rank: int) -> "LowRank":
+        """A better metric of up to `rank` directions, from draws `(B, n, d)` and their gradients.
+
+        Its covariance is the geometric mean of the draws' covariance and the inverse of the gradients', which
+        is exact for a Gaussian even before the chains have mixed (Seyboldt et al., arXiv 2603.18845). The
+        directions are sought where the scaled draws, or their gradients, spread most.
+        """
+        diagonal, (count, dim) = self.diagonal(z, gradient, growth, self.scale), z.shape[1:]
+        if not (rank := min(rank, count // 4)) or dim == 1:
+            return diagonal
+        parts = [z / diagonal.scale, *([] if gradient is None else [gradient * diagonal.scale])]
+        parts = [_centred(part).nan_to_num(0.0, 0.0, 0.0).clamp(-1e12, 1e12) for part in parts]
+        basis, least = torch.eye(dim).to(z).expand(len(z), -1, -1), _MIN_STRETCH
+        if rank < dim:
+            basis = torch.linalg.qr(torch.cat([_widest(part, -(-rank // len(parts))) for part in parts], 2)).Q
+            parts, least = [part @ basis for part in parts], max(least, (2 + math.sqrt(dim / count)) ** 0.5)
+        axes, stretch = _principal_axes(*(part.double() for part in parts), growth=growth)
+        sizes, order = stretch.log().abs().sort(descending=True)
+        ranks = (sizes > math.log(least)).sum(1)
+        kept = int(ranks.max())
+        stretch = stretch.gather(1, order).where(sizes > math.log(least), 1.0)[:, None, :kept].to(z)
+        vectors = basis @ axes.take_along_dim(order[:, None, :kept], 2).to(z)
+        pad = (0, -kept % RANK_STEP)
+        vectors, stretch = torch.constant_pad_nd(vectors, pad, 0), torch.constant_pad_nd(stretch, pad, 1)
+        return LowRank(diagonal.scale, vectors, stretch, ranks)
+
+    @property
+    def log_volume(self) -> Tensor:
+        """`(B,)`, the logarithm of the map's determinant."""
+        return self.scale.log().sum((1, 2)) + self.stretch.log().sum((1, 2))
 
     def unwhiten(self, u: Tensor) -> Tensor:
         return self.scale * self._stretched(u, self.stretch)
@@ -72,65 +72,44 @@ class LowRank(NamedTuple):
         return self._stretched(gradient * self.scale, self.stretch)
 
     def select(self, rows: Tensor) -> "LowRank":
-        return LowRank(self.scale[rows], self.vectors[rows], self.stretch[rows])
-
-    def updated(self, z: Tensor, gradient: Tensor | None, growth: float, rank: int = 24) -> "LowRank":
-        """The directions are those in which the scaled draws, or their gradients, spread most."""
-        scale = _usable(diagonal_scale(z, gradient, growth), self.scale)
-        if gradient is None:
-            return LowRank(scale, self.vectors[..., :0], self.stretch[..., :0])
-        white, slopes = (part.nan_to_num(0.0, 0.0, 0.0) for part in (_centred(z) / scale, gradient * scale))
-        spans = [torch.svd_lowrank(_centred(part), min(rank, *z.shape[1:]))[2] for part in (white, slopes)]
-        basis = torch.linalg.qr(torch.cat(spans, 2)).Q
-        root = _dense_root((white @ basis).double(), (slopes @ basis).double(), growth)
-        identity = torch.eye(root.shape[1], dtype=root.dtype, device=root.device)
-        axes, stretch, _ = torch.linalg.svd(_usable(root, identity))
-        return LowRank(scale, basis @ axes.to(z), stretch[:, None].to(z))
+        return LowRank(*(part[rows] for part in self))
 
     def _stretched(self, u: Tensor, stretch: Tensor) -> Tensor:
-        return u.baddbmm(u.bmm(self.vectors) * (stretch - 1), self.vectors.mT)
+        return u.baddbmm(u.bmm(self.vectors) * (stretch - 1), self.vectors.mT) if stretch.shape[2] else u
 
 
-def diagonal_metric(z: Tensor, gradient: Tensor | None, growth: float, max_dense: int = 256) -> Metric:
-    """A first metric, with no correlations. Its updates are dense up to `max_dense` coordinates."""
-    scale = diagonal_scale(z, gradient, growth)
-    scale = scale.where(scale.isfinite() & (scale > 0), 0.1)
-    if z.shape[2] <= max_dense:
-        return Dense(scale[:, 0].diag_embed())
-    return LowRank(scale, scale.mT[..., :0], scale[..., :0])
+def _widest(values: Tensor, count: int) -> Tensor:
+    """About the directions `(B, d, count)` of most spread, by subspace iteration (Halko et al. 2011)."""
+    values = values / values.abs().amax((1, 2), keepdim=True).clamp_min(1e-30)
+    directions = values.mT @ values.new_empty(*values.shape[:2], count).normal_()
+    for _ in range(2):
+        directions = values.mT @ (values @ torch.linalg.qr(directions).Q)
+    return torch.linalg.qr(directions).Q
 
 
-def diagonal_scale(z: Tensor, gradient: Tensor | None, growth: float) -> Tensor:
-    """`sqrt(sd(z) / sd(gradient))`, as `(B, 1, d)`."""
-    sd = _centred(z).square().mean(1, keepdim=True).sqrt()
-    if gradient is None:
-        return sd
-    return sd * _centred(gradient * sd).square().mean(1, keepdim=True).pow(-0.25).clamp_max(growth)
+def _principal_axes(white: Tensor, slopes: Tensor | None = None, *, growth: float) -> tuple[Tensor, Tensor]:
+    """Of the geometric mean, with the sd along each."""
+    # Without gradients nothing cancels the noise of the estimate, so it is shrunk.
+    ridge = _RIDGE if slopes is not None else (4 * white.shape[2] / white.shape[1]) ** 2
+    root = torch.linalg.cholesky_ex(_covariance(white, ridge)).L
+    if slopes is not None:
+        values, vectors = torch.linalg.eigh(_usable(root.mT @ _covariance(slopes, ridge) @ root))
+        root = root @ vectors * values.clamp_min(growth**-4).pow(-0.25)[:, None]
+    values, vectors = torch.linalg.eigh(_usable(root @ root.mT))
+    return vectors, values.clamp(1e-10, 1e10).sqrt()
 
 
-def _dense_root(white: Tensor, slopes: Tensor | None, growth: float) -> Tensor:
-    # Without gradients nothing cancels the noise of the estimate, so it is shrunk harder.
-    shrinkage = white.shape[2] / white.shape[1] * (8.0 if slopes is None else 0.25)
-    root, failed = torch.linalg.cholesky_ex(_covariance(white, shrinkage))
-    root = root.masked_fill(failed[:, None, None] != 0, math.nan)
-    if slopes is None:
-        return root
-    product = root.mT @ _covariance(slopes, shrinkage) @ root
-    values, vectors = torch.linalg.eigh(product.where(product.isfinite().all((1, 2), keepdim=True), 0.0))
-    return root @ vectors * values.clamp_min(growth**-4).pow(-0.25)[:, None]
-
-
-def _covariance(values: Tensor, shrinkage: float) -> Tensor:
-    centred = _centred(values)
-    covariance = centred.mT @ centred / values.shape[1]
-    covariance.diagonal(dim1=1, dim2=2).mul_(1 + shrinkage)
-    return covariance / (1 + shrinkage)
+def _covariance(centred: Tensor, ridge: float) -> Tensor:
+    covariance = centred.mT @ centred / centred.shape[1]
+    variances = covariance.diagonal(dim1=1, dim2=2)
+    variances.mul_(1 + ridge).add_(variances == 0)
+    return covariance
 
 
 def _centred(values: Tensor) -> Tensor:
     return values - values.mean(1, keepdim=True)
 
 
-def _usable(new: Tensor, old: Tensor) -> Tensor:
-    usable = new.square().isfinite() & (new.abs().amax(1, keepdim=True) > 0)
-    return new.where(usable.all((1, 2), keepdim=True), old)
+def _usable(matrix: Tensor) -> Tensor:
+    identity = torch.eye(matrix.shape[1], dtype=matrix.dtype, device=matrix.device)
+    return matrix.where((matrix.abs() < 1e100).all((1, 2), keepdim=True), identity)

@@ -7,10 +7,10 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from pyro_amortize.base import CRITERIA, Approximation, LogDensity
+from pyro_amortize.base import CRITERIA, Approximation
 from pyro_amortize.samplers.laplace import keep_finite
+from pyro_amortize.samplers.target import Target
 from pyro_amortize.samplers.tensors import or_impossible, take
-from pyro_amortize.samplers.work import is_slow
 
 
 @dataclass(frozen=True)
@@ -82,16 +82,15 @@ class StudentMixture(Approximation):
         noise = self._noise((*self.weight.shape, n))
         return self.loc[:, :, None] + noise @ self.scale.mT, self._log_student(noise)
 
-    def sample_by_turns(self, groups: int, n: int) -> Tensor:
-        """Draws `(B, groups, n, d)`, the groups taking the components that are in use by turns."""
-        used = self.weight > 0
-        order = used.byte().argsort(dim=1, descending=True, stable=True)
-        turns = order.gather(1, torch.arange(groups, device=used.device) % used.sum(1, keepdim=True))
-        return self.components(turns).sample_each(n)[0]
-
     def components(self, index: Tensor) -> "StudentMixture":
         """The components `index (B, k)`, with their weights as they are."""
         return StudentMixture(take(self.loc, index), take(self.scale, index), take(self.weight, index))
+
+    def joined(self, other: "StudentMixture") -> "StudentMixture":
+        """The components of both, with their weights as they are."""
+        pairs = zip((self.loc, self.scale, self.weight), (other.loc, other.scale, other.weight), strict=True)
+        loc, scale, weight = (torch.cat(pair, 1) for pair in pairs)
+        return StudentMixture(loc, scale, weight)
 
     def whiten(self, z: Tensor) -> Tensor:
         """`z (B, n, d)` in each component's own coordinates: `(B, K, n, d)`."""
@@ -142,7 +141,7 @@ def is_resolved(loc: Tensor, scale: Tensor) -> Tensor:
     return (scale.diagonal(dim1=-2, dim2=-1) > CRITERIA.min_floats_in_sd * rounding).all(-1)
 
 
-def adapt(target: LogDensity, mixture: StudentMixture, rounds: int, enough: float = 0.6) -> StudentMixture:
+def adapt(target: Target, mixture: StudentMixture, rounds: int, enough: float = 0.6) -> StudentMixture:
     """Match each component to the moments of its share of the target.
 
     This is mixture population Monte Carlo (Cappé et al. 2008, https://arxiv.org/abs/0710.4242), with
@@ -150,7 +149,7 @@ def adapt(target: LogDensity, mixture: StudentMixture, rounds: int, enough: floa
     at first is not lost. The `rounds` end early once nine in ten data sets have `enough` efficiency.
     """
     dim = target.dim
-    count = 600 if is_slow(target) else 1000 + 20 * dim + 250 * mixture.loc.shape[1]
+    count = 600 if target.is_slow else 1000 + 20 * dim + 250 * mixture.loc.shape[1]
     used = (mixture.weight > 0).to(mixture.weight.dtype)
     even = used / used.sum(1, keepdim=True)
     identity = torch.eye(dim, dtype=used.dtype, device=used.device)

@@ -8,6 +8,7 @@ from torch import Tensor
 from pyro_amortize.base import CRITERIA, Approximation
 from pyro_amortize.samplers.nested_laplace import NestedLaplace, fit_field, fit_marginal
 from pyro_amortize.samplers.starts import candidates
+from pyro_amortize.samplers.target import Target
 
 
 def has_other_field_mode(fit: NestedLaplace, starts: int = 8) -> Tensor:
@@ -23,7 +24,9 @@ def has_other_hyper_mode(fit: NestedLaplace, q: Approximation, starts: int = 8, 
     """(B,): whether a fit of the hyperparameters, begun within `reach`, finds mass that `q` lacks."""
     target, split = fit.target, fit.split
     owner = torch.arange(len(fit), device=fit.loc.device).repeat_interleave(starts)
-    offsets = (split.part(candidates(target, starts)[0])[0] - fit.loc[:, None]).clamp(-reach, reach)
+    offsets = (split.part(candidates(Target.of(target), starts)[0])[0] - fit.loc[:, None]).clamp(
+        -reach, reach
+    )
     start = split.join(fit.loc[owner] + offsets.flatten(0, 1).to(fit.loc), fit.mode[owner])
     loc, scale, centre = fit_marginal(target.select(owner), split, start)
     masses = (centre.log_marginal + scale.logdet()).view(len(fit), starts)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from pyro_amortize.base import CRITERIA, LogDensity, Result
+from pyro_amortize.base import CRITERIA, Result
 from pyro_amortize.samplers.tensors import spaced
 
 PROBES = 32
@@ -21,20 +21,11 @@ def is_coarse(draws: Tensor, rounded: Callable[[Tensor], Tensor] = lambda z: z) 
     return sd < CRITERIA.min_floats_in_sd * gap
 
 
-def require_precision(target: LogDensity, result: Result) -> None:
-    """Fail draws that collapse to a few floats, and densities so large that rounding spoils their ratios.
-
-    Chains fail in all sorts of ways on such a posterior, so for them this reason replaces any other.
-    """
+def require_precision(result: Result) -> None:
+    """Fail draws that collapse to a few floats, and densities so large that rounding spoils their ratios."""
     draws = result.draws
     eps, name = torch.finfo(draws.dtype).eps, str(draws.dtype).removeprefix("torch.")
-    coarse, has_moved = is_coarse(draws), (draws != draws[:, :1]).flatten(1).any(1)
-    passed, chains = result.passed, ~result.diagnostics["r_hat"].isnan()
-    result.passed = passed | (chains & coarse.any(1) & has_moved)
-    result.require(~coarse, f"{name} is too coarse to tell the draws apart")
-    size = result.diagnostics["log_evidence"].abs()
-    result.require(
-        ~(eps * size > CRITERIA.max_density_rounding),
-        f"{name} is too coarse for a log density of {{:.3g}}",
-        size,
-    )
+    is_stuck = ~result.passed & (draws == draws[:, :1]).flatten(1).all(1)  # for some other reason
+    result.require(~is_coarse(draws) | is_stuck[:, None], "coarse_draws", name)
+    size = result.diagnostics["log_evidence"].abs().nan_to_num(0, 0, 0)
+    result.require(eps * size <= CRITERIA.max_density_rounding, "coarse_density", name, size)

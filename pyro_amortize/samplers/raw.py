@@ -17,16 +17,15 @@ def judge_raw(draws: Tensor, reference: Result, num_draws: int, max_correlated_d
     ess = reference.diagnostics["ess"]
     diagnostics = reference.diagnostics | {"ess": torch.full_like(ess, num_draws)}
     result = Result.of(draws[:, :num_draws].contiguous(), "guide", "guide", **diagnostics)
-    result.passed, result.reason = reference.passed.clone(), list(reference.reason)
-    result.at_fault, result.work = reference.at_fault.clone(), reference.work
+    result.failures, result.work = list(reference.failures), reference.work
     noise = (1 / draws.shape[1] + 1 / ess).sqrt()[:, None]
     means_agree, sds_agree = _compare(draws, reference.draws, noise)
-    result.require(means_agree, "the guide's own means differ from the corrected ones")
-    result.require(sds_agree, "the guide's own sds differ from the corrected ones")
+    result.require(means_agree, "raw", "means")
+    result.require(sds_agree, "raw", "sds")
     if 1 < draws.shape[2] <= max_correlated_dim:
         fit = StudentMixture.fit(reference.draws[:, None])
         agree = _compare(fit.whiten(draws)[:, 0], fit.whiten(reference.draws)[:, 0], noise)[1]
-        result.require(agree.all(1), "the guide's own correlations differ from the corrected ones")
+        result.require(agree.all(1), "raw", "correlations")
     return result
 
 

@@ -29,3 +29,18 @@ def spaced(values: Tensor, count: int) -> Tensor:
 def or_impossible(log_values: Tensor) -> Tensor:
     """Minus infinity in place of whatever is not finite."""
     return log_values.nan_to_num(-math.inf, -math.inf, -math.inf)
+
+
+def furthest_apart(points: Tensor, count: int) -> Tensor:
+    """Of `points (B, n, d)`, the first and then each time the furthest from those before it (Gonzalez 1985).
+
+    Distance is the largest gap in any coordinate.
+    """
+    chosen = [torch.zeros_like(points[:, :1, 0], dtype=torch.long)]
+    nearest = torch.full_like(points[..., 0], math.inf)
+    for _ in range(count - 1):
+        nearest = nearest.minimum((points - take(points, chosen[-1])).abs().amax(2)).scatter(
+            1, chosen[-1], -1.0
+        )
+        chosen.append(nearest.argmax(1, keepdim=True))
+    return torch.cat(chosen, 1)

@@ -3,12 +3,14 @@
 import math
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from pyro_amortize.cores import threads_for
 from pyro_amortize.progress import progress_bar, silenced
 from pyro_amortize.randomness import draw_seed, seeded
 from pyro_amortize.training.checkpoint import read_checkpoint, write_checkpoint
@@ -94,10 +96,15 @@ class _Run:
         """Train from the present position to the end."""
         position = self.position
         began = time.monotonic()
-        self.best_losses = self._validate_best()
+        with _output_sizes(self.objective) as sizes:
+            self.best_losses = self._validate_best()
         self.latest = (position.step, self.best_losses) if position.step == 0 else None
         self.schedule.note_check(began)
-        with silenced(self.ranks.rank > 0), progress_bar(self.plan.title, 100, delay=0.5) as bar:
+        with (
+            threads_for(max(sizes, default=0)),
+            silenced(self.ranks.rank > 0),
+            progress_bar(self.plan.title, 100, delay=0.5) as bar,
+        ):
             while not position.finished:
                 position.progress, stop = self.ranks.largest(
                     self.schedule.progress(), self.ranks.asked_to_stop
@@ -199,6 +206,21 @@ class _Run:
             parts = [self.loss(batch, 1.0).detach().flatten() for batch in self.validation]
         self.objective.train()
         return _winsorise(self.ranks.concatenate(torch.cat(parts).cpu().double()))
+
+
+@contextmanager
+def _output_sizes(network: nn.Module) -> Iterator[list[int]]:
+    """Collects the number of elements that each layer returns inside the block."""
+    sizes: list[int] = []
+
+    def note(_layer: nn.Module, _inputs: Any, output: Any) -> None:
+        sizes.append(output.numel() if isinstance(output, Tensor) else 0)
+
+    with ExitStack() as hooks:
+        for layer in network.modules():
+            if not isinstance(layer, torch.jit.ScriptModule):  # which takes no hooks
+                hooks.enter_context(layer.register_forward_hook(note))
+        yield sizes
 
 
 def _winsorise(losses: Tensor) -> Tensor:

@@ -1,6 +1,8 @@
 """From data sets to checked draws: run the ladder, and check its density against the plain model."""
 
 import math
+import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -10,33 +12,32 @@ import torch
 from torch import Tensor
 
 from pyro_amortize.amortizers.trained import Trained
-from pyro_amortize.base import CRITERIA, Approximation, Budget, LogDensity, Result
-from pyro_amortize.compiling import compiling_draws
+from pyro_amortize.base import CRITERIA, Approximation, Budget, Result
+from pyro_amortize.cores import one_torch_thread
 from pyro_amortize.density.joint import JointDensity, prior_draws
 from pyro_amortize.density.priors import log_prior_ratio
-from pyro_amortize.density.tilted import Tilt, TiltedDensity
+from pyro_amortize.density.tilt import Tilt
 from pyro_amortize.networks.whitening import Pushforward
 from pyro_amortize.program import supports
 from pyro_amortize.program.devices import placed
-from pyro_amortize.program.execution import UNKNOWN, Values
+from pyro_amortize.program.execution import UNKNOWN, Kind, Values
 from pyro_amortize.program.float64 import Float64Program, narrowed, widened
 from pyro_amortize.program.layout import Datasets, Site
 from pyro_amortize.program.plain import reread
 from pyro_amortize.program.program import Program
 from pyro_amortize.progress import silenced
 from pyro_amortize.samplers.functions import FunctionApproximation
+from pyro_amortize.samplers.ladder import InterruptedRun, check_raw, run_ladder
 from pyro_amortize.samplers.raw import judge_raw
 from pyro_amortize.samplers.tensors import indices
 from pyro_amortize.workflow.audit import audit
 from pyro_amortize.workflow.guidance import MIN_PARTICLES, Guidance
-from pyro_amortize.workflow.ladder import check_raw, run_ladder
 from pyro_amortize.workflow.options import Settings
 from pyro_amortize.workflow.reasons import explain_failures
 from pyro_amortize.workflow.reliance import qualified
 from pyro_amortize.workflow.widening import WideApproximation, wide_tilt
 
 EDGE_DRAWS = 1000
-MIN_COMPILED_DRAWS = 2e8  # from here a flow's draws repay its compiling, which saves about a quarter
 
 
 class Typicality(NamedTuple):
@@ -57,17 +58,20 @@ class Answers:
 
     Attributes:
         values: Draws by site, (data sets, draws, *site).
+        sample_stats: What the sampler tells of each draw, (data sets, draws).
         work: What each cost, in the unit of `LogDensity.cost`.
         reread: The model and the data, if they had to be read afresh or in float64.
+        interrupted: Whether Ctrl-C cut the sampling short.
     """
 
     rows: Tensor
     values: Values
     checks: dict[str, np.ndarray]
     summaries: Tensor
-    diverging: Tensor
+    sample_stats: Values
     work: Tensor
     reread: tuple[Program, Datasets] | None = None
+    interrupted: bool = False
 
 
 @dataclass(frozen=True)
@@ -77,13 +81,15 @@ class PosteriorSampler:
     Attributes:
         target: The model that the draws are meant for.
         changed: The sites at which it is no longer the model that the user's guide was trained on.
-        chunks_ahead: How many chunks like the next the run has, which may repay compiling.
+        chunks_ahead: How many chunks like the next the run has, which may repay tracing.
+        budget: For the chunk at hand.
     """
 
     target: Program
     settings: Settings
     changed: list[str] = field(default_factory=list)
     chunks_ahead: int = 1
+    budget: Budget = field(default_factory=Budget)
 
     @property
     def num_draws(self) -> int:
@@ -91,7 +97,7 @@ class PosteriorSampler:
 
     @property
     def has_density(self) -> bool:
-        return self.settings.check and not self.target.structure.no_density
+        return bool(self.settings.check) and not self.target.structure.no_density
 
     @cached_property
     def tilt(self) -> Tilt | None:
@@ -106,13 +112,9 @@ class PosteriorSampler:
 
     @torch.no_grad()
     def __call__(self, data: Datasets) -> list[Answers]:
-        draws, wanted = self.chunks_ahead * len(data) * self.num_draws, self.settings.compile
-        with (
-            placed(self.target.model.device),
-            silenced(self.settings.disable_progbar),
-            compiling_draws(draws >= MIN_COMPILED_DRAWS if wanted == "auto" else bool(wanted)),
-        ):
-            return self._answer(data)
+        with placed(self.target.model.device), silenced(self.settings.disable_progbar), one_torch_thread():
+            seconds = len(data) * (self.settings.budget or math.inf)
+            return replace(self, budget=Budget(cpu_deadline=time.process_time() + seconds))._answer(data)
 
     def _answer(self, data: Datasets) -> list[Answers]:
         if not self.has_density:
@@ -125,18 +127,27 @@ class PosteriorSampler:
         return self._verified(joint, self._ladder(joint, None, None), self._unknown(data))
 
     def _joint(self, program: Program, data: Datasets) -> JointDensity:
-        joint = JointDensity(program, data, self.settings.compile)
+        joint = JointDensity(program, data, self.settings.compile, checked=self._checked_sites(data))
         if self.has_density:
             joint.expect(self.chunks_ahead, len(data) * self.num_draws, gradient=False)
         return joint
 
     def _ladder(self, joint: JointDensity, start: Approximation | None, suspect: Tensor | None) -> Result:
-        target: LogDensity = TiltedDensity(joint, self.tilt) if self.tilt else joint
-        settings = self.settings
-        options: Any = {"warmup_steps": settings.warmup_steps, "budget": Budget(settings.budget or math.inf)}
-        if settings.refine or start is None:
-            return run_ladder(target, start, suspect, self.num_draws, **options)
-        return check_raw(target, start, suspect, self.num_draws, **options)
+        settings, density = self.settings, joint.tilted(self.tilt) if self.tilt else joint
+        options: Any = {"warmup_steps": settings.warmup_steps, "budget": self.budget}
+        options["min_acceptance"] = settings.target_accept_prob or 0.0
+        try:
+            if settings.refine or start is None:
+                return run_ladder(density, start, suspect, self.num_draws, **options)
+            return check_raw(density, start, suspect, self.num_draws, **options)
+        except InterruptedRun as interrupt:
+            return interrupt.result
+
+    def _checked_sites(self, data: Datasets) -> Sequence[str]:
+        names, known = self.settings.checked_sites, list(data.layout.of_kind(Kind.LATENT, Kind.DETERMINISTIC))
+        if unknown := [name for name in names if name not in known]:
+            raise ValueError(f"check= names {unknown}, but the latent and deterministic sites are {known}.")
+        return names
 
     def _verified(
         self,
@@ -148,21 +159,24 @@ class PosteriorSampler:
     ) -> list[Answers]:
         """The safety net. Where the density was not the model's own, the data set is answered again."""
         data, found = joint.data, audit(joint, result)
-        differs = found.differs & (may_reread and self.settings.refine)
-        is_imprecise = found.is_imprecise & (self.settings.refine or start is not None)
+        has_time = not result.has_failed("interrupted", "budget").any()
+        differs = found.differs & (has_time and may_reread and self.settings.refine)
+        is_imprecise = found.is_imprecise & (has_time and (self.settings.refine or start is not None))
         found.apply_to(result)
         if not (differs | is_imprecise).any():
-            return [self._answers(data, result, seen, "pass")]
+            return [self._answers(data, result, seen, "pass", backend=joint.backend)]
         parts = []
         if len(rows := indices(~differs & ~is_imprecise)):
-            kept = self._answers(data[rows], result.select(rows), seen.select(rows), "pass")
+            kept = self._answers(
+                data[rows], result.select(rows), seen.select(rows), "pass", backend=joint.backend
+            )
             parts.append(replace(kept, rows=rows))
         if len(rows := indices(is_imprecise)):
             again = self._in_float64(data[rows], start and start.select(rows), seen.select(rows), may_reread)
             parts += [replace(part, rows=rows[part.rows]) for part in again]
         for row in indices(differs)[:, None]:
             program, own = reread(self.target, data, int(row))
-            plain = PosteriorSampler(program, replace(self.settings, compile=False))
+            plain = PosteriorSampler(program, self.settings, budget=self.budget)
             alone = plain._joint(program, own)
             (part,) = plain._verified(alone, plain._ladder(alone, None, None), seen.select(row), False)
             parts.append(replace(part, rows=row, reread=part.reread or (program, own)))
@@ -173,7 +187,9 @@ class PosteriorSampler:
     ) -> list[Answers]:
         """The answers of the model's twin, with draws in the model's own dtype where that can hold them."""
         tilt, wide = self.settings.tilt and wide_tilt(self.settings.tilt), widened(data)
-        twin = PosteriorSampler(Float64Program(self.target), replace(self.settings, tilt=tilt))
+        twin = PosteriorSampler(
+            Float64Program(self.target), replace(self.settings, tilt=tilt), budget=self.budget
+        )
         joint = twin._joint(twin.target, wide)
         start = start and WideApproximation(start, data.layout.dtype)
         result = twin._ladder(joint, start, torch.ones_like(seen.in_range))
@@ -185,7 +201,13 @@ class PosteriorSampler:
         return parts
 
     def _answers(
-        self, data: Datasets, result: Result, seen: Typicality, best: str, values: Values | None = None
+        self,
+        data: Datasets,
+        result: Result,
+        seen: Typicality,
+        best: str,
+        values: Values | None = None,
+        backend: str = "none",
     ) -> Answers:
         """`best` is the verdict of those that passed: "pass" needs the model's density."""
         if values is None:
@@ -198,20 +220,25 @@ class PosteriorSampler:
             "proposal": np.array(result.proposal),
             **{name: value.cpu().double().numpy() for name, value in numbers.items()},
             "in_range": seen.in_range.cpu().numpy(),
-            "reason": np.array(explain_failures(result, data.layout), dtype=object),
+            "backend": np.array([backend] * len(data), dtype=object),
+            "reason": np.array(
+                explain_failures(result, data.layout, self.settings.checked_sites), dtype=object
+            ),
         }
         values = {name: values[name] for name in self.returned(data)}
         checks = qualified(checks, self.target, data, values)
-        return Answers(torch.arange(len(data)), values, checks, seen.summaries, result.diverging, result.work)
+        stats = {name: result.statistic(name) for name in ("diverging", *result.sample_stats)}
+        interrupted = bool(result.has_failed("interrupted").any())
+        return Answers(
+            torch.arange(len(data)), values, checks, seen.summaries, stats, result.work, None, interrupted
+        )
 
     def _unknown(self, data: Datasets) -> Typicality:
         nan = torch.full((len(data),), math.nan)
         return Typicality(nan.new_empty(len(data), 0), nan, torch.ones_like(nan, dtype=torch.bool))
 
     def _require_unchanged(self, result: Result) -> None:
-        holds = torch.full_like(result.passed, not self.changed)
-        sites = ", ".join(f"'{name}'" for name in self.changed).replace("{", "{{").replace("}", "}}")
-        result.require(holds, f"the model has changed since the guide was trained, at {sites}")
+        result.require(not self.changed, "changed", ", ".join(f"'{name}'" for name in self.changed))
 
     def _require_usable_tilt(self, program: Program, data: Datasets, z: Tensor) -> None:
         """`z` are typical draws for the first few data sets."""
@@ -256,22 +283,19 @@ class GuidedSampler(PosteriorSampler):
         self._require_trustworthy(result, seen)
         if region := coverage.truncation:
             share = region.edge_share(result.draws).maximum(region.edge_share(q.sample(EDGE_DRAWS)))
-            reason = "{:.0%} of the draws lie at the edge of the guide's truncated prior"
-            result.require(share <= CRITERIA.max_edge_share, reason, share)
-        result.require(result.draws.isfinite().all(1), "some draws are not finite")
+            result.require(share <= CRITERIA.max_edge_share, "truncated", share)
+        result.require(result.draws.isfinite().all(1), "draws_not_finite")
         return [self._answers(data, result, seen, "unchecked", self.program.complete(own, result.draws))]
 
     def _require_trustworthy(self, result: Result, seen: Typicality) -> None:
         """What must hold where no density corrects the guide."""
         self._require_unchanged(result)
-        holds = torch.full_like(result.passed, not self.leaves_support)
-        result.require(holds, "the new prior has mass outside the support of the training prior")
-        result.require(seen.in_range, "the sizes or covariates lie outside the range of training")
+        result.require(not self.leaves_support, "new_support")
+        result.require(seen.in_range, "out_of_range")
         is_typical = ~(seen.outlier_p < CRITERIA.min_outlier_p)
-        result.require(is_typical, "the data are unlike the model's simulations (p = {:.1g})", seen.outlier_p)
+        result.require(is_typical, "atypical", seen.outlier_p)
         if (gap := seen.disagreement) is not None:
-            reason = "the ensemble's members disagree by {:.2g} sd"
-            result.require(gap <= CRITERIA.max_disagreement, reason, gap)
+            result.require(gap <= CRITERIA.max_disagreement, "disagreement", gap)
 
     def _unchecked(self, q: Pushforward, own: Datasets, data: Datasets) -> Result:
         """Draws that owe nothing to the likelihood."""
@@ -303,7 +327,7 @@ class GuidedSampler(PosteriorSampler):
         # Weights cannot show a mode that the guide lacks, so any doubt calls for the search.
         is_retargeted = self.target is not self.program or self.tilt is not None
         is_doubtful = is_retargeted or bool(self.changed) or not (report.is_from_prior or report.searched)
-        is_doubtful |= (report.missed or 0) > CRITERIA.max_missed
+        is_doubtful |= (report.missed or 0) > CRITERIA.max_missed or not report.keeps_modes
         suspect = (seen.outlier_p < CRITERIA.suspect_outlier_p) | ~seen.in_range | is_doubtful
         if not is_retargeted and len(rows := indices(suspect)):
             suspect[rows] = ~q.select(rows).covers_all_modes()

@@ -11,12 +11,16 @@ from torch import Tensor
 
 from pyro_amortize.amortizers.base import Amortizer, Conditioned
 from pyro_amortize.amortizers.posterior import PosteriorAmortizer
-from pyro_amortize.base import Budget
+from pyro_amortize.amortizers.trained import FitReport
+from pyro_amortize.base import CRITERIA, Budget
 from pyro_amortize.density.joint import JointDensity
 from pyro_amortize.errors import PosteriorWarning
 from pyro_amortize.networks.coverage import REFERENCE, Coverage, CoverageConfig
 from pyro_amortize.networks.tables import Table
 from pyro_amortize.program.program import Program
+from pyro_amortize.progress import silenced
+from pyro_amortize.randomness import seeded
+from pyro_amortize.samplers.trust import loses_mass
 from pyro_amortize.simulation.joint import JointDraws
 from pyro_amortize.simulation.pacing import GROWTH, fits_in_time
 from pyro_amortize.simulation.sources import Source, split
@@ -25,6 +29,8 @@ T = TypeVar("T")
 
 DRAWS, FIRST_PIECE = 64, 2
 MISSED_BY = 6.0  # nats by which the true latents outweigh all the guide's draws together
+MIN_SEARCHED, MAX_SEARCHED, SEARCHED_ELEMENTS = 4, 192, 20_000  # posteriors, and their sites' values in all
+SOLVER_ELEMENTS = 1000  # a density that solves an ODE costs about as much as so many
 MAX_LOSS = 30.0  # nats that one simulation can cost a guide: a missed mode counts, but not without limit
 
 
@@ -76,6 +82,37 @@ def assess(
 
     efficiencies, misses = zip(*in_time(weighed, parts, budget), strict=True)
     return Assessment(float(torch.cat(efficiencies).median()), float(torch.cat(misses).double().mean()))
+
+
+def keeps_modes(
+    amortizer: Amortizer[Conditioned],
+    program: Program,
+    report: FitReport,
+    parts: list[JointDraws],
+    budget: Budget,
+) -> bool | None:
+    """As in `FitReport`. Nothing is searched if the guide is distrusted anyway, or if that is slow."""
+    is_trusted = (report.is_from_prior or report.searched) and (report.missed or 0) <= CRITERIA.max_missed
+    if program.structure.no_density or report.interrupted or not is_trusted:
+        return None
+    if not program.evaluation.is_vectorised or budget.seconds_left <= 0:
+        return None
+    # Each shape takes a build of its own, so only the shortest, a middle one and the longest are searched.
+    parts = sorted(parts, key=lambda part: part.data.elements)
+    parts = [parts[place] for place in sorted({0, len(parts) // 2, len(parts) - 1})]
+    solves = any(
+        estimator.has_density and not estimator.has_cheap_density for estimator in amortizer.estimators
+    )
+    work = sum(part.data.elements + solves * SOLVER_ELEMENTS for part in parts)
+    count = int(min(max(SEARCHED_ELEMENTS / work, MIN_SEARCHED), MAX_SEARCHED / len(parts)))
+    with seeded(0), silenced(), warnings.catch_warnings(action="ignore", category=PosteriorWarning):
+        for part in parts:
+            together = count if program.evaluation.batches(part.data) else 1
+            for start in range(0, min(len(part), count if together > 1 else MIN_SEARCHED), together):
+                joint = JointDensity(program, part.data[start : start + together])
+                if loses_mass(joint, amortizer(joint).q):
+                    return False
+    return True
 
 
 def log_densities(

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from pyro_amortize.base import Result
+from pyro_amortize.base import Failure, Result
 from pyro_amortize.density.joint import JointDensity
 from pyro_amortize.internals import patched
 from pyro_amortize.program import supports, tails
@@ -28,13 +28,11 @@ from pyro_amortize.samplers.tensors import indices, spaced, take
 
 MAX_NOISE = 0.1  # nats: the sd of an error that can move a posterior by at most a tenth of its own sd
 MIN_POINTS, MAX_POINTS = 4, 64  # draws of one data set, and as many points next to them, for the twin
-TWIN_POINTS, TWIN_ELEMENTS = (
-    256,
-    2**16,
-)  # what it gets in all beyond the least: points, and their site elements
+TWIN_POINTS, TWIN_ELEMENTS = 256, 2**16  # its allowance beyond the least: points, and their site elements
 PROBES_EACH_POINT = 8  # the density itself is cheaper, so it picks the twin's points among so many
 MAX_EXAMINED = 16  # plain runs that look for causes, beyond one for each data set
 NEAR, BISECTIONS = 0.35, 12  # a step of 0.5 sd finds an edge that cuts off 1 part in 500
+STUCK_FLOATS = 1000  # a step for draws that have not moved, as when rounding has made a peak
 NEGLIGIBLE = 5.0  # nats below the lowest draw
 
 logger = logging.getLogger(__name__)
@@ -48,33 +46,28 @@ class Findings:
         is_imprecise: Whether the twin has another posterior, and so must answer in its place.
         differs: Whether a plain run has another density.
         offset: The log density's mean error, which the log evidence has too.
-        failures: In words, what no other way of running the model can mend; or "".
+        failures: What no other way of running the model can mend, if anything.
     """
 
     is_imprecise: Tensor
     differs: Tensor
     offset: Tensor
-    failures: list[str]
+    failures: list[Failure | None]
 
     def note(self, row: int, cause: Cause) -> None:
         """Take in what a plain run found where the density was in doubt. A failure explains a difference."""
         if cause.outcome is Outcome.FAILURE:
-            self.failures[row] = f"a numerical failure cuts off the draws ({cause.text})"
+            self.failures[row] = Failure("numerical_edge", (cause.text,))
         self.differs[row] = not self.failures[row] and (
             self.differs[row] or cause.outcome is Outcome.POSITIVE
         )
 
     def apply_to(self, result: Result) -> None:
-        """Fail the data sets that have a finding. It explains any other failure, so it replaces that."""
-        has_failure = result.passed.new_tensor([bool(text) for text in self.failures])
-        at_fault = self.is_imprecise | self.differs | has_failure
-        result.passed = result.passed | at_fault
-        result.at_fault[at_fault] = False
-        result.require(~self.is_imprecise, "the density differs from the same density in float64")
-        result.require(~self.differs, "the batched density differs from that of a plain run of the model")
-        for row in indices(has_failure & result.passed).tolist():
-            result.reason[row] = self.failures[row]
-        result.passed = result.passed & ~has_failure
+        """Fail the data sets that have a finding."""
+        result.require(~self.is_imprecise, "imprecise")
+        result.require(~self.differs, "not_plain")
+        for row, failure in enumerate(self.failures):
+            result.failures[row] += (failure,) if failure else ()
         evidence = result.diagnostics["log_evidence"]
         evidence -= self.offset.to(evidence)
 
@@ -109,7 +102,7 @@ def audit(joint: JointDensity, result: Result) -> Findings:
     differs = ~agrees_with_plain(program, data, z, own.where(~is_imprecise[:, None], math.nan), rounding)
     for row in indices(differs)[:, None] if has_twin else ():  # it may be the plain run that rounds badly
         differs[row] = ~agrees_with_plain(reference.program, reference.data[row], z[row].double(), exact[row])
-    findings = Findings(is_imprecise, differs, offset, [""] * len(data))
+    findings = Findings(is_imprecise, differs, offset, [None] * len(data))
     for row in indices(differs).tolist():
         findings.note(row, reference.cause(row, z[row, :MIN_POINTS]))
     is_unknown = exact_beside.isnan() & probes.isfinite().all(2) & ~is_imprecise[:, None]
@@ -191,6 +184,7 @@ def _beyond_edges(joint: JointDensity, draws: Tensor, lowest: Tensor) -> Tensor:
 def _require_smooth(findings: Findings, joint: JointDensity, draws: Tensor, z: Tensor, own: Tensor) -> None:
     """With nothing finer to compare with, rounding shows in second differences over very short steps."""
     step = _neighbours(draws, z.shape[1], 1e-3 / math.sqrt(joint.dim)) - z
+    step = step.where(step.any(2, keepdim=True), STUCK_FLOATS * torch.finfo(z.dtype).eps * z)
     ahead, behind = joint(torch.cat([z + step, z - step], 1)).chunk(2, 1)
     noise = (ahead + behind - 2 * own).abs().nan_to_num(0, 0, 0).median(1).values / 2
     # Counts give terms of n log n that cancel, and their rounding can be flat over the whole posterior.
@@ -202,7 +196,7 @@ def _require_smooth(findings: Findings, joint: JointDensity, draws: Tensor, z: T
     for row in indices(noise > MAX_NOISE).tolist():
         precision = str(z.dtype).removeprefix("torch.")
         findings.differs[row] = False  # which the rounding explains
-        findings.failures[row] = f"rounding in {precision} changes the log density by about {noise[row]:.2g}"
+        findings.failures[row] = Failure("rounding", (precision, float(noise[row])))
 
 
 def _require_flat_ends(findings: Findings, program: Program, data: Datasets, z: Tensor) -> None:
@@ -226,6 +220,4 @@ def _require_flat_ends(findings: Findings, program: Program, data: Datasets, z: 
 
         is_read = ~((total(values | {name: inner}) - total(values)).abs() < MAX_NOISE)
         for row in indices(is_read.any(1)).tolist():
-            findings.failures[row] = (
-                f"the draws of '{name}' lie closer to the end of its support than float64 can hold"
-            )
+            findings.failures[row] = Failure("support_end", (name,))

@@ -98,4 +98,11 @@ def _findings(report: FitReport) -> list[str]:
             f"on held-out simulations: median importance efficiency {report.efficiency:.0%}; "
             f"the true values were missed in {report.missed:.1%}"
         )
+    if report.keeps_modes is not None:
+        found = (
+            "no mass that it lacks"
+            if report.keeps_modes
+            else "mass that it lacks, so each data set is searched"
+        )
+        lines.append(f"a search of held-out posteriors found {found}")
     return lines

@@ -12,6 +12,7 @@ from pyro_amortize.networks.whitening import Pushforward
 from pyro_amortize.samplers.functions import FunctionApproximation, FunctionDensity
 from pyro_amortize.samplers.importance import importance_sample
 from pyro_amortize.samplers.smc import family_ess, temper
+from pyro_amortize.samplers.target import Target
 from pyro_amortize.samplers.tensors import indices, or_impossible, spaced
 
 MIN_PARTICLES, PILOT, STARTS = 2000, 256, 1024
@@ -38,9 +39,9 @@ class Guidance:
 
         proposal = FunctionApproximation(len(self.q), self._draw, draw).select(self.rows)
         # Every other one of twice as many has fewer repeats.
-        found = importance_sample(self._weights().select(self.rows), proposal, 2 * n)
+        found = importance_sample(Target.of(self._weights().select(self.rows)), proposal, 2 * n, "guide")
         result = Result.of(found.draws[:, ::2].contiguous(), "importance", "guide", **found.diagnostics)
-        result.require(found.passed, "the weights of the tilt or the new prior collapsed")
+        result.require(found.passed, "tilt_weights")
         ess = torch.stack([_distinct(draws) for draws in result.draws]) * (
             found.diagnostics["efficiency"] > 0
         )
@@ -102,12 +103,10 @@ class Guidance:
         z = q.transport(found[0][None])
         ess, shift, z = family_ess(z[0], found[1]), _shift(z[0], q.sample(PILOT)[0])[None], spaced(z, n)
         result = Result.of(z, "smc", "guide", ess=_distinct(z[0]).clamp_max(ess)[None])
-        result.require(
-            torch.full_like(result.passed, ess >= CRITERIA.min_ess), "the tilt leaves too few distinct draws"
-        )
+        result.require(ess >= CRITERIA.min_ess, "tilt_draws")
         result.require(
             shift <= CRITERIA.max_tilt_shift,
-            "the tilt moves the draws {:.0f} sd, beyond the guide's reach",
+            "tilt_shift",
             shift,
         )
         return result

@@ -153,6 +153,9 @@ class MultilevelTrainer(Trainer):
         batches = len(target.members) / len(target) if isinstance(target, SeparateDensity) else 0
         return batches * (0.1 + 100 * joint.cost(1)) + fitting_cost(split, joint.cost(many) / many, PROPOSALS)
 
+    def _held_out_posteriors(self) -> list[JointDraws]:
+        return self.source.held_out
+
     def _coverage(self) -> Coverage:
         program, source = self.program, self.source
         if self._summaries is None:  # interrupted before any fit

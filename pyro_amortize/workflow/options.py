@@ -1,13 +1,13 @@
 """What the user asked of training and of a run."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from pyro_amortize.base import Budget
-from pyro_amortize.density.tilted import TiltFunction
+from pyro_amortize.density.tilt import TiltFunction
 from pyro_amortize.simulation.designs import Sizes
 from pyro_amortize.training.ranks import is_distributed
 
@@ -77,7 +77,7 @@ class Settings:
     warmup_steps: int | None = None
     disable_progbar: bool = False
     refine: bool = True
-    check: bool = True
+    check: bool | Sequence[str] = True
     solver_steps: int | None = None
     fit_options: Mapping[str, Any] = field(default_factory=dict)
     model: Callable[..., Any] | None = None
@@ -89,6 +89,7 @@ class Settings:
     n_jobs: int | None = None
     compile: Any = "auto"
     budget: float | None = None
+    target_accept_prob: float | None = None
 
     def __post_init__(self) -> None:
         if self.tilt is not None and not callable(self.tilt):
@@ -107,6 +108,11 @@ class Settings:
             raise ValueError(
                 "guidance_strength is for guidance='uncorrected'. To sharpen the target, scale the tilt."
             )
+
+    @property
+    def checked_sites(self) -> list[str]:
+        """Those that the verdict covers, if not all."""
+        return list(self.check) if isinstance(self.check, Sequence) else []
 
     @property
     def needs_guide(self) -> bool:

@@ -273,6 +273,9 @@ class PosteriorTrainer(Trainer):
         found = assessment.assess(self.amortizer, program, parts, self.measuring(0.1))
         self.report.efficiency, self.report.missed = found.efficiency, found.missed
 
+    def _held_out_posteriors(self) -> list[JointDraws]:
+        return self.source.held_out
+
     def _coverage(self) -> Coverage:
         tables = self.base.encoder.tables
         return assessment.fit_coverage(self.base, tables, self.program, self.source, self.measuring(0.5))

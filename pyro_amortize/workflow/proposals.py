@@ -13,24 +13,26 @@ from pyro_amortize.errors import UnsupportedModelError
 from pyro_amortize.program.execution import Values
 from pyro_amortize.program.layout import Datasets, take
 from pyro_amortize.program.program import Program
+from pyro_amortize.samplers.ladder import run_ladder
 from pyro_amortize.samplers.starts import candidates
+from pyro_amortize.samplers.target import Target
 from pyro_amortize.simulation.sources import Proposal
-from pyro_amortize.workflow.ladder import run_ladder
 
 WIDENING, STARTS = 4.0, 128
-COMPILING_SECONDS = 30  # a compiler cannot be stopped at a deadline
+PILOT_WORK, PILOT_CALLS = 5.0, 3000  # a pilot may take the larger: so many seconds, or calls of the density
 
 
 def pilot_fit(program: Program, data: Datasets, num_draws: int, budget: Budget) -> tuple[Tensor, bool]:
     """Posterior draws for each data set, found with no guide, and whether they passed their checks."""
-    joint = JointDensity(program, data, "auto" if budget.seconds_left > COMPILING_SECONDS else False)
-    if not candidates(joint, STARTS)[1].isfinite().any(1).all():
+    joint = JointDensity(program, data)
+    if not candidates(Target.of(joint), STARTS)[1].isfinite().any(1).all():
         raise UnsupportedModelError(
             f"The model's density is not finite at any of {STARTS} starting values of "
             f"{program.structure.latent}. Check that the data are possible under the model, or give fit a "
             "proposal with focus=."
         )
-    result = run_ladder(joint, None, None, num_draws, budget=Budget(5.0, budget.deadline))
+    work = max(PILOT_WORK, PILOT_CALLS * joint.cost(16 * len(joint)) / len(joint))
+    result = run_ladder(joint, None, None, num_draws, budget=Budget(work, budget.deadline))
     return result.draws, bool(result.passed.all())
 
 

@@ -30,6 +30,7 @@ from pyro_amortize.program.probing import has_log_prob
 from pyro_amortize.program.program import Program
 from pyro_amortize.samplers.functions import FunctionDensity
 from pyro_amortize.samplers.mixture import StudentMixture, adapt
+from pyro_amortize.samplers.target import Target
 from pyro_amortize.simulation.designs import Design
 from pyro_amortize.simulation.joint import JointDraws, Tally
 from pyro_amortize.simulation.sources import Simulations, Source
@@ -179,7 +180,7 @@ class Rounds:
         is_batched = program.evaluation.is_vectorised
         target = FunctionDensity(log_density, 1, size, lambda _, n: mixture.sample(n))
         n = max(count, 500) * (CANDIDATES if is_batched else CANDIDATES_IN_A_LOOP)
-        z, log_q = adapt(target, mixture, 4 if is_batched else 2).sample_and_log_prob(n)
+        z, log_q = adapt(Target.of(target), mixture, 4 if is_batched else 2).sample_and_log_prob(n)
         weights = (log_density(z) - log_q)[0].exp().nan_to_num(0) / n
         return z[0, weights > 0], weights[weights > 0]
 

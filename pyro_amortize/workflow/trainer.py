@@ -20,9 +20,10 @@ from pyro_amortize.networks.coverage import Coverage
 from pyro_amortize.program.fingerprint import Fingerprint
 from pyro_amortize.program.program import Program
 from pyro_amortize.randomness import draw_seed, seeded
-from pyro_amortize.simulation.joint import Tally
+from pyro_amortize.simulation.joint import JointDraws, Tally
 from pyro_amortize.training import Plan, Record, train
 from pyro_amortize.training.ranks import rank
+from pyro_amortize.workflow.assessment import keeps_modes
 from pyro_amortize.workflow.options import FitOptions
 
 DECAY_AT_ONE_SIMULATION, MAX_DECAY = 10.0, 0.3
@@ -92,8 +93,12 @@ class Trainer(ABC):
         simulations = self._earlier_simulations + self.tally.attempted
         report = replace(copy.deepcopy(self.report), simulations=simulations, dropped=self.tally.share)
         report.dropped_because = self.tally.reason if self.tally.dropped else ""
-        structure = self.program.structure
-        return Trained(amortizer, self._coverage(), report, list(self.history), structure, self.fingerprint)
+        structure, coverage = self.program.structure, self._coverage()
+        if held_out := self._held_out_posteriors():
+            report.keeps_modes = keeps_modes(
+                amortizer, self.program, report, held_out, self.options.planning_budget
+            )
+        return Trained(amortizer, coverage, report, list(self.history), structure, self.fingerprint)
 
     def is_short_of(self, seconds: float) -> bool:
         """Whether the deadline leaves less than this, and is near by the measure of the training so far."""
@@ -107,6 +112,10 @@ class Trainer(ABC):
 
     @abstractmethod
     def _coverage(self) -> Coverage: ...
+
+    def _held_out_posteriors(self) -> list[JointDraws]:
+        """Simulations on which the amortizer's posteriors can be searched for missing modes."""
+        return []
 
     def optimise(
         self,

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pyro_amortize.base import Approximation
-from pyro_amortize.density.tilted import TiltFunction
+from pyro_amortize.density.tilt import TiltFunction
 from pyro_amortize.program.arithmetic import Float64
 
 

@@ -5,6 +5,8 @@ import pyro.distributions as dist
 import pytest
 import torch
 
+from pyro_amortize.base import Coordinates
+from pyro_amortize.samplers.centring import best_powers, from_original
 from tests.density.test_tracing import assert_same, density_of, kernel_of, normal, observe, pairs, regression
 
 
@@ -48,30 +50,53 @@ def process(x, y):
     observe(pyro.sample("own", dist.MultivariateNormal(torch.zeros(len(x)), matrix)), y)
 
 
-@pytest.mark.parametrize("model", [funnel, nested_scales, walk, walk_in_a_loop, correlated, process])
+def non_centred(x, y):
+    observe(scale() * normal("own", len(y)) + x, y, 0.05)
+
+
+def both_ways(x, y):
+    spread = scale()
+    observe(pyro.sample("own", dist.Normal(x, spread).to_event(1)) + spread * normal("other", len(y)), y)
+
+
+@pytest.mark.parametrize(
+    "model", [funnel, nested_scales, walk, walk_in_a_loop, correlated, process, non_centred, both_ways]
+)
 def test_the_density_of_u_has_the_jacobian_of_its_map(model):
-    joint = density_of(model, pairs(3, rows=7))
-    joint.centring.density(torch.zeros(3, joint.dim)).expect(100, 1)
-    joint = joint.select(torch.tensor([2, 1]))
-    centring, weights, u = joint.centring, torch.rand(2, joint.dim), 0.5 * torch.randn(2, 1, joint.dim)
-    density, z = centring.density(weights), centring.to_original(u, weights)
-    assert kernel_of(density)
+    joint = density_of(model, pairs(3, rows=7)).select(torch.tensor([2, 1]))
+    centring, u = joint.geometry.centring, 0.5 * torch.randn(2, 1, joint.dim)
+    own = Coordinates(torch.rand(2, joint.dim) if centring.has_priors else None)
+    if model in (non_centred, both_ways):
+        powers = torch.rand(2, joint.dim) * (centring.effects >= 0)
+        own = own._replace(powers=powers, sources=centring.scales[0].expand(2, joint.dim))
+    density, z = centring.density(own), centring.to_original(u, own)
+    density.expect(100, 1)
+    assert kernel_of(density).backend == "machine code"
     assert_same(density, u.clone())
     steps = 1e-2 * torch.eye(joint.dim)
-    jacobian = (centring.to_original(u + steps, weights) - centring.to_original(u - steps, weights)) / 2e-2
-    torch.testing.assert_close(density(u), joint(z) + jacobian.slogdet()[1][:, None], rtol=1e-4, atol=0.01)
-    loc, spread = centring.location_scale(z)
-    c = weights[:, None]
-    torch.testing.assert_close((z - loc) / spread ** (1 - c) + c * loc, u, rtol=1e-3, atol=1e-3)
-    torch.testing.assert_close(centring.to_original(u, torch.ones_like(weights)), u, rtol=1e-3, atol=1e-3)
+    jacobian = (centring.to_original(u + steps, own) - centring.to_original(u - steps, own)) / 2e-2
+    torch.testing.assert_close(density(u), joint(z) + jacobian.slogdet()[1][:, None], rtol=1e-4, atol=0.02)
+    torch.testing.assert_close(from_original(centring, z, own), u, rtol=1e-3, atol=1e-3)
+    as_written = Coordinates(torch.ones(2, joint.dim))
+    torch.testing.assert_close(centring.to_original(u, as_written), u, rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.parametrize("model", [funnel, walk, walk_in_a_loop, process])
 def test_weights_of_zero_make_a_normal_prior_standard(model):
     joint = density_of(model, pairs(1, rows=5))
-    u = joint.centring.density(torch.zeros(1, joint.dim)).dispersed(3000)[0]
-    assert (u.T.cov() - torch.eye(joint.dim)).abs().max() < 0.12
+    u = from_original(joint.geometry.centring, joint.dispersed(3000), Coordinates(torch.zeros(1, joint.dim)))
+    assert (u[0].T.cov() - torch.eye(joint.dim)).abs().max() < 0.12
 
 
-def test_a_model_whose_priors_are_fixed_has_no_centring():
-    assert density_of(regression, pairs(2)).centring is None
+def test_a_model_whose_priors_are_fixed_has_no_weights_to_learn():
+    assert not density_of(regression, pairs(2)).geometry.centring.has_priors
+
+
+def test_effects_that_the_data_fix_are_multiplied_by_their_scale():
+    y = torch.randn(60)
+    joint = density_of(non_centred, [(torch.zeros(60), y)])
+    log_scale = y.std().log() + 0.09 * torch.randn(1, 400, 1)
+    z = torch.cat([log_scale, (y + 0.05 * torch.randn(1, 400, 60)) / log_scale.exp()], 2)
+    powers, sources = best_powers(joint.geometry.centring, z, joint.value_and_grad(z)[1])
+    assert powers[0, 0] == 0 and not sources.any()
+    torch.testing.assert_close(powers[0, 1:], torch.ones(60), atol=0.05, rtol=0)

@@ -1,6 +1,9 @@
 """The traced density against a plain trace of the model."""
 
-from functools import partial
+import gc
+import math
+import re
+import weakref
 
 import numpy as np
 import pyro
@@ -10,12 +13,15 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+import pyro_amortize as pa
 from pyro_amortize.arguments import Arguments
+from pyro_amortize.density.backends import kernels_of
 from pyro_amortize.density.graph import algebra
 from pyro_amortize.density.graph.recurrences import SCAN
 from pyro_amortize.density.joint import JointDensity
 from pyro_amortize.program.program import Program
 from pyro_amortize.program.reading import read
+from tests.density.native.graphs import graph_of
 
 
 def density_of(model, datasets, **options):
@@ -24,15 +30,15 @@ def density_of(model, datasets, **options):
     return JointDensity(program, data, **options)
 
 
-def traced(density):
-    density = JointDensity(density.program, density.data)
+def traced(density, compile="auto"):
+    density = JointDensity(density.program, density.data, compile)
     density.expect(100, 1)
     density.expect(100, 1, gradient=False)
     return density
 
 
 def kernel_of(density):
-    return density._tracer.kernels.get(True)
+    return density.traced.tracer.kernels.get(True)
 
 
 def assert_same(density, z):
@@ -104,6 +110,27 @@ def site_for_each_step(x, y):
         pyro.sample(f"y_{t}", dist.StudentT(4.0, level + x[t], 1.0), obs=y[t])
 
 
+def runge_kutta(x, y):
+    rate, level, levels = normal("rate").sigmoid(), torch.ones(()), []
+    for step in range(len(x)):
+        for half in (0.0, 0.5):
+            middle = level + 0.25 * rate * (math.cos(step + half) - level**3)
+            level = level + 0.5 * rate * (torch.exp(-rate * (step + half + 0.25)) - middle**3)
+        levels.append(level)
+    observe(torch.stack(levels), y)
+
+
+def markov(x, y):
+    moves, centres, state = (
+        pyro.sample("moves", dist.Dirichlet(torch.ones(2, 2)).to_event(1)),
+        normal("centres", 2),
+        0,
+    )
+    for t in pyro.markov(range(len(y))):
+        state = pyro.sample(f"state_{t}", dist.Categorical(moves[state]), infer={"enumerate": "parallel"})
+        pyro.sample(f"y_{t}", dist.Normal(centres[state] + x[t], 1.0), obs=y[t])
+
+
 def summed_out(x, y):
     weights, centres = pyro.sample("weights", dist.Dirichlet(torch.ones(3))), normal("centres", 3)
     with pyro.plate("rows", len(y)):
@@ -144,9 +171,10 @@ def pairs(count, rows=9):
 @pytest.mark.parametrize("model", MODELS)
 def test_the_trace_gives_the_models_values_and_gradients(model):
     whole = density_of(model, pairs(3))
-    alone = traced(whole.select(torch.tensor([1])))
-    for density in (traced(whole).select(torch.tensor([2, 0])), alone):
-        assert kernel_of(density)
+    alone, both = traced(whole.select(torch.tensor([1]))), torch.tensor([2, 0])
+    for density in (traced(whole).select(both), traced(whole, compile=False).select(both), alone):
+        assert (density.backend == "machine code") == bool(density.compile)
+        assert kernel_of(density) and not getattr(kernel_of(density), "handovers", None)
         assert_same(density, 0.7 * torch.randn(len(density), 4, density.dim))
 
 
@@ -161,14 +189,18 @@ def test_numpy_arguments_and_double_precision():
 
 
 def test_large_calls_are_done_in_chunks():
-    density = traced(density_of(logistic, pairs(3, rows=300)))
+    density = traced(density_of(logistic, pairs(3, rows=300)), compile=False)
     assert_same(density, torch.randn(3, 500, 3))
     assert_same(density.select(torch.tensor([1])), torch.randn(1, 2000, 3))
 
 
-def test_a_linear_recurrence_takes_no_more_operations_when_it_is_longer():
-    short, long = (kernel_of(traced(density_of(learning, pairs(1, rows)))) for rows in (12, 30))
-    assert short.operations == long.operations
+@pytest.mark.parametrize(
+    "model", [learning, second_order, filled_in_place, site_for_each_step, runge_kutta, markov]
+)
+def test_a_recurrence_makes_no_more_code_when_it_is_longer(model):
+    short, long = (traced(density_of(model, pairs(1, rows))) for rows in (14, 30))
+    assert len(kernel_of(long).plan.parts[0]) <= len(kernel_of(short).plan.parts[0])
+    assert_same(long, 0.5 * torch.randn(1, 3, long.dim))
 
 
 @given(st.integers(1, 40))
@@ -211,7 +243,7 @@ def test_a_graph_serves_new_data_and_follows_every_change_of_the_model():
 def test_a_wrong_graph_is_not_used(monkeypatch):
     total = algebra.Algebra.total
     monkeypatch.setattr(algebra.Algebra, "total", lambda self, x: self.mul(total(self, x), 1.01))
-    monkeypatch.setattr("pyro_amortize.density.tracing._kept", {})
+    monkeypatch.setattr("pyro_amortize.density.backends._kept", {})
     density = traced(density_of(regression, pairs(2)))
     assert not kernel_of(density)
     assert_same(density, torch.randn(2, 4, 3))
@@ -244,17 +276,6 @@ def test_tracing_waits_until_it_pays_and_lowers_the_cost():
     for _ in range(10):
         density.value_and_grad(z)
     assert density.cost(8) < before / 5
-    assert not density._tracer.compiles(gradient=True)
-    density.expect(10**6, 8)
-    assert density._tracer.compiles(gradient=True)
-
-
-def test_a_recurrence_is_compiled_for_many_small_calls_but_not_for_large_ones():
-    density = traced(density_of(learning, pairs(1)))
-    density.expect(10**4, 10**6)
-    assert not density._tracer.compiles(gradient=True)
-    density.expect(10**6, 8)
-    assert density._tracer.compiles(gradient=True)
 
 
 def test_what_is_not_finite_has_no_density():
@@ -272,28 +293,25 @@ def test_rounding_shows_what_the_sites_cannot_hold():
     assert rounded[0, 1, 0] < 6
 
 
-@pytest.mark.parametrize("fault", ["no compiler", "wrong code"])
-def test_compiling_that_fails_changes_nothing(monkeypatch, fault):
-    def compiler(function, **options):
-        def compiled(*inputs):
-            if fault == "no compiler":
-                raise RuntimeError(fault)
-            return [1.01 * output for output in function(*inputs)]
+@pytest.mark.parametrize(
+    ("model", "options", "said"),
+    [
+        (regression, {}, "machine code"),
+        (regression, {"compile": False}, "torch's operations, because compile is False"),
+        (lambda x, y: observe(torch.fft.fft(normal("a") * x).abs(), y), {}, "because .* torch.complex64"),
+        (lambda x, y: observe(math.sin(normal("a").item()) * x, y), {}, "the model itself, because"),
+    ],
+)
+def test_the_diagnostics_name_the_backend(model, options, said):
+    mcmc = pa.Amortized(model, seed=0, disable_progbar=True, **options)
+    mcmc.run(torch.linspace(-1, 1, 4), torch.tensor([0.3, -1.0, 1.2, 0.1]))
+    assert re.search(said, mcmc.diagnostics()["backend"])
 
-        return compiled
 
-    monkeypatch.setattr(torch, "compile", compiler)
-    monkeypatch.setattr("pyro_amortize.density.graph.kernels.mark_dynamic", lambda *_: None)
-    monkeypatch.setattr("pyro_amortize.density.tracing._kept", {})
-    assert_same(density_of(regression, pairs(2), compile=True), torch.randn(2, 5, 3))
-
-
-def test_the_compiled_density_is_the_models(monkeypatch):
-    eagerly = partial(torch.compile, backend="eager", fullgraph=True)  # C++ takes a minute
-    monkeypatch.setattr(torch, "compile", lambda function, **_: eagerly(function))
-    monkeypatch.setattr("pyro_amortize.density.tracing._kept", {})
-    density = density_of(learning, pairs(5), compile=True)
-    assert_same(density, torch.randn(5, 7, 1))
-    assert kernel_of(density).compiled.verified
-    assert_same(density.select(torch.arange(3)), torch.randn(3, 11, 1))
-    assert not kernel_of(density).compiled.has_failed
+def test_the_kernels_that_are_kept_fit_in_bounded_memory():
+    kernel = weakref.ref(kernel_of(traced(density_of(regression, pairs(1, 77)))))
+    assert kernel()
+    for size in (2**24, 2**24 + 1):
+        kernels_of(graph_of(lambda z, x: [z.sum() + x[0]], torch.ones(1), torch.ones(1, size)))
+    gc.collect()
+    assert not kernel()

@@ -8,8 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from zuko.transforms import MonotonicRQSTransform
 
-from pyro_amortize.compiling import Compiled, compiling_draws
-from pyro_amortize.estimators import FlowMatchingOptions, FlowOptions, ScoreOptions, flow
+from pyro_amortize.estimators import FlowMatchingOptions, ScoreOptions
 from pyro_amortize.estimators.base import in_chunks
 from pyro_amortize.estimators.schedules import SCHEDULES, TARGETS
 from pyro_amortize.estimators.solvers import ODE_SOLVERS
@@ -39,24 +38,6 @@ def test_chunks_keep_each_draw_with_its_context(datasets, draws, chunk):
         return (values + context[:, None],)
 
     assert torch.equal(in_chunks(shift, values, context, chunk)[0], values + context[:, None])
-
-
-@pytest.mark.parametrize("error", [0.0, 0.1])
-@torch.no_grad()
-def test_compiled_draws_are_the_flows_own_or_are_not_used(monkeypatch, error):
-    def compiler(function, **options):
-        return lambda *inputs: [output + error for output in function(*inputs)]
-
-    compiled = Compiled(flow._COMPILED.function, flow._COMPILED.plain, flow._COMPILED.agree)
-    monkeypatch.setattr(torch, "compile", compiler)
-    monkeypatch.setattr(flow, "_COMPILED", compiled)
-    estimator, noise, context = built(FlowOptions(), 3, 2), torch.randn(13, 700, 3), torch.randn(13, 2)
-    for weight in estimator.parameters():
-        weight.normal_(0, 0.1)
-    with compiling_draws(True):
-        found = estimator.push(noise, context)
-    torch.testing.assert_close(found, estimator.push(noise, context), rtol=1e-4, atol=1e-4)
-    assert (len(compiled.verified), compiled.has_failed) == ((0, True) if error else (1, False))
 
 
 @pytest.mark.parametrize(("name", "order"), [("euler", 1), ("midpoint", 2), ("rk4", 4)])

@@ -109,7 +109,7 @@ def test_it_is_batched_and_traced(likelihood):
     assert program.evaluation.method == program.simulation.method == "vmap"
     joint = JointDensity(program, program.example, compile=False)
     joint.expect(1000, 32)
-    assert joint._tracer.kernels
+    assert joint.backend.startswith("torch's operations")
 
 
 @pytest.mark.parametrize("site", [True, False], ids=["site", "factor"])

@@ -34,8 +34,7 @@ def nested(y):
         group = label("g")
         with pyro.plate("rows", 3, dim=-1):
             row = pyro.sample("z", dist.Bernoulli(0.2 + 0.5 * group))
-            with poutine.mask(mask=y > -1):
-                pyro.sample("y", dist.Normal(gap * row - group, 1.0), obs=y)
+            pyro.sample("y", dist.Normal(gap * row - group, 1.0).mask(y > -1), obs=y)
 
 
 def two_sites(y):
@@ -88,7 +87,7 @@ def label_of_a_latent(y):
 
 def terms_of(site):
     inner = site["fn"].base_dist if isinstance(site["fn"], dist.Independent) else site["fn"]
-    return inner.log_prob(site["value"]) * (1 if site["mask"] is None else site["mask"])
+    return inner.log_prob(site["value"])
 
 
 def by_brute_force(model, draw, labels):
@@ -114,8 +113,9 @@ def by_brute_force(model, draw, labels):
 )
 def test_each_term_is_the_density_of_its_point_given_all_the_others(model):
     mcmc = ran(model, Y, num_samples=20)
-    result, draw = mcmc.to_arviz(), {name: values[7] for name, values in mcmc.get_samples().items()}
-    assert set(draw) == set(result.log_prior.data_vars) and len(draw) == 1
+    result = mcmc.to_arviz()
+    draw = {name: mcmc.get_samples()[name][7] for name in result.log_prior.data_vars}
+    assert len(draw) == 1
     labels = {n: torch.tensor(v.values[0, 0]) for n, v in result.posterior.data_vars.items() if n not in draw}
     exact = by_brute_force(model, draw, labels)
     assert set(result.log_likelihood.data_vars) == set(exact)
@@ -131,10 +131,10 @@ def test_a_row_with_columns_and_one_label_is_one_point_in_each_data_set():
             pyro.sample("y", dist.Normal(gap * label()[..., None], torch.ones(2)).to_event(1), obs=y)
 
     mcmc = ran(model, Y.T, num_samples=20)
-    mcmc.run_many([(Y.T,), (Y.T[:2] + 1,), (-Y.T,)])
+    mcmc.run_many([(Y.T,), (Y.T[:1] + 1,), (-Y.T,)])
     terms, gaps = mcmc.to_arviz(log_likelihood=True).log_likelihood["y"], mcmc.get_samples()["shift"]
-    assert terms.dims == ("chain", "draw", "dataset", "rows") and np.isnan(terms[0, :, 1, 2]).all()
-    for index, y in enumerate([Y.T, Y.T[:2] + 1, -Y.T]):
+    assert terms.dims == ("chain", "draw", "dataset", "rows") and np.isnan(terms[0, :, 1, 1:]).all()
+    for index, y in enumerate([Y.T, Y.T[:1] + 1, -Y.T]):
         low, high = (dist.Normal(z * gaps[:, index, None, None], 1.0).log_prob(y).sum(-1) for z in (0, 1))
         exact = (0.7 * low.exp() + 0.3 * high.exp()).log()
         np.testing.assert_allclose(terms[0, :, index, : len(y)], exact, atol=1e-4)

@@ -148,8 +148,8 @@ def test_results_keep_their_own_copy_of_the_data(guide, units):
 
 def test_a_plain_model_is_summarised_and_diagnosed_with_no_guide(units, capsys):
     x, y = units["ann"].kwargs.values()
-    with pytest.warns(pa.PosteriorWarning, match=r"failed their checks: 'huge'.*\n  'huge': Float32 is"):
-        mcmc = ran_many(line, {"ann": (x, y), "huge": (1e30 * x, y)}, 100)
+    with pytest.warns(pa.PosteriorWarning, match=r"failed their checks: 'huge'.*\n  'huge': .*(float|Float)"):
+        mcmc = ran_many(line, {"ann": (x, y), "huge": (x, 1e30 * y)}, 100)
     mcmc.summary()
     assert "Amortized: 0%" in capsys.readouterr().out
     with pytest.raises(ValueError, match=r"pa\.FlowGuide\(model\)"):

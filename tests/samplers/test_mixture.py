@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from pyro_amortize.samplers.importance import pareto_k_limit
+from pyro_amortize.samplers.checks import pareto_k_limit
 from pyro_amortize.samplers.mixture import StudentMixture
 from tests.toys import log_normal
 

@@ -237,3 +237,23 @@ def test_a_step_does_not_wait_for_the_device():
         assert torch.ones(()).item() == len(reads)
         train(Mean(), stream(), held_out(), replace(PLAN, checks=2, soap=True))
     assert len(reads) < PLAN.steps / 5
+
+
+@pytest.mark.parametrize(("width", "threads"), [(4, 1), (2**20, 3)])
+def test_only_large_layers_train_on_several_threads(width, threads):
+    class Wide(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight, self.layer, self.seen = nn.Parameter(torch.ones(1)), nn.Identity(), set()
+
+        def loss(self, batch, progress):
+            if self.training:
+                self.seen.add(torch.get_num_threads())
+            return self.layer(self.weight.expand(width)).square().mean().expand(3)
+
+    torch.set_num_threads(3)
+    try:
+        train(network := Wide(), itertools.repeat(None), [None], replace(PLAN, steps=2))
+        assert network.seen == {threads} and torch.get_num_threads() == 3
+    finally:
+        torch.set_num_threads(1)

@@ -28,6 +28,7 @@ from pyro_amortize.density.graph.recurrences import SCAN
 from pyro_amortize.internals import SOFTMAXES
 
 ADD, MUL, DIV, SUM = aten.add.Tensor, aten.mul.Tensor, aten.div.Tensor, aten.sum.dim_IntList
+INDEX_SELECT = aten.index_select.default
 CROSS_ENTROPY = aten.binary_cross_entropy_with_logits.default
 
 
@@ -135,6 +136,14 @@ class Algebra(Builder):
         if 1 in (a.scalar, b.scalar):
             return a if b.scalar == 1 else b
         size = _size(a, b)
+        if (
+            a.op is INDEX_SELECT
+            and b.size == 1
+            and not b.shape
+            and a.args[0].size < a.size
+            and self.keeps_detach
+        ):
+            return self.make(INDEX_SELECT, self.mul(a.args[0], b), *a.args[1:])  # once for each group
         if a.level is Level.POINT and a.op is MUL:
             large, small = a.args
             if max(small.level, b.level) < Level.POINT or _size(small, b) < size:
@@ -228,7 +237,7 @@ class Algebra(Builder):
         dim, flat = len(skipped), self.reshape(index, [index.size])
         wrapped = self.make(aten.add.Scalar, flat, x.shape[dim])
         flat = self.make(aten.where.self, self.make(aten.lt.Scalar, flat, 0), wrapped, flat)
-        selected = self.make(aten.index_select.default, x, dim, flat)
+        selected = self.make(INDEX_SELECT, x, dim, flat)
         return self.reshape(selected, [*x.shape[:dim], *index.shape, *x.shape[dim + 1 :]])
 
 

@@ -28,6 +28,7 @@ from pyro_amortize.density.graph.nodes import (
     operations,
 )
 from pyro_amortize.density.graph.recurrences import SCAN
+from pyro_amortize.density.graph.rolling import LOOP, RolledLoop
 from pyro_amortize.internals import SOFTMAX_BACKWARD, schema
 
 LOG2_E = math.log2(math.e)
@@ -48,20 +49,15 @@ COMPARISONS = {"lt", "le", "gt", "ge", "eq", "ne"}
 
 
 def lower(
-    inputs: Sequence[Node], nodes: Sequence[Node], outputs: Sequence[Node], for_compiler: bool = False
+    inputs: Sequence[Node], nodes: Sequence[Node], outputs: Sequence[Node]
 ) -> Callable[..., tuple[Tensor, ...]]:
-    """A function `(b, n, *inputs) -> outputs` for `b` data sets and `n` points, which computes `nodes`.
-
-    For the compiler it has no writes in place, and takes `b` and `n` from its first input.
-    """
-    return _Source(inputs, nodes, outputs, for_compiler).function()
+    """A function `(b, n, *inputs) -> outputs` for `b` data sets and `n` points, which computes `nodes`."""
+    return _Source(inputs, nodes, outputs).function()
 
 
 class _Source:
-    def __init__(
-        self, inputs: Sequence[Node], nodes: Sequence[Node], outputs: Sequence[Node], for_compiler: bool
-    ) -> None:
-        self.inputs, self.outputs, self.for_compiler = inputs, outputs, for_compiler
+    def __init__(self, inputs: Sequence[Node], nodes: Sequence[Node], outputs: Sequence[Node]) -> None:
+        self.inputs, self.outputs = inputs, outputs
         self.scope: dict[str, Any] = {"torch": torch}
         self.names = {node: f"x{node.index}" for node in (*inputs, *nodes)}
         uses = Counter([*outputs, *(parent for node in nodes for parent in node.parents)])
@@ -84,9 +80,7 @@ class _Source:
 
     def function(self) -> Callable[..., tuple[Tensor, ...]]:
         names = [self._name(x) for x in self.inputs]
-        lines = [f"def run({', '.join(names if self.for_compiler else ['b', 'n', *names])}):"]
-        if self.for_compiler:
-            lines.append(f"b, n = {names[0]}.shape[-2:]")
+        lines = [f"def run({', '.join(['b', 'n', *names])}):"]
         for node in self.nodes:
             lines.append(f"{self.names[node]} = {self._expression(node)}")
             if dead := [self.names[x] for x in dict.fromkeys(self._operands(node)) if self._ends(x, node)]:
@@ -157,6 +151,9 @@ class _Source:
             return self._call(torch.where, inside[..., None, None], first, first.value.new_zeros(()))
         if op is SCAN:
             return f"{self._name(op)}({x}, {self._like(args[1], node)})"
+        if op is LOOP:
+            loop = self._name(_looped(RolledLoop.numbered(args[1])))
+            return f"{loop}({BATCH[node.level]}, {self._name(args[0])})"
         if op in PRODUCTS:
             return self._product(node)
         if (
@@ -170,7 +167,7 @@ class _Source:
 
     def _pointwise(self, node: Node) -> str:
         name, args, kwargs = node.op.overloadpacket.__name__, list(node.args), node.kwargs
-        if name == "exp" and node.level is Level.POINT and node.size >= 8 and not self.for_compiler:
+        if name == "exp" and node.level is Level.POINT and node.size >= 8:
             return f"torch.mul({self._name(args[0])}, {self._name(LOG2_E)}).exp2_()"  # faster on a CPU
         if node in self.products:
             name, args, kwargs = (
@@ -191,7 +188,7 @@ class _Source:
         return self._call(getattr(torch, name, node.op), *args, **kwargs)
 
     def _may_overwrite(self, x: Any, node: Node) -> bool:
-        if self.for_compiler or not isinstance(x, Node) or x in self.inputs or x in self.viewed:
+        if not isinstance(x, Node) or x in self.inputs or x in self.viewed:
             return False
         is_alike = x.level is node.level and x.shape == node.shape and x.value.dtype == node.value.dtype
         return is_alike and _allocates(x) and self._ends(x, node)
@@ -220,8 +217,6 @@ class _Source:
 
     def _product(self, node: Node) -> str:
         (a, b), (left, right, result) = node.args, PRODUCTS[node.op].split(",")
-        if node.op is aten.mv.default and self.for_compiler and b.size <= 16:  # so that it is fused
-            return f"({self._name(a)} * {self._name(b)}).sum(1)"
         if node.op is aten.mv.default and a.level < Level.POINT and b.level is node.level:
             return self._call(_shared_matrix_times if a.level < Level.DATA else _matrix_times, a, b)
         return self._call(torch.einsum, f"{left}bn,{right}bn->{result}bn", a, b)
@@ -265,6 +260,23 @@ def _allocates(node: Node) -> bool:
         aten.index_select.default,
         aten.mv.default,
     )
+
+
+def _looped(loop: RolledLoop) -> Callable[..., list[Tensor]]:
+    body = lower(loop.body.inputs, [node for node in loop.body.nodes if node.op], loop.body.outputs)
+
+    def run(b: int, n: int, tensors: Sequence[Tensor]) -> list[Tensor]:
+        def whole(x: Tensor) -> Tensor:
+            return x.expand(*x.shape[:-2], b, n)
+
+        states, series, fixed = loop.parts([whole(x) for x in tensors])
+        rows: list[Any] = [None] * loop.rounds
+        for index in range(loop.rounds)[:: -1 if loop.is_reversed else 1]:
+            outputs = [whole(x) for x in body(b, n, *states, *(x[index] for x in series), *fixed)]
+            states, rows[index] = outputs[: len(states)], outputs[len(states) :]
+        return [*states, *map(torch.stack, zip(*rows, strict=True))]
+
+    return run
 
 
 def _vmapped(

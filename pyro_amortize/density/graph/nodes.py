@@ -63,6 +63,12 @@ def mapped(function: Callable[[Any], Any], args: Iterable[Any], kind: type = Nod
     ]
 
 
+def with_parents(node: Node, parents: Iterable[Any]) -> list[Any]:
+    """A node's arguments, with these in the places of its parents."""
+    remaining = iter(parents)
+    return mapped(lambda _: next(remaining), node.args)
+
+
 def nodes_in(args: Iterable[Any]) -> Iterator[Node]:
     for arg in args:
         if isinstance(arg, Node):
@@ -128,6 +134,12 @@ class Builder:
             node = self._keep(key, Level.CONSTANT, value.clone(memory_format=torch.contiguous_format))
             if node.size == 1 or (node.size and value.min() == value.max()):
                 node.scalar = node.value.view(-1)[0].item()
+        return self.known[key]
+
+    def number(self, number: float, like: Tensor) -> Node:
+        key = (repr(number), like.dtype, like.device)
+        if key not in self.known:
+            self.known[key] = self.constant(like.new_tensor(number))
         return self.known[key]
 
     def emit(self, op: Any, *args: Any, **kwargs: Any) -> Node:

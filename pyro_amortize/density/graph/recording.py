@@ -30,6 +30,9 @@ COPIES = operations("alias clone lift_fresh lift_fresh_copy")
 RESHAPES = operations("view _unsafe_view reshape squeeze unsqueeze")
 FILLS = operations("zeros_like ones_like full_like new_zeros new_ones new_full zero")
 BLANKS = operations("empty empty_like new_empty empty_strided new_empty_strided")
+# Operations whose second argument may be a number, each with its form for a tensor.
+WITH_NUMBER = {op.Tensor: op.Tensor for op in operations("add sub mul div")}
+WITH_NUMBER |= {op.Scalar: op.Tensor for op in operations("rsub lt le gt ge")}
 READS = {Tensor.numpy, Tensor.tolist, Tensor.__array__}
 
 
@@ -141,6 +144,11 @@ class _Recorder(EagerDispatchMode):
             return builder.expand(builder.cast(nodes[1], result.dtype), result.shape)
         if op is TO_COPY and result.device == nodes[0].value.device:
             return builder.cast(nodes[0], result.dtype)
+        is_number = self.with_places and op in WITH_NUMBER and type(nodes[1]) in (int, float)
+        if is_number and nodes[0].value.is_floating_point():
+            # As a constant, a number that changes with the round does not make each round another operation.
+            op, nodes = WITH_NUMBER[op], [nodes[0], builder.number(nodes[1], nodes[0].value), *nodes[2:]]
+            kwargs, nodes = ({"alpha": nodes[2]}, nodes[:2]) if nodes[2:] else (kwargs, nodes)
         if op is EXPAND:
             return builder.emit(EXPAND, nodes[0], result.shape)
         is_reshape = (family in RESHAPES or op is SELECT) and result.numel() == nodes[0].size

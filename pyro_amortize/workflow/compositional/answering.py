@@ -15,12 +15,12 @@ from pyro_amortize.density.joint import JointDensity
 from pyro_amortize.errors import UnsupportedModelError
 from pyro_amortize.program.execution import UNKNOWN, Values
 from pyro_amortize.program.layout import Datasets, Site
+from pyro_amortize.samplers.ladder import run_ladder
 from pyro_amortize.samplers.mixture import StudentMixture
 from pyro_amortize.samplers.raw import judge_raw
 from pyro_amortize.samplers.tensors import spaced
 from pyro_amortize.workflow.answering import Answers, GuidedSampler, Typicality
 from pyro_amortize.workflow.compositional.sampling import GlobalSampler, from_draws, normal_draws, resampled
-from pyro_amortize.workflow.ladder import run_ladder
 
 # Up to these sizes, draws are checked against the model's density.
 MAX_CHECKED_LATENTS, MAX_CHECKED_ELEMENTS = 500, 25_000
@@ -59,7 +59,11 @@ class CompositionalSampler(GuidedSampler):
         return {name: sites[name] for name in data.layout.global_sites}
 
     def _answer(self, data: Datasets) -> list[Answers]:
-        return [replace(self._one(data[row]), rows=row) for row in torch.arange(len(data))[:, None]]
+        parts: list[Answers] = []
+        for row in torch.arange(len(data))[:, None]:
+            if not (parts and parts[-1].interrupted):
+                parts.append(replace(self._one(data[row]), rows=row))
+        return parts
 
     def _count(self, data: Datasets) -> int:
         return data.lengths(self.program.structure)[self.trained.amortizer.config.table.axis]
@@ -86,9 +90,7 @@ class CompositionalSampler(GuidedSampler):
             self._require_usable_on_groups(pooled, theta, is_checked)
         result = Result.of(raw.draws, "guide", "guide") if is_checked else self._recentred(pooled, raw, found)
         self._require_trustworthy(result, seen)
-        result.require(
-            torch.full_like(in_range, is_settled), "simulations do not confirm the learned likelihood"
-        )
+        result.require(is_settled, "unconfirmed")
         if is_checked:
             start = pooled.with_locals(StudentMixture.fit(raw.draws[:, None].to(layout.dtype)))
             suspect = ~result.passed | (self.tilt is not None)
@@ -133,17 +135,17 @@ class CompositionalSampler(GuidedSampler):
         )
         shift = torch.linalg.solve(found.scale, full.draws[0].median(0).values - found.loc).abs().max()
         is_near = pooled.is_in_reach(full.draws[0]) and (is_few or bool(shift < CRITERIA.max_recentred_shift))
-        full.require(torch.full_like(raw.passed, is_near), "the draws lie outside the range of training")
+        full.require(is_near, "draws_out_of_range")
         if self.settings.refine:
             result = Result.of(spaced(full.draws, count), "recentred", "guide")
         else:
             judged = judge_raw(raw.draws, full, count)
-            judged.require(raw.passed, raw.reason[0])
+            judged.failures[0] += raw.failures[0]
             result, full = (
                 Result.of(spaced(raw.draws, count), "guide", "guide"),
                 replace(judged, diagnostics=raw.diagnostics),
             )
-        result.passed, result.reason = full.passed, full.reason
+        result.failures = full.failures
         result.diagnostics["ess"] = full.diagnostics["ess"].clamp_max(count)
         return result
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from pyro_amortize.amortizers.compositional.pooled import Pooled
 from pyro_amortize.base import CRITERIA, Approximation, Result
 from pyro_amortize.samplers.functions import FunctionApproximation
+from pyro_amortize.samplers.ladder import run_ladder
 from pyro_amortize.samplers.laplace import fit_gaussian
-from pyro_amortize.workflow.ladder import run_ladder
 
 MODE_GROUPS = 30  # up to here the network can weigh separate modes against each other
 PARTICLES = 512

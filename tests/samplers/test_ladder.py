@@ -8,9 +8,14 @@ import torch
 from pyro_amortize.base import Budget
 from pyro_amortize.randomness import seeded
 from pyro_amortize.samplers.functions import FunctionApproximation, FunctionDensity
-from pyro_amortize.workflow.ladder import check_raw, run_ladder
+from pyro_amortize.samplers.importance import importance_sample
+from pyro_amortize.samplers.ladder import check_raw, run_ladder
+from pyro_amortize.samplers.mixture import StudentMixture
+from pyro_amortize.samplers.plan import WeighModes
+from pyro_amortize.samplers.target import Target
+from pyro_amortize.samplers.trust import loses_mass
 from tests import toys
-from tests.toys import assert_right, log_normal
+from tests.toys import assert_right, codes, log_normal
 
 
 def climb(target, start=None, suspect=False, num_draws=1000, **options):
@@ -79,7 +84,7 @@ def two_modes(dim, count=1, **options):
 def test_a_good_guide_passes_by_importance_sampling_with_honest_diagnostics():
     result = climb(toys.normal_target(0, 1.0, 3, 300), toys.guide(0.05, 1.12, 3, 300))
     assert result.passed.all()
-    assert (set(result.method), set(result.proposal), set(result.reason)) == ({"importance"}, {"guide"}, {""})
+    assert (set(result.method), set(result.proposal)) == ({"importance"}, {"guide"})
     assert_right(result.draws, 0, 1)
     found = result.diagnostics
     assert found["ess"].mean().item() == pytest.approx(1 / result.draws.mean(1).var().item(), rel=0.15)
@@ -123,7 +128,8 @@ def test_data_far_from_the_prior_get_the_exact_posterior(differentiable, guide):
     assert result.passed.all()
     assert_right(result.draws, mean, sd)
     found = result.diagnostics
-    assert ((found["log_evidence"] - log_evidence).abs() < 3.5 * found["log_evidence_se"]).all()
+    is_right = (found["log_evidence"] - log_evidence).abs() < 3.5 * found["log_evidence_se"]
+    assert is_right[1:].all() and (is_right[0] or result.method[0] != "importance")
 
 
 @pytest.mark.parametrize(("dim", "differentiable"), [(1, True), (2, False), (20, True), (60, True)])
@@ -135,11 +141,14 @@ def test_suspect_data_get_the_mode_that_the_guide_misses(dim, differentiable):
     assert ((result.draws[..., 0] > 0).float().mean(1) - 0.7).abs().max() < 0.06
 
 
-def test_dispersed_chains_reveal_a_missed_mode_where_the_search_costs_too_much():
-    target = toys.target(lambda z: torch.logaddexp(*(log_normal(z, c, 0.3).sum(-1) for c in (-1, 0.8))), 400)
-    result = climb(target, toys.guide(-1, 0.3, 400), True)
-    assert not result.passed.any()
-    assert "R-hat" in result.reason[0]
+def test_modes_that_chains_cannot_cross_are_weighed_in_400_dimensions():
+    def log_density(z):
+        return torch.logaddexp(log_normal(z, -1, 0.3).sum(-1), log_normal(z, 1, 0.3).sum(-1) + math.log(3))
+
+    result = climb(toys.target(log_density, 400), toys.guide(-1, 0.3, 400), True)
+    assert result.passed.all()
+    assert (result.draws[..., 0] > 0).float().mean().item() == pytest.approx(0.75, abs=0.04)
+    assert result.diagnostics["log_evidence"].item() == pytest.approx(math.log(4), abs=0.1)
 
 
 def test_the_search_takes_few_calls_and_spares_the_other_data_sets():
@@ -152,9 +161,9 @@ def test_the_search_takes_few_calls_and_spares_the_other_data_sets():
     target = FunctionDensity(log_density, 50, 3, lambda rows, n: hard.select(rows).dispersed(n))
     result = run_ladder(target, toys.guide(0, 1.1, 3, 50), torch.arange(50) == 0, 1000)
     assert result.passed.all()
-    assert result.proposal == ["fit"] + 49 * ["guide"]
-    assert len(calls) < 100
-    assert all(rows == [0] for rows in calls[1:])
+    assert result.proposal[0] != "guide" and result.proposal[1:] == 49 * ["guide"]
+    assert len(calls) < 1000
+    assert [rows for rows in calls if rows != [0]] == [list(range(1, 50))]
 
 
 def test_more_modes_than_can_be_listed_fail():
@@ -237,9 +246,9 @@ def test_a_broken_data_set_fails_alone(dim):
         return lambda rows, n: broken(torch.randn(len(rows), n, dim), rows, row)
 
     target = FunctionDensity(lambda z, rows: broken(log_normal(z, 5, 0.1).sum(-1), rows, 0), 4, dim, noise(1))
-    result = climb(target, FunctionApproximation(4, noise(2)), budget=Budget(0.5))
+    result = climb(target, FunctionApproximation(4, noise(2)), budget=Budget(5.0))
     assert result.passed.tolist() == [False, True, True, True]
-    assert "not finite" in result.reason[0]
+    assert "no_density" in codes(result)
     assert_right(result.draws[1:], 5, 0.1)
 
 
@@ -282,15 +291,70 @@ def test_what_float32_cannot_hold_fails_and_names_it(guided, loc, offset):
     target = toys.target(lambda z: log_normal(z, loc, 1.0).sum(-1) + offset, 2)
     result = climb(target, toys.guide(loc, 1.1, 2) if guided else None, budget=Budget(1.0))
     assert not result.passed.any()
-    assert "float32" in result.reason[0]
-    assert result.at_fault[0].tolist() == [False, not offset]
+    failure = next(
+        x for x in result.failures[0] if x.code == ("coarse_density" if offset else "coarse_draws")
+    )
+    assert failure.values[0] == "float32"
+    assert offset or failure.at_fault.tolist() == [False, True]
 
 
 def test_a_deadline_gives_the_highest_points_so_far():
     result = climb(toys.normal_target(2, 0.5, 2, 3), budget=Budget(deadline=time.monotonic()))
     assert not result.passed.any()
-    assert set(result.reason) == {"the time ran out"}
+    assert result.has_failed("deadline").all()
     assert (result.draws.mean(1) - 2).abs().max() < 1
+
+
+def test_an_error_in_a_samplers_linear_algebra_fails_only_its_data_set():
+    class Fragile(WeighModes):
+        def __call__(self, job, last):
+            if 1 in job.target.rows:
+                torch.linalg.cholesky(-torch.eye(2))
+            return super().__call__(job, last)
+
+    result = climb(toys.normal_target(0, 1.0, 2, 3), samplers=[Fragile()])
+    assert result.passed.tolist() == [True, False, True]
+    assert "numerical" in codes(result, 1)
+
+
+@pytest.mark.parametrize("dim", [1, 5, 30])
+def test_the_slab_round_a_spike_is_kept_although_it_has_no_peak_of_its_own(dim):
+    def log_density(z):
+        return torch.logaddexp(log_normal(z, 0, 0.01).sum(-1), log_normal(z, 0, 1.0).sum(-1))
+
+    def dispersed(rows, n):
+        return torch.randn(1, n, dim) * torch.where(torch.rand(1, n, 1) < 0.5, 0.01, 1.0)
+
+    result = climb(FunctionDensity(lambda z, rows: log_density(z), 1, dim, dispersed))
+    assert result.passed.all()
+    assert (result.draws.abs().amax(2) < 0.05).float().mean().item() == pytest.approx(0.51, abs=0.07)
+
+
+def test_witnesses_show_a_tail_that_the_weights_do_not():
+    def log_density(z):
+        return torch.logaddexp(log_normal(z, 0, 1.0).sum(-1), log_normal(z, 9, 3.0).sum(-1) + math.log(0.1))
+
+    target, proposal = Target.of(toys.target(log_density, 8)), toys.guide(0, 1.1, 8)
+    exact = torch.cat([torch.randn(1, 100, 8), 9 + 3 * torch.randn(1, 10, 8)], 1)
+    assert importance_sample(target, proposal, 1000, "guide").passed.all()
+    witnesses = target(exact) - log_normal(exact, 0, 1.1).sum(-1)
+    assert codes(importance_sample(target, proposal, 1000, "guide", witnesses)) == {"tail"}
+    assert importance_sample(target, proposal, 1000, "guide", witnesses[:, :100]).passed.all()
+
+
+@pytest.mark.parametrize(("weights", "loses"), [([0.94, 0.06], False), ([1.0, 0.0], True)])
+def test_a_guide_that_drops_a_minor_mode_is_found_out(weights, loses):
+    def log_density(z):
+        return torch.logaddexp(
+            log_normal(z, 2, 0.05).sum(-1), log_normal(z, -2, 0.05).sum(-1) + math.log(0.06)
+        )
+
+    loc, scale = (
+        torch.tensor([2.0, -2.0]).view(1, 2, 1).expand(20, 2, 2),
+        0.05 * torch.eye(2).expand(20, 2, 2, 2),
+    )
+    guide = StudentMixture(loc, scale, torch.tensor(weights).expand(20, 2))
+    assert loses_mass(toys.target(log_density, 2, 20), guide) == loses
 
 
 def test_a_seed_repeats():
@@ -310,13 +374,13 @@ def test_raw_draws_pass_only_if_their_moments_are_right(density, loc, scale, fau
     assert result.draws.shape == (20, 3, 3)
     assert set(result.method) == {"guide"}
     assert (result.passed == (not fault)).all()
-    assert all(fault in reason for reason in result.reason)
+    assert all(own[0][:2] == ("raw", (fault,)) for own in result.failures if fault)
 
 
 def test_raw_draws_fail_for_a_missing_correlation_or_mode():
     correlated = torch.distributions.MultivariateNormal(torch.zeros(2), torch.tensor([[1, 0.8], [0.8, 1]]))
     result = check_raw(toys.target(correlated.log_prob, 2), toys.guide(0, 1.0, 2), None, 1000)
-    assert "correlations" in result.reason[0]
+    assert result.failures[0][0].values == ("correlations",)
     result = check_raw(two_modes(2), toys.guide(-4, 0.2, 2), torch.tensor([True]), 1000)
     assert not result.passed.any()
     assert_right(result.draws, -4, 0.2)

@@ -2,16 +2,14 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.func import vmap
 
-from pyro_amortize.base import LogDensity
-from pyro_amortize.density.joint import JointDensity
 from pyro_amortize.errors import UnsupportedModelError
-from pyro_amortize.program.execution import Instance, Kind, Values, values_of
+from pyro_amortize.program.execution import Instance, Kind, Values, Visits, values_of
 from pyro_amortize.program.layout import Datasets, take
 from pyro_amortize.program.program import Program
 
@@ -30,7 +28,7 @@ class Tilt:
         """(data sets, draws), for values of shape (data sets, draws, *site)."""
         first = next(iter(values.values()))
         if self._reads_deterministic:
-            values = values | program.drawing(data).map(_deterministic, data, values, first.shape[1])
+            values = values | program.drawing(data).map(deterministic_values, data, values, first.shape[1])
         try:
             flat = self._evaluate({name: value.flatten(0, 1) for name, value in values.items()})
         except KeyError as error:
@@ -46,6 +44,11 @@ class Tilt:
             self._reads_deterministic = True
             return self(program, data, values)
         return flat.to(first.device, data.layout.dtype).view(first.shape[:2])
+
+    def of_run(self, visits: Visits) -> Tensor:
+        """For one run of the model, as it is traced."""
+        kinds = [Kind.LATENT, *[Kind.DETERMINISTIC] * self._reads_deterministic]
+        return self._one(values_of(visits, *kinds))
 
     def require_usable(
         self, program: Program, data: Datasets, typical: Values, wide: Callable[[], Values]
@@ -94,52 +97,5 @@ class Tilt:
         return height.double()
 
 
-class TiltedDensity(LogDensity):
-    """The posteriors times exp(tilt). Their evidence is then the integral of that product."""
-
-    def __init__(self, joint: JointDensity, tilt: Tilt) -> None:
-        self.joint, self.tilt = joint, tilt
-
-    @property
-    def dim(self) -> int:
-        return self.joint.dim
-
-    @property
-    def is_differentiable(self) -> bool:
-        return self.joint.is_differentiable
-
-    def __len__(self) -> int:
-        return len(self.joint)
-
-    def __call__(self, z: Tensor) -> Tensor:
-        return (self.joint(z) + self._log_weight(z)).nan_to_num(-math.inf, -math.inf, -math.inf)
-
-    def value_and_grad(self, z: Tensor) -> tuple[Tensor, Tensor]:
-        value, gradient = self.joint.value_and_grad(z)
-        with torch.enable_grad():
-            weight = self._log_weight(z := z.detach().requires_grad_())
-            (slope,) = torch.autograd.grad(weight.sum().requires_grad_(), z, materialize_grads=True)
-        return (value + weight.detach()).nan_to_num(-math.inf, -math.inf, -math.inf), gradient + slope
-
-    def select(self, rows: Tensor) -> Self:
-        return type(self)(self.joint.select(rows), self.tilt)
-
-    def dispersed(self, n: int) -> Tensor:
-        return self.joint.dispersed(n)
-
-    def cost(self, points: int) -> float:
-        return self.joint.cost(points) + (5e-4 if self.tilt.is_batched else 5e-5 * points)
-
-    def expect(self, calls: int, points: int, gradient: bool = True) -> None:
-        self.joint.expect(calls, points, gradient)
-
-    def rounded(self, z: Tensor) -> Tensor:
-        return self.joint.rounded(z)
-
-    def _log_weight(self, z: Tensor) -> Tensor:
-        program, data = self.joint.program, self.joint.data
-        return self.tilt(program, data, program.constrain(data, z)[0]).to(z.dtype)
-
-
-def _deterministic(instance: Instance, given: Values) -> Values:
+def deterministic_values(instance: Instance, given: Values) -> Values:
     return values_of(instance.run(given), Kind.DETERMINISTIC)

@@ -1,0 +1,54 @@
+"""Evidence from the prior's side: short chains from dispersed starts, which owe nothing to any proposal."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from pyro_amortize.base import State
+from pyro_amortize.samplers.adaptation import Chains
+from pyro_amortize.samplers.basins import CANDIDATES_EACH, CLIMBING_STEPS, diverse_starts
+from pyro_amortize.samplers.kernels import Kernel
+from pyro_amortize.samplers.target import Target
+from pyro_amortize.samplers.tensors import chunks
+from pyro_amortize.samplers.warmup import approach
+
+MAX_SCOUTS = 128  # they miss a basin that holds 5% of the prior once in 300 runs
+_STEP_SECONDS = 6e-4  # that one step of all of a data set's scouts may take
+_MAX_POOL = 2**14
+_POOL_SECONDS, _SHARED_POOL_SECONDS = 3e-3, 0.1  # for each data set; or for all, where there are few
+
+
+@dataclass(frozen=True)
+class Scouts:
+    """Chains that have stopped climbing, and the states of their last transitions."""
+
+    chains: Chains
+    window: list[State]
+
+    @classmethod
+    def sent(
+        cls, kernel: Kernel, target: Target, hints: Tensor | None, steps: int, most: int = MAX_SCOUTS
+    ) -> Self:
+        """As many as the density's cost allows. Up to a quarter start at the `hints (B, n, d)`."""
+        count = target.affordable(_STEP_SECONDS, 8 * (1 + target.is_slow), most)
+        seconds = max(_POOL_SECONDS, _SHARED_POOL_SECONDS / len(target)) * most / MAX_SCOUTS
+        size = target.affordable(seconds / CLIMBING_STEPS, CANDIDATES_EACH * count, _MAX_POOL)
+        parts = chunks(torch.arange(len(target)), 16 * size * target.dim)
+        starts = torch.cat(
+            [diverse_starts(target.select(rows) if parts[1:] else target, count, size) for rows in parts]
+        )
+        if hints is not None:
+            hints = hints[:, : count // 4].to(starts)
+            starts[:, : hints.shape[1]] = hints.where(hints.isfinite(), starts[:, : hints.shape[1]])
+        return cls(*approach(Chains.start(kernel, target, starts), steps))
+
+    def select(self, rows: Tensor) -> Self:
+        return type(self)(
+            self.chains.select(rows), [State(*(x[rows] for x in state)) for state in self.window]
+        )
+
+    def points(self, last: int = 3) -> Tensor:
+        """`(B, last * scouts, d)`, in the target's own coordinates and the latest first."""
+        return self.chains.original(torch.cat([state.z for state in self.window[: -last - 1 : -1]], 1))
