@@ -1,5 +1,6 @@
 import os
 import platform
+import signal
 from pathlib import Path
 
 # torch draws other numbers from the same seed on CPUs with other vector instructions.
@@ -15,6 +16,7 @@ from hypothesis import settings
 pytest.register_assert_rewrite("tests.helpers")
 matplotlib.use("Agg")
 torch.set_num_threads(1)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background starts out ignoring it
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 

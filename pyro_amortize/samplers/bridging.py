@@ -35,13 +35,13 @@ def weigh_separate_modes(
     # Its last draws are those of one chain, and so of one mode.
     own = draws[0, : draws.shape[1] // SUPERCHAINS * SUPERCHAINS].unflatten(0, (SUPERCHAINS, -1))
     starts = spaced(own[:, -_STARTS:], target.affordable(2e-4, 8, 32))
-    strays, known = _with_heights(target, scouts)[0], 0
+    strays, known = _features(target, scouts)[0], 0
     for _ in range(_MAX_ROUNDS):
         chains, window = warm_up(approach(Chains.start(kernel, each, starts), steps)[0], steps)
         z = chains.original(torch.cat([state.z for state in window], 1))
         # That of a normal distribution with the chains' heights and metric.
         log_mass = torch.cat([state.log_p for state in window], 1).mean(1) + chains.metric.log_volume
-        log_mass, values = log_mass.nan_to_num(-math.inf), _with_heights(each, z)
+        log_mass, values = log_mass.nan_to_num(-math.inf), _features(each, z)
         is_kept = _is_distinct(values, log_mass) & (log_mass > log_mass.max() - (15 + target.dim / 4))
         if len(rows := indices(is_kept)) in (0, SUPERCHAINS):
             return None
@@ -49,7 +49,7 @@ def weigh_separate_modes(
         if not len(strays) or len(rows) <= known:
             break
         known, starts = len(rows), spaced(z, starts.shape[1]).clone()
-        starts[~is_kept] = _promising(strays, SUPERCHAINS - known)[:, None, :-1]
+        starts[~is_kept] = _promising(strays, SUPERCHAINS - known)[:, None, : target.dim]
     else:
         return None
     chains = grouped(chains.select(rows), far_apart(window, SUPERCHAINS)[rows], steps)
@@ -59,33 +59,34 @@ def weigh_separate_modes(
     is_light = (
         log_mass + 3 * errors < (log_mass - 3 * errors)[found.passed].logsumexp(0) - CRITERIA.negligible_mode
     )
-    values = _with_heights(chains.target, found.draws)
+    values = _features(chains.target, found.draws)
     rows = indices(~is_light & _is_distinct(values, log_mass + 1e6 * found.passed))
     return _mixed(found.select(rows), log_mass[rows], errors[rows], num_draws)
 
 
-def _with_heights(target: Target, z: Tensor) -> Tensor:
-    return torch.cat([z, target(z)[..., None]], 2)
+def _features(target: Target, z: Tensor) -> Tensor:
+    """What tells modes apart: place, steepness and height."""
+    log_p, gradient = target.value_and_grad(z)
+    return torch.cat([z, gradient.abs().nan_to_num(0.0, 0.0, 0.0), log_p[..., None]], 2)
 
 
 def _outside(points: Tensor, modes: Tensor) -> Tensor:
-    """Those `(k, d + 1)` that lie far from, or far above, the draws `(K, n, d + 1)` of every mode."""
-    gaps = (points[:, None] - modes.mean(1)) / modes.std(1)
+    """Those `(k, 2 d + 1)` that lie far from, or far above, the draws `(K, n, 2 d + 1)` of every mode."""
+    gaps = ((points[:, None] - modes.mean(1)) / modes.std(1)).nan_to_num(0.0)
     return points[((gaps[..., :-1].abs().amax(2) > _STRAY_SDS) | (gaps[..., -1] > _STRAY_SDS)).all(1)]
 
 
 def _promising(points: Tensor, count: int) -> Tensor:
-    """So many of them: some that differ most in height, as spikes do, and some that do in place."""
+    """So many of them: the highest, and those that differ most in place, and then in steepness."""
     points = points[points[:, -1].argsort(descending=True)]
-    parts = zip((points[:, -1:], points[:, :-1]), (count - count // 2, count // 2 + 1), strict=True)
-    by_height, by_place = (furthest_apart(part[None], size)[0] for part, size in parts)
-    return points[torch.cat([by_height, by_place[1:]])]
+    places, slopes = points[None, :, :-1].chunk(2, 2)
+    return points[furthest_apart(slopes.log1p(), count, furthest_apart(places, -(-count // 2)))[0]]
 
 
 def _is_distinct(values: Tensor, merit: Tensor) -> Tensor:
-    """Of sets of draws and their heights `(K, n, d + 1)` that agree in every mean, only the best is."""
+    """Of sets of features `(K, n, 2 d + 1)` that agree in every mean, only the best is."""
     mean, sd = values.mean(1), values.std(1)
-    is_same = ((mean[:, None] - mean).abs() < sd[:, None].minimum(sd)).all(2)
+    is_same = ((mean[:, None] - mean).abs() <= sd[:, None].minimum(sd)).all(2)
     rank = merit.double().argsort().argsort()
     return ~(is_same & (rank[:, None] < rank)).any(1)
 

@@ -31,16 +31,16 @@ def or_impossible(log_values: Tensor) -> Tensor:
     return log_values.nan_to_num(-math.inf, -math.inf, -math.inf)
 
 
-def furthest_apart(points: Tensor, count: int) -> Tensor:
-    """Of `points (B, n, d)`, the first and then each time the furthest from those before it (Gonzalez 1985).
+def furthest_apart(points: Tensor, count: int, given: Tensor | None = None) -> Tensor:
+    """Of `points (B, n, d)`, each time the furthest from those before it (Gonzalez 1985).
 
-    Distance is the largest gap in any coordinate.
+    It starts with those `given (B, k)`, or the first. Distance is the largest gap in any coordinate.
     """
-    chosen = [torch.zeros_like(points[:, :1, 0], dtype=torch.long)]
+    chosen = [torch.zeros_like(points[:, :1, 0], dtype=torch.long)] if given is None else [*given.split(1, 1)]
     nearest = torch.full_like(points[..., 0], math.inf)
-    for _ in range(count - 1):
-        nearest = nearest.minimum((points - take(points, chosen[-1])).abs().amax(2)).scatter(
-            1, chosen[-1], -1.0
-        )
-        chosen.append(nearest.argmax(1, keepdim=True))
+    for place in range(count - 1):
+        gaps = (points - take(points, chosen[place])).abs().amax(2)
+        nearest = nearest.minimum(gaps).scatter(1, chosen[place], -1.0)
+        if place + 1 == len(chosen):
+            chosen.append(nearest.argmax(1, keepdim=True))
     return torch.cat(chosen, 1)

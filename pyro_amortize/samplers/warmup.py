@@ -97,11 +97,21 @@ def _members(target: Target) -> int:
 
 
 def far_apart(window: Sequence[State], count: int) -> Tensor:
-    """The chains that are `furthest_apart` in place or height, in the sds that a chain has by itself."""
+    """The chains that are `furthest_apart` in place or height, and a few more that are in steepness.
+
+    Place is measured in the sds that a chain has by itself. A spike inside a mode has that mode's place, and
+    in many dimensions nearly its height.
+    """
     points = torch.stack([torch.cat([state.z, state.log_p[..., None]], 2) for state in window], 2)
     means = points.mean(2)
     sd = (points - means[:, :, None]).square().mean((1, 2)).sqrt()[:, None]
-    return furthest_apart((means / sd.where(sd > 0, 1.0)).nan_to_num(0.0, 0.0, 0.0), count)
+    places = (means / sd.where(sd > 0, 1.0)).nan_to_num(0.0, 0.0, 0.0)
+    if not (steep := 3 * count // 8) or not window[-1].gradient.any():
+        return furthest_apart(places, count)
+    steepness = (
+        torch.stack([state.gradient for state in window]).abs().mean(0).log().nan_to_num(0.0, 0.0, 0.0)
+    )
+    return furthest_apart(steepness, count, furthest_apart(places, count - steep))
 
 
 def _is_light(chains: Chains, window: Sequence[State], rise: Tensor | None = None) -> Tensor:
