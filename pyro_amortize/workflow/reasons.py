@@ -122,6 +122,7 @@ WORDINGS = {
 }
 _RANKS = {code: rank for rank, code in enumerate(WORDINGS)}
 _STOPS = ("budget", "deadline")
+_MENDED_BY_TIME = ("r_hat", "ess", "unfinished", "pareto_k", "efficiency", "tail", "imprecise")
 
 
 def explain_failures(result: Result, layout: Layout, checked: Sequence[str] = ()) -> list[str]:
@@ -141,8 +142,8 @@ def _explained(failures: Sequence[Failure], layout: Layout, checked: Sequence[st
     sentences = [_worded(worst) + f", at {listed}" * bool(sites)]
     sentences += [f"also, {' and '.join(map(_worded, others + stops))}"] * bool(others + stops)
     remedies = [WORDINGS[failure.code].remedy for failure in (*stops, worst)]
-    if stops and worst.code in ("r_hat", "ess", "unfinished", "pareto_k", "efficiency", "tail"):
-        remedies.pop()  # more time may be all that it takes
+    if stops and worst.code in _MENDED_BY_TIME:
+        remedies.pop()
     sentences += [
         text.replace("{sites}", "these sites" if sites else "the latent sites") for text in remedies
     ]

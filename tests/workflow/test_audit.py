@@ -38,7 +38,7 @@ def test_terms_that_cancel_give_the_exact_posterior_in_a_dtype_that_holds_it(tri
 
 def test_what_float64_cannot_do_fails_and_says_so():
     with pytest.warns(pa.PosteriorWarning, match="Rounding in float64"):
-        ran(binomial, 2.0**58, tensor(2.0**57), budget=0.1)
+        ran(binomial, 2.0**58, tensor(2.0**57))
 
 
 def test_only_the_data_sets_that_need_float64_get_it_also_from_a_guide_and_with_a_tilt():
@@ -97,7 +97,7 @@ def test_a_factorisation_that_fails_even_in_float64_is_shown():
         pyro.sample("y", dist.Normal(torch.linalg.cholesky(kernel.double())[0, 0], 1.0), obs=y)
 
     with pytest.warns(pa.PosteriorWarning, match="numerical failure.*LinAlgError"):
-        ran(model, tensor(1.0), num_samples=500, budget=0.1)
+        ran(model, tensor(1.0), num_samples=500)
 
 
 def test_labels_are_summed_out_and_drawn_in_float64():
