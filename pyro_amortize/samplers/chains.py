@@ -21,6 +21,7 @@ _FIRST_DRAWS = 2048  # over all of a data set's chains
 _RETUNE_FROM, _RESTART_FROM, _HOPELESS_FROM = 1.8, 10.0, 25.0
 _MAX_GROWTH = 3.0  # of a run between two looks
 _MAX_RETUNINGS, _MAX_SETBACKS = 5, 4
+_SETBACK_FACTORS = 1.5, 2.4  # on the forecast. The second means that a tripled run gained next to nothing.
 _MAX_STEPS, _MAX_RANK = 512, 64
 _GOOD_TIME, _MAX_LENGTHENING = 6.0, 4.0  # an autocorrelation time beyond which paths grow, by at most so much
 
@@ -86,7 +87,7 @@ def _run(record: Record, length: int, num_draws: int, history: _History) -> Resu
     shortfall = ((found["r_hat"].amax(1) - 1) / (CRITERIA.max_r_hat - 1)).fmax(CRITERIA.min_ess / ess)
     needed, is_open = length * shortfall, ~result.passed & ~found["is_separate"].any(1)
     is_open &= found["log_p"].isfinite().any(1) & ~_is_lost(result, chains, found["sd"], history)
-    setbacks = history.setbacks + (needed > 1.5 * history.needed)
+    setbacks = history.setbacks + sum(needed > factor * history.needed for factor in _SETBACK_FACTORS)
     may_gain = (shortfall < 0.7 * history.shortfall) | (history.retunings < 2)
     has_diverged &= result.has_failed("divergences", "widening")
     wants_restart = ((shortfall > _RESTART_FROM) & may_gain) | (shortfall < 1)
