@@ -40,12 +40,14 @@ class Account:
         price: Of the next stage of training. Until that is planned, it is the least that any guide costs.
         lost: Since the last stage.
         each: For one data set in the last round, or None before there was one.
+        measured: The data sets in that round.
         count: The data sets since the last stage.
     """
 
     price: float = 8.0
     lost: float = 0.0
     each: float | None = None
+    measured: int = 0
     count: int = 0
     recent: list[Tensor] = field(default_factory=list)
 
@@ -53,7 +55,9 @@ class Account:
         if self.recent:
             spent = torch.cat(self.recent)
             self.lost, self.count = self.lost + float(spent.sum()), self.count + len(spent)
-            self.each, self.recent = float(spent.mean()), []
+            self.each, self.measured, self.recent = float(spent.mean()), len(spent), []
+        if self.measured == 1:  # a data set on its own gets a longer search than each of many
+            waiting = min(waiting, 1)
         return self.each is not None and self.lost + waiting * self.each >= self.price
 
 
@@ -133,10 +137,14 @@ class AutomaticGuide(Policy):
             return sampler, math.inf
         count = max(self.pilot, 4 * account.count)
         data = pending[0][1][:count]
-        # A value costs under half of a gradient, and the network's draws about a millisecond.
-        self._floor = (
-            0.4 * JointDensity(sampler.target, data).cost(self.proposals * len(data)) / len(data) + 1e-3
+        joint, points = (
+            JointDensity(sampler.target, data, sampler.settings.compile),
+            self.proposals * len(data),
         )
+        if len(data) > 1:  # so that the cost is the kernel's
+            joint.expect(1000, points, gradient=False)
+        # A value costs under half of a gradient, and the network's draws and their weights two milliseconds.
+        self._floor = 0.4 * joint.cost(points) / len(data) + 2e-3
         return sampler, count
 
     def adapted(self, sampler: PosteriorSampler, data: Datasets) -> PosteriorSampler:

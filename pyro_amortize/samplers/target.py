@@ -14,6 +14,7 @@ from pyro_amortize.base import Budget, Geometry, LogDensity, Metric, Path, State
 from pyro_amortize.samplers.integrators import leapfrog
 
 SLOW_SECONDS = 1e-3  # for one point, from which a sampler must use few
+_POINT_SECONDS, _PATH_SECONDS = 2e-8, 1e-6  # of a sampler's own arithmetic for a point, and for a path
 
 
 class StoppedError(Exception):
@@ -133,7 +134,7 @@ class Target:
     ) -> Path:
         """By the density's own integrator, if it has one."""
         if not self.log_weight and (own := self.density.leapfrog):
-            self._charge(momentum, 2 * float(steps.sum()) / len(steps))
+            self._charge(momentum, 2 * float(steps.sum()) / len(steps), _PATH_SECONDS)
             try:
                 return own(state, momentum, metric, step_size, steps, limit)
             except IndexError:  # the density knows what to make of that
@@ -151,5 +152,6 @@ class Target:
         each = self.point_cost + 2e-8 * self.dim  # with the sampler's own arithmetic
         return min(least * 2 ** max(math.floor(math.log2(seconds / each / least)), 0), most)
 
-    def _charge(self, z: Tensor, calls: float) -> None:
-        self.meter.charge(self.rows, calls * self.density.cost(z.shape[0] * z.shape[1]))
+    def _charge(self, z: Tensor, calls: float, each: float = _POINT_SECONDS) -> None:
+        points = z.shape[0] * z.shape[1]
+        self.meter.charge(self.rows, calls * self.density.cost(points) + points * each)
