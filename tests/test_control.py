@@ -129,7 +129,13 @@ def test_the_worst_failure_comes_first_and_its_numbers_differ():
     assert second.startswith("0.10004% of the transitions diverged, above 0.1%")
 
 
-@pytest.mark.parametrize("seed", range(0, 26, 2))
+def test_modes_that_leak_into_each_other_are_not_weighed_twice():
+    with pytest.warns(pa.PosteriorWarning, match="mode's share of the mass"):
+        assert generated.measure(292)["verdict"] == "fail"
+
+
+# The last three have spikes: far narrower than the mode round them, in few coordinates, or several at once.
+@pytest.mark.parametrize("seed", [*range(0, 26, 2), 57, 408, 96])
 def test_a_generated_posterior_passes_with_its_mass(seed):
     found = generated.measure(seed)
     assert found["verdict"] == "pass" and found["missing"] < 0.05

@@ -61,7 +61,16 @@ def weigh_separate_modes(
     )
     values = _features(chains.target, found.draws)
     rows = indices(~is_light & _is_distinct(values, log_mass + 1e6 * found.passed))
-    return _mixed(found.select(rows), log_mass[rows], errors[rows], num_draws)
+    return _mixed(found.select(rows), log_mass[rows], errors[rows], _leak(values[rows]), num_draws)
+
+
+def _leak(modes: Tensor) -> Tensor:
+    """The largest share of a mode's draws `(K, n, 2 d + 1)` that went to another, and so count twice."""
+    middle = modes.median(1, keepdim=True).values
+    width = (modes - middle).abs().quantile(0.68, 1, keepdim=True)
+    near = [((modes - at).abs() <= _STRAY_SDS * own).all(2) for at, own in zip(middle, width, strict=True)]
+    is_near = torch.stack(near, 1)
+    return (is_near.any(1) & ~is_near.diagonal().T).to(modes.dtype).mean(1).max()
 
 
 def _features(target: Target, z: Tensor) -> Tensor:
@@ -121,7 +130,7 @@ def _log_masses(chains: Chains, z: Tensor) -> tuple[Tensor, Tensor]:
     return log_mass[:, 0].nan_to_num(-1e30, -1e30, -1e30), variance.sqrt().nan_to_num(1e3, 1e3)
 
 
-def _mixed(modes: Result, log_mass: Tensor, errors: Tensor, num_draws: int) -> Result:
+def _mixed(modes: Result, log_mass: Tensor, errors: Tensor, leak: Tensor, num_draws: int) -> Result:
     """Draws of all modes in random turns, as many from each as its weight asks."""
     weights, like = log_mass.softmax(0), modes.draws.new_empty(1)
     counts = systematic_counts(weights[None], num_draws)[0].tolist()
@@ -143,7 +152,7 @@ def _mixed(modes: Result, log_mass: Tensor, errors: Tensor, num_draws: int) -> R
     )
     ess = modes.diagnostics["ess"].clamp_max(like.new_tensor(counts).clamp_min(1))
     found = {
-        "mode_weight_error": weight_error + is_unsure.any(),
+        "mode_weight_error": weight_error + leak + is_unsure.any(),
         "ess": (1 / (weights.square() / ess).sum()).clamp_max(num_draws),
         "log_evidence": log_mass.logsumexp(0),
         "log_evidence_se": (weights * errors).norm(),
