@@ -70,11 +70,13 @@ def run_ladder(
     with progress_bar("Sampling", 1.0) as bar:
         meter, found = Meter(len(density), budget, partial(_show, bar)), None
         target, steps = Target.of(density, meter), WARMUP_STEPS if warmup_steps is None else warmup_steps
+        job = Job(target, guide, suspect, num_draws, steps, min_acceptance)
         with meter.until_stopped():
             if guide is None:
                 density.expect(_EXPECTED_CALLS, len(density), gradient=False)
-            job = Job(target, guide, suspect, num_draws, steps, min_acceptance)
             found = _climb(job, plan(target, guide is not None) if samplers is None else samplers, None)
+    if found is None or found.has_failed("unfinished").all():
+        found = job.fallback() or found
     result = found or _rough(density, num_draws)
     if meter.stopped:
         result.require(result.passed & ~_is_doubtful(target, result), meter.stopped)

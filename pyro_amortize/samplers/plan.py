@@ -73,6 +73,10 @@ class Job:
     def kernel(self, uses_gradient: bool) -> Kernel:
         return HMC(max(HMC.acceptance, self.min_acceptance)) if uses_gradient else Metropolis()
 
+    def fallback(self) -> Result | None:
+        """What the scouts have, if they were sent."""
+        return self._scouts[0].as_result(self.num_draws) if self._scouts else None
+
     def scouts(self) -> Scouts:
         """They are sent once, and serve every sampler."""
         if not self._scouts:

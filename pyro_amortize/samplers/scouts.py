@@ -1,14 +1,17 @@
 """Evidence from the prior's side: short chains from dispersed starts, which owe nothing to any proposal."""
 
+import math
 from dataclasses import dataclass
 from typing import Self
 
 import torch
 from torch import Tensor
 
-from pyro_amortize.base import State
+from pyro_amortize.base import Result, State
 from pyro_amortize.samplers.adaptation import Chains
 from pyro_amortize.samplers.basins import CANDIDATES_EACH, CLIMBING_STEPS, diverse_starts
+from pyro_amortize.samplers.checks import check
+from pyro_amortize.samplers.convergence import nested_r_hat
 from pyro_amortize.samplers.kernels import Kernel
 from pyro_amortize.samplers.target import Target
 from pyro_amortize.samplers.tensors import chunks
@@ -48,6 +51,16 @@ class Scouts:
         return type(self)(
             self.chains.select(rows), [State(*(x[rows] for x in state)) for state in self.window]
         )
+
+    def as_result(self, num_draws: int) -> Result:
+        """Their points, for when there is no time for more. They fail, and say how far apart they are."""
+        z, points = torch.stack([state.z for state in self.window], 2), self.points()
+        z = z - z.mean((1, 2), keepdim=True)
+        r_hat = nested_r_hat(z.mean(2), z.square().mean(2)).nan_to_num(math.inf, math.inf)
+        draws = points[:, torch.arange(num_draws) % points.shape[1]]
+        result = check(draws, self.chains.kernel.name, "none", {"r_hat": r_hat})
+        result.require(False, "unfinished")
+        return result
 
     def points(self, last: int = 3) -> Tensor:
         """`(B, last * scouts, d)`, in the target's own coordinates and the latest first."""

@@ -37,6 +37,8 @@ def _followed_up(
     excess, matters = modes.excess(scouts, log_p)
     is_new = excess > _UNEXPLAINED_NATS + target.dim / 8
     again = is_new.any(1) & bool(counts)
+    if again.any():  # with too many modes already, more would change nothing
+        again &= ~modes.distinct()[1]
     parts = []
     if len(rows := indices(again)):
         own, known = target.select(rows), modes.select(rows)

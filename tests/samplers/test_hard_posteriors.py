@@ -23,7 +23,7 @@ from pyro_amortize.samplers.ladder import run_ladder
 from pyro_amortize.samplers.plan import RunChains, WeighHierarchy, WeighModes
 from pyro_amortize.samplers.scouts import Scouts
 from pyro_amortize.samplers.starts import is_deep_in_funnel
-from pyro_amortize.samplers.target import Target
+from pyro_amortize.samplers.target import StoppedError, Target
 from pyro_amortize.samplers.warmup import WARMUP_STEPS, approach, warm_up
 from pyro_amortize.workflow.audit import audit
 from pyro_amortize.workflow.reasons import explain_failures
@@ -308,3 +308,16 @@ def test_a_walk_that_the_data_fix_only_in_outline_stays_non_centred(monkeypatch,
     scouts = Scouts.sent(HMC(), Target.of(joint), None, WARMUP_STEPS)
     warm_up(scouts.chains, WARMUP_STEPS)
     assert found and any(found) == is_centred
+
+
+def test_when_time_runs_out_the_scouts_say_how_far_apart_they_are():
+    class Stopped(WeighModes):
+        def __call__(self, job, last):
+            job.scouts()
+            job.target.meter.stopped = "budget"
+            raise StoppedError
+
+    target = density(mirrored)
+    result = run_ladder(target, None, None, 1000, samplers=[Stopped()])
+    assert explain_failures(result, target.data.layout)[0].startswith("The chains did not mix")
+    assert result.diagnostics["r_hat"] > 5 and abs(result.draws[..., 1:].abs().mean() - 3) < 0.1
