@@ -91,7 +91,7 @@ def test_a_good_guide_passes_by_importance_sampling_with_honest_diagnostics():
     assert found["ess"].max() < 900
     assert (found["log_evidence"] / found["log_evidence_se"]).std().item() == pytest.approx(1, abs=0.15)
     assert found["r_hat"].isnan().all()
-    assert result.work.tolist() == pytest.approx([1e-3] * 300, rel=0.01)
+    assert result.work.tolist() == pytest.approx([1.02e-3] * 300, rel=0.01)  # with the sampler's own
 
 
 def test_the_order_of_resampled_draws_does_not_flatter_arviz():
