@@ -35,6 +35,11 @@ class AlwaysHMC(RunChains):
         return True
 
 
+class OnlyScouts(WeighModes):
+    def __call__(self, job, last):
+        return job.scouts().as_result(job.num_draws)
+
+
 HMC_ALONE = [AlwaysHMC(uses_gradient=True)]
 
 
@@ -195,7 +200,7 @@ def test_a_nested_laplace_fit_answers_a_funnel_with_no_guide():
 
     y, grid = 1.2 * torch.randn(20), torch.linspace(-10, 10, 4001)
     heights = dist.Normal(0, (1 + (2 * grid[:, None]).exp()).sqrt()).log_prob(y).sum(1) - grid**2 / 8
-    result = run_ladder(density(model, y), None, None, 1000, samplers=[WeighModes(), WeighHierarchy()])
+    result = run_ladder(density(model, y), None, None, 1000, samplers=[OnlyScouts(), WeighHierarchy()])
     assert result.passed.all()
     assert_right(result.draws[..., :1], *moments(heights, grid))
     log_evidence = heights.logsumexp(0) + math.log(0.005 / math.sqrt(8 * math.pi))
