@@ -1,6 +1,6 @@
-"""Run the headline benchmarks, write their tables, and draw the README's chart.
+"""Run the headline benchmarks, write their tables, and draw a chart.
 
-    python -m examples.benchmarks.headline [--chart docs/images/against_nuts.png]
+    python -m examples.benchmarks.headline [--chart against_nuts.png]
 
 It needs the `benchmarks` extra, and PYRO_AMORTIZE_DATA for two of the workloads. Results are kept, so a
 stopped run goes on where it was.
