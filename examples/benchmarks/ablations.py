@@ -1,76 +1,128 @@
-"""What each aid to training is worth: a flow guide on few simulations, with one aid taken away at a time.
+"""What each aid to training gains, on few simulations and five seeds.
 
     python -m examples.benchmarks.ablations <data folder>/sbibm
 
-The score is the mean raw log density of the true parameters on 500 new simulations, so higher is better.
+An aid that is a further stage is scored just before and after that stage. The others are taken away from the
+first stage. The scores are the mean raw log density of the true parameters on 500 new simulations, and the
+C2ST of the first observation.
 """
 
 import argparse
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import torch
 
 import pyro_amortize as pa
+from examples import robot_arm
 from examples.benchmarks.harness import cached, print_table
+from examples.benchmarks.sbibm import quick_c2st
 from examples.benchmarks.sbibm_tasks import load_task
-from pyro_amortize.amortizers.emulated import EmulatedAmortizer
+from pyro_amortize.density.joint import JointDensity
 from pyro_amortize.networks.factors import WhitenedFactor
+from pyro_amortize.randomness import seeded
+from pyro_amortize.simulation.designs import Design
+from pyro_amortize.simulation.sources import Simulations
 from pyro_amortize.training.soap import Rotation
+from pyro_amortize.workflow import assessment
+from pyro_amortize.workflow.posterior_trainer import PosteriorTrainer
 from pyro_amortize.workflow.surrogate_trial import SurrogateTrial
+from pyro_amortize.workflow.whitening_trials import EmulatorTrial, UnwhitenedTrial
 
 WITHOUT = {
-    "nothing": nullcontext,
     "pretraining": lambda: mock.patch("pyro_amortize.amortizers.posterior.PretrainedFactor", WhitenedFactor),
     "feature selection": lambda: mock.patch(
         "pyro_amortize.networks.factors.needs_selection", lambda *_: False
     ),
-    "the unwhitened rival": lambda: mock.patch(
-        "pyro_amortize.workflow.posterior_trainer.unwhitened_rival", return_value=None
-    ),
-    "the surrogate": lambda: mock.patch.object(SurrogateTrial, "may_pay", return_value=False),
-    "the emulator": lambda: mock.patch.object(EmulatedAmortizer, "suits", return_value=False),
     "SOAP": lambda: mock.patch.object(Rotation, "suits", return_value=False),
 }
-# Each task, with the aids that training uses on it.
+STAGES = {"no whitening": UnwhitenedTrial, "surrogate": SurrogateTrial, "emulator": EmulatorTrial}
 TASKS = {
-    "slcp": ["nothing", "the unwhitened rival", "the surrogate", "SOAP"],
-    "bernoulli_glm_raw": ["nothing", "pretraining", "feature selection", "SOAP"],
-    "lotka_volterra": ["nothing", "pretraining", "the emulator", "SOAP"],
-    "two_moons": ["nothing", "pretraining", "the surrogate", "SOAP"],
+    "robot_arm": ["pretraining", "SOAP"],
+    "two_moons": ["pretraining", "SOAP"],
+    "slcp": ["SOAP"],
+    "slcp_distractors": ["pretraining", "feature selection", "SOAP"],
+    "bernoulli_glm_raw": ["pretraining", "feature selection", "SOAP"],
+    "lotka_volterra": ["pretraining", "SOAP"],
 }
-SIMULATIONS = 2500
+SIMULATIONS, SEEDS, DRAWS = 2000, 5, 2000
 
 
-@torch.no_grad()
-def score(name: str, aid: str, folder: Path) -> float:
+def problem(name: str, folder: Path):
+    """The guide, its first observation, and that observation's exact draws."""
+    if name == "robot_arm":
+        with seeded(0):
+            reference = cached("ablations", name, lambda: robot_arm.rejection_reference(DRAWS).tolist())
+        return pa.FlowMatchingGuide(robot_arm.model), robot_arm.TARGET, torch.tensor(reference)
     task = load_task(name, folder)
-    example = (task.observations[0],)
-    with WITHOUT[aid]():
-        guide = pa.FlowGuide(task.model, gradients=False)
-        guide.fit(example, num_simulations=SIMULATIONS, focus=False, seed=0, disable_progbar=True)
-    drawn = pa.Simulator(task.model, example).sample(500, seed=1)
-    pairs = zip(drawn["x"], drawn["theta"], strict=True)
-    return (
-        torch.stack([guide.posterior(x).log_prob({"theta": theta[None]}) for x, theta in pairs]).mean().item()
-    )
+    return pa.FlowGuide(task.model, gradients=False), task.observations[0], task.reference[0, :DRAWS]
+
+
+def scores(trainer: PosteriorTrainer, reference: torch.Tensor) -> list[float]:
+    program, amortizer = trainer.program, trainer.amortizer
+    with seeded(1):
+        parts = Simulations(program, Design(program, None, None), None, None).draw(500, pa.base.Budget())
+        log_q = assessment.log_densities(amortizer, program, parts, pa.base.Budget())
+        z = amortizer(JointDensity(program, program.example, False)).q.sample(DRAWS)
+        (draws,) = program.constrain_static(program.example, z)[0].values()
+        with torch.enable_grad():
+            return [assessment.mean_gain(log_q), quick_c2st(reference[None], draws.float(), 800)[0]]
+
+
+def measure(name: str, without: str | None, seed: int, folder: Path) -> dict[str, list[float]]:
+    """The scores after each stage, in order."""
+    guide, example, reference = problem(name, folder)
+    found, choose = {}, PosteriorTrainer.assess
+
+    def first(trainer):
+        if not found:
+            found["first"] = scores(trainer, reference)
+        if without:
+            raise KeyboardInterrupt
+        choose(trainer)
+
+    def scored(run, stage):
+        def wrapper(trial):
+            is_kept = run(trial)
+            found[stage] = scores(trial.trainer, reference) if is_kept else [*found.values()][-1]
+            return is_kept
+
+        return wrapper
+
+    with ExitStack() as patches:
+        patches.enter_context(WITHOUT.get(without, nullcontext)())
+        patches.enter_context(mock.patch.object(PosteriorTrainer, "assess", first))
+        for stage, kind in STAGES.items():
+            patches.enter_context(mock.patch.object(kind, "run", scored(kind.run, stage)))
+        guide.fit((example,), num_simulations=SIMULATIONS, focus=False, seed=seed, disable_progbar=True)
+    return found
+
+
+def gains(name: str, seed: int, folder: Path) -> dict[str, np.ndarray]:
+    def run(without):
+        return cached(
+            "ablations", f"{name}, {without}, {seed}", partial(measure, name, without, seed, folder)
+        )
+
+    stages = run(None)
+    steps = dict(zip(list(stages)[1:], np.diff(list(stages.values()), axis=0), strict=True))
+    return steps | {aid: np.subtract(stages["first"], run(aid)["first"]) for aid in TASKS[name]}
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     folder = parser.parse_args().data
-    print_table(
-        [
-            {"without": aid}
-            | {
-                name: cached("ablations", f"{name}, {aid}", partial(score, name, aid, folder))
-                if aid in aids
-                else ""
-                for name, aids in TASKS.items()
-            }
-            for aid in WITHOUT
-        ]
-    )
+    torch.set_flush_denormal(True)
+    found = [{name: gains(name, seed, folder) for name in TASKS} for seed in range(SEEDS)]
+    rows = []
+    for name in TASKS:
+        for aid in [*WITHOUT, *STAGES]:
+            if values := [seed[name][aid] for seed in found if aid in seed[name]]:
+                mean, error = np.mean(values, 0), np.std(values, 0, ddof=1) / len(values) ** 0.5
+                nats, c2st = (f"{m:+.2f} ± {e:.2f}" for m, e in zip(mean, error, strict=True))
+                rows.append({"aid": aid, "task": name, "nats": nats, "C2ST": c2st})
+    print_table(sorted(rows, key=lambda row: row["aid"]))
