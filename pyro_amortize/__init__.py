@@ -4,16 +4,17 @@ from importlib.metadata import version as _version
 
 from pyro_amortize import diagnostics, summaries
 from pyro_amortize.arguments import Arguments
+from pyro_amortize.classifier.classifier import ModelClassifier
 from pyro_amortize.diagnostics import compare
-from pyro_amortize.diagnostics.model_classifier import ModelClassifier
 from pyro_amortize.errors import DataError, PosteriorWarning, UnsupportedModelError
-from pyro_amortize.guides.ensemble import EnsembleGuide
+from pyro_amortize.guides.ensemble.guide import EnsembleGuide
 from pyro_amortize.guides.families import ConsistencyGuide, FlowGuide, FlowMatchingGuide, ScoreGuide
-from pyro_amortize.guides.likelihood import LearnedLikelihood
-from pyro_amortize.guides.loading import load
-from pyro_amortize.inference import Amortized, split
+from pyro_amortize.likelihood.learned import LearnedLikelihood
+from pyro_amortize.loading import load
 from pyro_amortize.program.simulated import Simulated
 from pyro_amortize.results.mcmc import from_mcmc
+from pyro_amortize.run.amortized import Amortized
+from pyro_amortize.run.inputs import split
 from pyro_amortize.simulation.simulator import Simulator
 
 __version__ = _version("pyro_amortize")

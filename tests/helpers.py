@@ -7,7 +7,7 @@ import pyro.distributions as dist
 import torch
 
 import pyro_amortize as pa
-from pyro_amortize.estimators import Regime
+from pyro_amortize.nn.estimators import Regime
 
 
 def fitted(model, *args, steps=30, family=pa.FlowGuide, guide=None, **options):

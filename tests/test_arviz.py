@@ -11,8 +11,8 @@ import xarray as xr
 from pyro.infer import MCMC, NUTS
 
 import pyro_amortize as pa
-from pyro_amortize.inference import last_run
 from pyro_amortize.results import read_group
+from pyro_amortize.run.amortized import last_run
 from tests.helpers import fitted, ran
 
 pytestmark = pytest.mark.arviz

@@ -14,7 +14,7 @@ from scipy import stats
 
 import pyro_amortize as pa
 from examples import many_groups
-from pyro_amortize.amortizers.compositional import recentring
+from pyro_amortize.guides.compose import recentring
 
 pytestmark = pytest.mark.filterwarnings("ignore:Only the global sites")
 

@@ -11,8 +11,8 @@ import torch
 
 import pyro_amortize as pa
 from examples.benchmarks import generated
-from pyro_amortize.base import Result
-from pyro_amortize.workflow.reasons import explain_failures
+from pyro_amortize.run.reasons import explain_failures
+from pyro_amortize.samplers.result import Result
 from tests.density.test_tracing import density_of, pairs, regression
 
 QUIET = {"seed": 0, "disable_progbar": True}

@@ -8,7 +8,7 @@ from pyro import poutine
 from torch import nn
 
 import pyro_amortize as pa
-from pyro_amortize.training.batches import epoch
+from pyro_amortize.training.examples import epoch
 from tests.helpers import (
     assert_near,
     exact_slope,

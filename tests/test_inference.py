@@ -10,8 +10,8 @@ import torch
 from pyro.infer import Importance, Predictive, Trace_ELBO
 
 import pyro_amortize as pa
-from pyro_amortize.amortizers.posterior import PosteriorAmortizer
 from pyro_amortize.guides.guide import learner_of
+from pyro_amortize.guides.npe.network import PosteriorAmortizer
 from tests.helpers import (
     assert_near,
     exact_slope,

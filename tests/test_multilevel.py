@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import pyro_amortize as pa
-from pyro_amortize.amortizers.multilevel import MultilevelAmortizer
 from pyro_amortize.guides.guide import learner_of
+from pyro_amortize.guides.multilevel.network import MultilevelAmortizer
 from tests.helpers import assert_near, fitted, grid_moments, ran
 
 AUTO = {"gradients": "auto"}

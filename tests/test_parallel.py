@@ -35,7 +35,7 @@ def test_two_processes_under_torchrun_train_one_guide(tmp_path):
 
 
 def test_run_many_gives_the_same_draws_on_any_workers(monkeypatch):
-    monkeypatch.setattr("pyro_amortize.running.runner._chunk_size", lambda *_: 2)
+    monkeypatch.setattr("pyro_amortize.run.driver._chunk_size", lambda *_: 2)
     guide, draws = fitted(normal_mean, Y), []
     for n_jobs in (1, 2):
         mcmc = pa.Amortized(guide, 100, seed=0, n_jobs=n_jobs)

@@ -12,8 +12,8 @@ import pytest
 import torch
 
 import pyro_amortize as pa
-from pyro_amortize.files import read_tensors, write_tensors
-from pyro_amortize.serialization.guide_file import KIND, VERSION
+from pyro_amortize.guides.saving import KIND, VERSION
+from pyro_amortize.io.files import read_tensors, write_tensors
 from tests import released
 from tests.helpers import assert_near, line, normal_mean, ran
 

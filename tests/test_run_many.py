@@ -135,7 +135,7 @@ def test_one_warning_covers_all_that_fail(guide):
 )
 def test_one_bad_data_set_is_named_before_any_work(guide, datasets, monkeypatch, is_trained, spoil, message):
     guide = guide if is_trained else pa.FlowGuide(REGRESSION.model)
-    monkeypatch.setattr("pyro_amortize.workflow.answering.PosteriorSampler.__call__", pytest.fail)
+    monkeypatch.setattr("pyro_amortize.run.answering.PosteriorSampler.__call__", pytest.fail)
     datasets[4] = spoil(*datasets[4])
     with pytest.raises(pa.DataError, match=message):
         pa.Amortized(guide).run_many(datasets)

@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 import pyro_amortize as pa
-from pyro_amortize.files import read_tensors
-from pyro_amortize.serialization.guide_file import KIND, VERSION
+from pyro_amortize.guides.saving import KIND, VERSION
+from pyro_amortize.io.files import read_tensors
 from tests.helpers import assert_near, exact_slope, fitted, line, normal_mean, ran
 
 X = torch.linspace(-1.3, 1.7, 10) + 0.012345

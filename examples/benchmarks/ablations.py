@@ -22,21 +22,19 @@ from examples.benchmarks.harness import cached, print_table
 from examples.benchmarks.sbibm import quick_c2st
 from examples.benchmarks.sbibm_tasks import load_task
 from pyro_amortize.density.joint import JointDensity
-from pyro_amortize.networks.factors import WhitenedFactor
+from pyro_amortize.guides import assessment
+from pyro_amortize.guides.npe.fit import PosteriorTrainer
+from pyro_amortize.guides.npe.surrogate_trial import SurrogateTrial
+from pyro_amortize.guides.npe.whitening_trials import EmulatorTrial, UnwhitenedTrial
+from pyro_amortize.nn.factors import WhitenedFactor
 from pyro_amortize.randomness import seeded
 from pyro_amortize.simulation.designs import Design
 from pyro_amortize.simulation.sources import Simulations
 from pyro_amortize.training.soap import Rotation
-from pyro_amortize.workflow import assessment
-from pyro_amortize.workflow.posterior_trainer import PosteriorTrainer
-from pyro_amortize.workflow.surrogate_trial import SurrogateTrial
-from pyro_amortize.workflow.whitening_trials import EmulatorTrial, UnwhitenedTrial
 
 WITHOUT = {
-    "pretraining": lambda: mock.patch("pyro_amortize.amortizers.posterior.PretrainedFactor", WhitenedFactor),
-    "feature selection": lambda: mock.patch(
-        "pyro_amortize.networks.factors.needs_selection", lambda *_: False
-    ),
+    "pretraining": lambda: mock.patch("pyro_amortize.guides.npe.network.PretrainedFactor", WhitenedFactor),
+    "feature selection": lambda: mock.patch("pyro_amortize.nn.factors.needs_selection", lambda *_: False),
     "SOAP": lambda: mock.patch.object(Rotation, "suits", return_value=False),
 }
 STAGES = {"no whitening": UnwhitenedTrial, "surrogate": SurrogateTrial, "emulator": EmulatorTrial}

@@ -29,14 +29,14 @@ from examples.benchmarks.references import RESULTS, quartile_error
 from examples.benchmarks.workloads import MANY, load
 from pyro_amortize.density.joint import JointDensity
 from pyro_amortize.density.tracing import Tracer
-from pyro_amortize.inference.amortized import last_run
-from pyro_amortize.networks.whitening import Whitened
+from pyro_amortize.nn.whitening import Whitened
 from pyro_amortize.program.program import Program
 from pyro_amortize.program.reading import read
-from pyro_amortize.running import Runner
-from pyro_amortize.running.automatic import AutomaticGuide
-from pyro_amortize.running.named import Policy
-from pyro_amortize.workflow.answering import PosteriorSampler
+from pyro_amortize.run.amortized import last_run
+from pyro_amortize.run.answering import PosteriorSampler
+from pyro_amortize.run.automatic import AutomaticGuide
+from pyro_amortize.run.driver import Runner
+from pyro_amortize.run.named import Policy
 
 COUNT, DRAWS = 300, 1000
 SIZES = {"ragged_logistic": {"rows": (30, 400)}, "dose_curve": {"times": (6, 14)}}

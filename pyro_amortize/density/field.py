@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, constraints
 
-from pyro_amortize.base import Split
 from pyro_amortize.density.joint import JointDensity
 from pyro_amortize.errors import unless_invalid
 from pyro_amortize.program import supports
@@ -15,6 +14,7 @@ from pyro_amortize.program.execution import Kind
 from pyro_amortize.program.layout import Layout, take
 from pyro_amortize.program.program import Program
 from pyro_amortize.randomness import seeded
+from pyro_amortize.samplers.interfaces import Split
 
 Parameters = dict[tuple[str, str], Tensor]  # by site and name
 

@@ -2,16 +2,29 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
-from pyro_amortize.base import Centring, Geometry, Labels, Split
 from pyro_amortize.density.field import find_field
 from pyro_amortize.density.joint import JointDensity
 from pyro_amortize.density.labels import SiteLabels
 from pyro_amortize.density.reparameterised import Recentrable, SiteCentring
+from pyro_amortize.samplers.interfaces import Centring, Geometry, Labels, Split
+
+
+class ProbedDensity(JointDensity):
+    """A `JointDensity` that tells samplers its geometry."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._findings = Findings(self)
+
+    @property
+    def geometry(self) -> Geometry:
+        return SiteGeometry(self._findings, self)
 
 
 class Findings:
-    """For one batch of data sets, and so for every selection from it."""
+    """The geometry of one batch of data sets, which every selection from that batch shares."""
 
     def __init__(self, joint: JointDensity) -> None:
         self.joint = joint

@@ -6,13 +6,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from pyro_amortize.base import Geometry, Leapfrog
 from pyro_amortize.density.tilt import Tilt, deterministic_values
 from pyro_amortize.density.tracing import Compile, Traced, Tracer, backend_of
 from pyro_amortize.program import enumeration
@@ -20,11 +19,8 @@ from pyro_amortize.program.batching import Batching
 from pyro_amortize.program.execution import Instance, Kind, Run, Values, Visits, log_probs, values_of
 from pyro_amortize.program.layout import Datasets, Layout, take
 from pyro_amortize.program.program import Program
-
-if TYPE_CHECKING:
-    from pyro_amortize.density.geometry import Findings
-
-__all__ = ["Compile", "JointDensity", "prior_draws"]
+from pyro_amortize.samplers.integrators import Leapfrog
+from pyro_amortize.samplers.interfaces import Geometry
 
 
 class JointDensity:
@@ -52,7 +48,6 @@ class JointDensity:
         self.program, self.compile, self.tilt, self.checked = program, compile, tilt, checked
         self.traced = Traced(Tracer(self._at_point, program, data, extra or {}, compile), data, extra or {})
         self.tracers = [self.traced.tracer]  # with those of the densities that are made from it
-        self._whole = self
 
     @property
     def data(self) -> Datasets:
@@ -96,9 +91,9 @@ class JointDensity:
         other.traced = Traced(self.traced.tracer, data, extra)
         return other
 
-    def tilted(self, tilt: Tilt) -> "JointDensity":
+    def tilted(self, tilt: Tilt) -> Self:
         """The posteriors times exp(tilt). Their evidence is then the integral of that product."""
-        other = JointDensity(self.program, self.data, self.compile, tilt, self.checked)
+        other = type(self)(self.program, self.data, self.compile, tilt, self.checked)
         self.tracers += other.tracers
         other.tracers = self.tracers
         return other
@@ -108,15 +103,7 @@ class JointDensity:
 
     @property
     def geometry(self) -> Geometry:
-        from pyro_amortize.density.geometry import SiteGeometry  # its densities are of this class
-
-        return SiteGeometry(self._whole._findings, self)
-
-    @cached_property
-    def _findings(self) -> "Findings":
-        from pyro_amortize.density.geometry import Findings
-
-        return Findings(self)
+        return Geometry()
 
     @torch.no_grad()
     def watched(self, z: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from pyro_amortize.base import CRITERIA
+from pyro_amortize.criteria import CRITERIA
 from pyro_amortize.program.checks import trial_points
 from pyro_amortize.program.execution import Values
 from pyro_amortize.program.layout import Datasets

@@ -17,7 +17,6 @@ from torch import Tensor
 from torch import distributions as td
 from torch.distributions import constraints
 
-from pyro_amortize.base import Coordinates, Geometry
 from pyro_amortize.density.joint import JointDensity, given_at, log_joint_of
 from pyro_amortize.density.tracing import Traced, Tracer
 from pyro_amortize.program import supports
@@ -25,6 +24,7 @@ from pyro_amortize.program.batching import AllRunsFailedError, Outputs
 from pyro_amortize.program.checks import trial_points
 from pyro_amortize.program.execution import Instance, Run, Values, Visit, Visits
 from pyro_amortize.program.layout import Datasets, Layout, take
+from pyro_amortize.samplers.interfaces import Coordinates, Geometry
 
 MAX_COLUMNS = 8  # of a table of effects that each have a scale, and so the most values in a site of scales
 MAX_SCALES = 64

@@ -8,9 +8,9 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from pyro_amortize.base import LogDensity
 from pyro_amortize.density.joint import JointDensity
 from pyro_amortize.program.layout import take
+from pyro_amortize.samplers.interfaces import LogDensity
 
 
 def traceable(joint: JointDensity) -> LogDensity:

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from pyro_amortize.diagnostics.panels import ALARM, BAND, MAIN, choose, panels, single_axes
-from pyro_amortize.diagnostics.reports import Report, first_few
-from pyro_amortize.diagnostics.scaling import nonzero
+from pyro_amortize.diagnostics.reports import Report, first_few, nonzero
 from pyro_amortize.diagnostics.uniformity import (
     GRID,
     Uniformity,

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pyro_amortize.base import CRITERIA
+from pyro_amortize.criteria import CRITERIA
 from pyro_amortize.diagnostics.panels import ALARM, MAIN, choose
-from pyro_amortize.inference import Amortized
 from pyro_amortize.results.run import as_coordinate
+from pyro_amortize.run.amortized import Amortized
 
 
 def plot_forest(

@@ -10,12 +10,12 @@ from torch import Tensor
 from pyro_amortize.arguments import as_arguments
 from pyro_amortize.errors import UnsupportedModelError
 from pyro_amortize.guides.guide import learner_of
-from pyro_amortize.inference import Amortized, collect, last_run, runner_of
 from pyro_amortize.program.execution import Values
 from pyro_amortize.program.layout import take
 from pyro_amortize.program.program import Program
 from pyro_amortize.results.padding import gather_datasets
 from pyro_amortize.results.pointwise import total_log_likelihood
+from pyro_amortize.run.amortized import Amortized, collect, last_run, runner_of
 from pyro_amortize.simulation.designs import Design
 from pyro_amortize.simulation.joint import JointDraws
 from pyro_amortize.simulation.sources import Simulations, split

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pyro_amortize.diagnostics.scaling import compress, nonzero
+from pyro_amortize.diagnostics.reports import compress, nonzero
 from pyro_amortize.diagnostics.uniformity import rank_first
 
 MAX_DRAWS = 200

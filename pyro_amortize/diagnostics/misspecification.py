@@ -8,10 +8,9 @@ import numpy as np
 
 from pyro_amortize.diagnostics import hooks
 from pyro_amortize.diagnostics.panels import ALARM, single_axes
-from pyro_amortize.diagnostics.reports import Report, check_level
-from pyro_amortize.diagnostics.scaling import compress, nonzero
-from pyro_amortize.inference import Amortized, last_run
+from pyro_amortize.diagnostics.reports import Report, check_level, compress, nonzero
 from pyro_amortize.randomness import draw_seed, seeded
+from pyro_amortize.run.amortized import Amortized, last_run
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

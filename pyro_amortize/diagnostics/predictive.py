@@ -10,7 +10,7 @@ import numpy as np
 from pyro_amortize.diagnostics.panels import ALARM, choose, panels
 from pyro_amortize.diagnostics.reports import Report, first_few
 from pyro_amortize.results import read_group
-from pyro_amortize.results.masking import WHOLE
+from pyro_amortize.results.building import WHOLE
 
 _MIN_DRAWS = 50
 _TAIL = 0.025

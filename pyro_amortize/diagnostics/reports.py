@@ -8,6 +8,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 if TYPE_CHECKING:
     import pandas as pd
 
@@ -45,3 +47,17 @@ def check_level(level: float) -> None:
 
 def _three_digits(value: float) -> str:
     return f"{value:.3g}"
+
+
+def compress(values: np.ndarray) -> np.ndarray:
+    """Map each column (the last axis) to asinh((x - median) / spread), with a spread from the quartiles."""
+    rows = values.reshape(-1, values.shape[-1])
+    rows = rows[:: max(1, len(rows) // 10_000)]
+    low, median, high = np.quantile(rows, [0.25, 0.5, 0.75], axis=0)
+    spread = np.where(high > low, high - low, nonzero(rows.std(0)))
+    return np.arcsinh((values - median) / spread)
+
+
+def nonzero(scale: np.ndarray) -> np.ndarray:
+    """Replace the scale of a constant by 1."""
+    return np.where(scale > 0, scale, 1.0)

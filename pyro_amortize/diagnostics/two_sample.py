@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from pyro_amortize.diagnostics.scaling import compress, nonzero
+from pyro_amortize.diagnostics.reports import compress, nonzero
 
 MIN_DRAWS = 20
 _FOLDS = 5

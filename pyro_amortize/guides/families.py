@@ -6,18 +6,18 @@ from typing import Any
 import torch
 from torch import nn
 
-from pyro_amortize.estimators import (
+from pyro_amortize.guides.compose.method import CompositionalMethod
+from pyro_amortize.guides.guide import Guide
+from pyro_amortize.guides.learner import Learner
+from pyro_amortize.guides.methods import PosteriorMethod
+from pyro_amortize.nn.estimators import (
     ConsistencyOptions,
     EstimatorOptions,
     FlowMatchingOptions,
     FlowOptions,
     ScoreOptions,
 )
-from pyro_amortize.guides.guide import Guide
 from pyro_amortize.summaries import Summary
-from pyro_amortize.workflow.compositional.method import CompositionalMethod
-from pyro_amortize.workflow.learner import Learner
-from pyro_amortize.workflow.methods import PosteriorMethod
 
 
 class FlowGuide(Guide):

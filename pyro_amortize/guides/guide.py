@@ -8,21 +8,20 @@ from typing import Any, ClassVar, Self
 from torch import Tensor
 
 from pyro_amortize.arguments import Arguments, as_arguments
-from pyro_amortize.cores import one_torch_thread
 from pyro_amortize.density.joint import JointDensity
+from pyro_amortize.devices import one_torch_thread, placed
 from pyro_amortize.errors import UnsupportedModelError
+from pyro_amortize.guides.checkpoints import fitting
+from pyro_amortize.guides.explanation import explain
+from pyro_amortize.guides.learner import Learner, warn_of_change
+from pyro_amortize.guides.options import FitOptions
 from pyro_amortize.guides.posterior import Posterior
+from pyro_amortize.guides.saving import Contents, write_guide
 from pyro_amortize.internals import exclusive
-from pyro_amortize.program.devices import placed
 from pyro_amortize.program.reading import read
 from pyro_amortize.progress import silenced
-from pyro_amortize.serialization.guide_file import Contents, write_guide
 from pyro_amortize.simulation.designs import Sizes
 from pyro_amortize.training import Record
-from pyro_amortize.workflow.checkpoints import fitting
-from pyro_amortize.workflow.explanation import explain
-from pyro_amortize.workflow.learner import Learner, warn_of_change
-from pyro_amortize.workflow.options import FitOptions
 
 
 class Guide:

@@ -10,13 +10,13 @@ import torch
 from pyro.distributions import constraints
 from torch import Tensor
 
-from pyro_amortize.base import Approximation
 from pyro_amortize.errors import DataError
 from pyro_amortize.internals import exclusive
 from pyro_amortize.program.execution import UNKNOWN, Instance, Kind, Values, log_probs
 from pyro_amortize.program.layout import Datasets, take
 from pyro_amortize.program.program import Program, sum_by_draw
 from pyro_amortize.randomness import seeded
+from pyro_amortize.samplers.interfaces import Approximation
 
 AUXILIARY_SITE = "_amortized_latent"
 

@@ -13,8 +13,7 @@ from torch import Tensor
 
 from pyro_amortize.arguments import Arguments, is_record
 from pyro_amortize.internals import is_batched
-from pyro_amortize.program.scalars import NumberStandIn
-from pyro_amortize.program.stand_ins import ArrayStandIn, FrameStandIn
+from pyro_amortize.program.stand_ins import ArrayStandIn, FrameStandIn, NumberStandIn
 
 NUMBER = (bool, int, float, np.bool_, np.integer, np.floating)
 

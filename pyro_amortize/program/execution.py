@@ -1,5 +1,6 @@
 """One run of the model on one data set, with chosen values at its sites."""
 
+import copy
 import math
 from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
@@ -15,6 +16,7 @@ import torch
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
+from torch.distributions import Distribution, Transform
 from torch.distributions.constraints import Constraint
 
 from pyro_amortize import internals
@@ -22,13 +24,12 @@ from pyro_amortize.arguments import Copier
 from pyro_amortize.errors import DataError, UnsupportedModelError
 from pyro_amortize.program import minibatches, supports
 from pyro_amortize.program.arithmetic import Arithmetic, AsWritten
-from pyro_amortize.program.bounds import support_of
 from pyro_amortize.program.calls import Call
 from pyro_amortize.program.learned import Learned, noticing, stacked
 from pyro_amortize.program.model import Model
 from pyro_amortize.program.simulated import Simulated
-from pyro_amortize.program.snapshots import snapshot
 from pyro_amortize.program.structure import Structure
+from pyro_amortize.program.supports import support_of
 from pyro_amortize.program.validity import invalid_parameters
 
 Values = dict[str, Tensor]
@@ -344,3 +345,23 @@ def _classify(msg: Any, base: Any, mask: Any, structure: Structure) -> Kind:
     if structure.sums_discrete and getattr(base, "has_enumerate_support", False):
         return Kind.SUMMED
     return Kind.LATENT
+
+
+def snapshot(value: Any, copies: list[tuple[Tensor, Tensor]]) -> Any:
+    """A distribution with tensors of its own. Each original is added to `copies`, with its copy."""
+    made: dict[int, Any] = {}  # by the original's id: a transform and its inverse refer to each other
+
+    def copied(part: Any) -> Any:
+        if isinstance(part, Tensor):
+            copies.append((part, part.clone()))
+            return copies[-1][1]
+        if type(part) in (list, tuple):
+            return type(part)(map(copied, part))
+        if not isinstance(part, Distribution | Transform) or isinstance(part, Simulated):
+            return part
+        if id(part) not in made:
+            made[id(part)] = copy.copy(part)
+            vars(made[id(part)]).update({name: copied(field) for name, field in vars(part).items()})
+        return made[id(part)]
+
+    return copied(value)

@@ -11,10 +11,10 @@ from torch.distributions.constraints import Constraint
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from pyro_amortize import internals
+from pyro_amortize.devices import placed
 from pyro_amortize.program import stand_ins
 from pyro_amortize.program.arithmetic import Arithmetic, AsWritten
 from pyro_amortize.program.calls import Call, signature_of
-from pyro_amortize.program.devices import placed
 from pyro_amortize.program.guards import Guards, assuming
 from pyro_amortize.randomness import generators_in
 

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from pyro_amortize.program import supports
-from pyro_amortize.program.bounds import support_of
 from pyro_amortize.program.execution import UNKNOWN, Kind, Values, Visit, is_library
 from pyro_amortize.program.forward import TEST_STEPS, simulate
 from pyro_amortize.program.layout import Layout
 from pyro_amortize.program.probing import Probe, has_log_prob, moved
 from pyro_amortize.program.simulated import Simulated
+from pyro_amortize.program.supports import support_of
 
 SITES_OF_A_SEQUENCE = 4  # from this many observed sites on one argument, the networks read the argument
 SAMPLER_TEST_DRAWS = 400

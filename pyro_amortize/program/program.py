@@ -20,8 +20,7 @@ from pyro_amortize.program.execution import UNKNOWN, Instance, Kind, Values, log
 from pyro_amortize.program.guards import Guards, find_guards
 from pyro_amortize.program.layout import Datasets, Layout, Survey, take
 from pyro_amortize.program.model import Model
-from pyro_amortize.program.probing import Probe
-from pyro_amortize.program.scouting import scout
+from pyro_amortize.program.probing import Probe, scout
 from pyro_amortize.program.simulated import Simulated
 from pyro_amortize.program.structure import Structure
 from pyro_amortize.program.symmetry import Symmetries

@@ -1,15 +1,22 @@
-"""Stand-ins for NumPy and pandas arguments, which cannot hold a batch under vmap.
+"""Stand-ins for NumPy, pandas and scalar arguments, which cannot hold a batch under vmap.
 
 They allow only what leads straight to a tensor. Any other use raises, and the model then runs once for each
 data set.
 """
 
+import operator
+from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+
+BATCHED_NUMBERS = (int, float, np.int64, np.float64)
+_DTYPES = {"b": torch.bool, "i": torch.int64, "f": torch.float64}
+_COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
+_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
 
 
 class ArrayStandIn:
@@ -65,3 +72,97 @@ _from_numpy = torch.from_numpy
 def from_numpy(array: Any) -> Tensor:
     """Takes the place of torch's, which no function mode can see, and which ignores the default device."""
     return array.tensor if isinstance(array, ArrayStandIn) else torch.as_tensor(_from_numpy(array))
+
+
+class NumberStandIn:
+    """Holds a number of type `kind` for each data set. What it cannot do in a batch raises.
+
+    It has the arithmetic of Python's or NumPy's own numbers. A plain tensor would compute something else:
+    `True + True` would be true, and float32 would take the seconds from a timestamp.
+    """
+
+    __array_ufunc__ = None  # so that NumPy's scalars leave an operation to it
+
+    def __init__(self, tensor: Tensor, kind: type) -> None:
+        self.kind = kind
+        self.tensor = tensor.to(_dtype(kind))
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # type: ignore[override]
+        """`isinstance(x, float)` must take the plain model's branch."""
+        return self.kind
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """A number takes the dtype of the real tensor that it meets."""
+        flat = [part for arg in args for part in (arg if type(arg) in (list, tuple) else [arg])]
+        real = next((x.dtype for x in flat if isinstance(x, Tensor) and x.is_floating_point()), None)
+        if real is None and func is torch.broadcast_tensors:  # of a distribution's parameters
+            real = torch.get_default_dtype()
+
+        def converted(value: Any) -> Any:
+            if type(value) in (list, tuple):
+                return type(value)(map(converted, value))
+            if type(value) is not NumberStandIn:
+                return value
+            is_real = value.tensor.is_floating_point()
+            return value.tensor.to(real or (torch.get_default_dtype() if is_real else value.tensor.dtype))
+
+        return func(*converted(args), **{key: converted(value) for key, value in (kwargs or {}).items()})
+
+    def as_tensor(self, dtype: torch.dtype | None = None, device: Any = None) -> Tensor:
+        """What `torch.tensor` makes of such a number."""
+        return self.tensor.to(device, dtype or torch.tensor(self.kind(0)).dtype, copy=True)
+
+    def __bool__(self) -> bool:
+        return bool(self.tensor)
+
+    def __float__(self) -> float:
+        return float(self.tensor)
+
+    def __int__(self) -> int:
+        return int(self.tensor)
+
+    def __hash__(self) -> int:
+        return hash(self.tensor.item())
+
+    def __repr__(self) -> str:
+        return repr(self.kind(self.tensor.item()))
+
+    def __neg__(self) -> Any:
+        return 0 - self  # type: ignore[operator]
+
+    def __abs__(self) -> "NumberStandIn":
+        return NumberStandIn(self.tensor.abs(), type(abs(self.kind(1))))
+
+
+def _dtype(kind: type) -> torch.dtype:
+    return _DTYPES[np.dtype(kind).kind]
+
+
+def _method(operation: Callable[[Any, Any], Any], is_reflected: bool) -> Callable[[NumberStandIn, Any], Any]:
+    def method(self: NumberStandIn, other: Any) -> Any:
+        pair = (other, self) if is_reflected else (self, other)
+        if isinstance(other, Tensor):
+            return NumberStandIn.__torch_function__(operation, (), pair)
+        if other.__class__ not in (bool, np.bool_, *BATCHED_NUMBERS):
+            if other is None or isinstance(other, str):
+                return NotImplemented
+            raise TypeError(f"A batch of numbers cannot meet a {type(other).__name__}.")
+        # The same operation on single numbers says what type comes out.
+        kind = type(operation(*(x.kind(1) if type(x) is NumberStandIn else x for x in pair)))
+        if operation is operator.pow and type(pair[1]) is NumberStandIn and not issubclass(kind, float):
+            raise TypeError("The type of a whole number's power depends on the exponent's sign.")
+        first, second = (
+            x.tensor if type(x) is NumberStandIn else torch.tensor(x, dtype=_dtype(type(x))) for x in pair
+        )
+        dtype = torch.promote_types(torch.promote_types(first.dtype, second.dtype), _dtype(kind))
+        return NumberStandIn(operation(first.to(dtype), second.to(dtype)), kind)
+
+    return method
+
+
+for _name in (*_COMPARISONS, *_ARITHMETIC):
+    setattr(NumberStandIn, f"__{_name}__", _method(getattr(operator, f"__{_name}__"), is_reflected=False))
+for _name in _ARITHMETIC:
+    setattr(NumberStandIn, f"__r{_name}__", _method(getattr(operator, f"__{_name}__"), is_reflected=True))

@@ -12,7 +12,7 @@ from pyro_amortize.program.batching import Batching, Outputs, Task
 from pyro_amortize.program.execution import UNKNOWN, Instance, Kind, Values, log_probs
 from pyro_amortize.program.layout import Datasets, take
 from pyro_amortize.program.probing import REPEATS_WITH_NOISE, Probe, moved
-from pyro_amortize.program.scalars import BATCHED_NUMBERS
+from pyro_amortize.program.stand_ins import BATCHED_NUMBERS
 from pyro_amortize.program.structure import Structure
 from pyro_amortize.randomness import random_state
 

@@ -15,9 +15,8 @@ from torch.overrides import TorchFunctionMode
 
 from pyro_amortize.internals import IS_ALL_TRUE, is_batched, set_batch_shape
 from pyro_amortize.program.guards import guard_at
-from pyro_amortize.program.scalars import NumberStandIn
 from pyro_amortize.program.simulated import batch_first
-from pyro_amortize.program.stand_ins import ArrayStandIn
+from pyro_amortize.program.stand_ins import ArrayStandIn, NumberStandIn
 
 RANDOM_FILLS = {
     getattr(Tensor, name)

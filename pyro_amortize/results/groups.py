@@ -13,11 +13,10 @@ from pyro_amortize.program import forward
 from pyro_amortize.program.execution import UNKNOWN, Kind, Values
 from pyro_amortize.program.layout import Datasets, take
 from pyro_amortize.results.building import build_result
-from pyro_amortize.results.derived import deterministic_values
 from pyro_amortize.results.labels import private_labels
 from pyro_amortize.results.padding import gather_datasets
 from pyro_amortize.results.pointwise import log_likelihoods, log_prior
-from pyro_amortize.results.replaying import on_first_draw
+from pyro_amortize.results.replaying import deterministic_values, on_first_draw
 from pyro_amortize.results.run import Draws, Run, chosen
 
 

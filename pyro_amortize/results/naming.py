@@ -5,6 +5,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 RESERVED = ("chain", "draw", "dataset")
 
 Axis = tuple[str, int]
+
+
 """The name that an axis asks for, and its length."""
 
 

@@ -1,22 +1,25 @@
 """What a run keeps: its draws, batch by batch, and the checks of every data set."""
 
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
+import psutil
 import torch
 from torch import Tensor
 
 from pyro_amortize.errors import DataError
 from pyro_amortize.program.execution import UNKNOWN, Values
-from pyro_amortize.program.layout import Datasets, take
+from pyro_amortize.program.layout import Datasets, Site, take
 from pyro_amortize.program.program import Program
 from pyro_amortize.results.padding import Checks, gather_datasets
 
 T = TypeVar("T")
+
+MEMORY_SHARE = 0.5
 
 
 @dataclass
@@ -171,3 +174,16 @@ def as_coordinate(labels: Sequence[Any]) -> np.ndarray:
         return np.array(labels)
     written = [", ".join(map(str, label)) if isinstance(label, tuple) else str(label) for label in labels]
     return np.array(written if len(set(written)) == len(labels) else [repr(label) for label in labels])
+
+
+def require_memory(drawn: Iterable[tuple[int, dict[str, Site]]], num_draws: int) -> None:
+    """`drawn` has, for each batch, its number of data sets and the sites that are drawn."""
+    each = sum(
+        count * site.shape.numel() * site.dtype.itemsize for count, sites in drawn for site in sites.values()
+    )
+    needed, limit = each * num_draws, MEMORY_SHARE * psutil.virtual_memory().total
+    if needed > limit:
+        raise ValueError(
+            f"The draws would take {needed / 1e9:,.1f} GB of memory, and the limit is half of this "
+            f"machine's, {limit / 1e9:,.1f} GB. Ask for fewer draws, or run fewer data sets at a time."
+        )

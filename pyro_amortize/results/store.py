@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from pyro_amortize.files import LOCK, locked, write_atomically
+from pyro_amortize.io.files import LOCK, locked, write_atomically
 from pyro_amortize.program.execution import Values
 from pyro_amortize.results.columns import Column, file_name
 from pyro_amortize.results.containers import wrap_groups

@@ -10,9 +10,8 @@ from torch import Tensor
 from pyro_amortize.program.execution import Values
 from pyro_amortize.program.layout import join
 from pyro_amortize.randomness import seeded
-from pyro_amortize.results.derived import deterministic_values, tabled_sites
 from pyro_amortize.results.padding import gather_datasets
-from pyro_amortize.results.replaying import PIECE_ELEMENTS
+from pyro_amortize.results.replaying import PIECE_ELEMENTS, deterministic_values, tabled_sites
 from pyro_amortize.results.run import Draws, Run, chosen
 
 KEPT_PROBS = (0.5, 0.9, 0.95)  # the intervals of a run that keeps no draws

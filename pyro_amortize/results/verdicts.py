@@ -4,7 +4,7 @@ from collections import Counter
 
 import numpy as np
 
-from pyro_amortize.base import CRITERIA
+from pyro_amortize.criteria import CRITERIA
 from pyro_amortize.results.run import Run, quoted
 
 

@@ -8,8 +8,9 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from pyro_amortize.base import Coordinates, State
 from pyro_amortize.samplers.centring import best_powers, best_weights, from_original
+from pyro_amortize.samplers.integrators import State
+from pyro_amortize.samplers.interfaces import Coordinates
 from pyro_amortize.samplers.kernels import Info, Kernel, Params
 from pyro_amortize.samplers.metrics import LowRank
 from pyro_amortize.samplers.mixture import StudentMixture, adapt

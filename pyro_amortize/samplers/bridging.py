@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from pyro_amortize.base import CRITERIA, Result
+from pyro_amortize.criteria import CRITERIA
 from pyro_amortize.samplers.adaptation import Chains
 from pyro_amortize.samplers.centring import from_original
 from pyro_amortize.samplers.chains import run_chains
@@ -14,6 +14,7 @@ from pyro_amortize.samplers.checks import check
 from pyro_amortize.samplers.convergence import chain_ess
 from pyro_amortize.samplers.importance import systematic_counts
 from pyro_amortize.samplers.kernels import Kernel
+from pyro_amortize.samplers.result import Result
 from pyro_amortize.samplers.target import Target
 from pyro_amortize.samplers.tensors import furthest_apart, indices, spaced
 from pyro_amortize.samplers.warmup import SUPERCHAINS, approach, far_apart, grouped, warm_up

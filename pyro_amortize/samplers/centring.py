@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from pyro_amortize.base import Centring, Coordinates
+from pyro_amortize.samplers.interfaces import Centring, Coordinates
 
 _MIN_GAIN = 0.02  # in the logarithm of a coordinate's condition, by which a weight is clearly better
 _MIN_EXPLAINED = 0.7  # of the variance of a scale's gradient, for which effects are multiplied by the scale

@@ -7,10 +7,11 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from pyro_amortize.base import CRITERIA, Result
+from pyro_amortize.criteria import CRITERIA
 from pyro_amortize.samplers.adaptation import Chains, learn, tune
 from pyro_amortize.samplers.checks import check
 from pyro_amortize.samplers.records import Record
+from pyro_amortize.samplers.result import Result
 from pyro_amortize.samplers.starts import is_artefact
 from pyro_amortize.samplers.tensors import indices, spaced
 

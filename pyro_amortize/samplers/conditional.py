@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pyro_amortize.base import LogDensity, Split
 from pyro_amortize.samplers.arrow import ArrowFactor
+from pyro_amortize.samplers.interfaces import LogDensity, Split
 
 CHUNK = 2**18  # coordinates, over all points, that are worked on at once
 STEP_LENGTHS = (1.0, 0.4, 0.1, 0.01, 1e-4)

@@ -7,7 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from pyro_amortize.base import Approximation, LogDensity
+from pyro_amortize.samplers.interfaces import Approximation, LogDensity
 from pyro_amortize.samplers.tensors import or_impossible
 
 

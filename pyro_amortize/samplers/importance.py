@@ -5,9 +5,11 @@ import math
 import torch
 from torch import Tensor
 
-from pyro_amortize.base import CRITERIA, Approximation, Result
+from pyro_amortize.criteria import CRITERIA
 from pyro_amortize.samplers.checks import check
+from pyro_amortize.samplers.interfaces import Approximation
 from pyro_amortize.samplers.pareto import psis
+from pyro_amortize.samplers.result import Result
 from pyro_amortize.samplers.target import Target
 from pyro_amortize.samplers.tensors import chunks, indices, or_impossible
 

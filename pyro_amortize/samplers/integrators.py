@@ -1,12 +1,76 @@
-"""The leapfrog integrator in torch's operations, for densities that have none of their own."""
+"""Integrators of Hamilton's equations: their interface, and one in torch's operations."""
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from pyro_amortize.base import OUTER_KICK, Metric, Path, State
+OUTER_KICK = 0.2  # the share of a step's force that is applied at each of its ends
+RANK_STEP = 4  # a metric's directions are applied so many at a time
+
+
+class State(NamedTuple):
+    """Points of chains: `z (B, C, d)`, `log_p (B, C)`, and the gradient, which Metropolis leaves at zero."""
+
+    z: Tensor
+    log_p: Tensor
+    gradient: Tensor
+
+
+class Metric(Protocol):
+    """Maps `z = diag(scale) (I + V diag(stretch - 1) V') u`, one for each data set, that make u standard."""
+
+    @property
+    def scale(self) -> Tensor:
+        """(B, 1, d)."""
+
+    @property
+    def vectors(self) -> Tensor:
+        """V, (B, d, r), with orthonormal columns. r is a multiple of `RANK_STEP`."""
+
+    @property
+    def stretch(self) -> Tensor:
+        """(B, 1, r)."""
+
+    @property
+    def ranks(self) -> Tensor:
+        """(B,): after so many directions, each data set's stretch is 1."""
+
+    def unwhiten(self, u: Tensor) -> Tensor:
+        """The map, of points (B, n, d)."""
+
+    def whiten_gradient(self, gradient: Tensor) -> Tensor:
+        """Its transpose."""
+
+
+class Path(NamedTuple):
+    """The end of each chain's leapfrog trajectory.
+
+    Attributes:
+        error: (B, C), the energy at the end less that at the start. It is NaN if the path left the support.
+        spread: (B, C), the greatest energy on the way less the least, which is the same in both directions.
+    """
+
+    state: State
+    momentum: Tensor
+    error: Tensor
+    spread: Tensor
+
+
+class Leapfrog(Protocol):
+    """An integrator of Hamilton's equations, with the momentum in the units of the metric.
+
+    A step has two stages, and so two gradients, with kicks of `OUTER_KICK`, the rest, and `OUTER_KICK`. In
+    many dimensions it can be several times as long as two plain leapfrog steps (Blanes, Casas and Sanz-Serna
+    2014, https://arxiv.org/abs/1405.3153).
+    """
+
+    def __call__(
+        self, state: State, momentum: Tensor, metric: Metric, step_size: Tensor, steps: Tensor, limit: float
+    ) -> Path:
+        """Take `steps (B,)` of `step_size (B, C)`. A chain stops where its spread exceeds `limit`."""
 
 
 def leapfrog(

@@ -7,14 +7,18 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from pyro_amortize.base import CRITERIA, Path, State
+from pyro_amortize.criteria import CRITERIA
+from pyro_amortize.samplers.integrators import Path, State
 from pyro_amortize.samplers.metrics import LowRank
 from pyro_amortize.samplers.mixture import StudentMixture
 from pyro_amortize.samplers.target import Target
-from pyro_amortize.samplers.tensors import indices
+from pyro_amortize.samplers.tensors import indices, take
 
 MAX_SPREAD = 20.0  # of the energy along a path. One with more would be rejected, so it is done again.
 REFINEMENT = 3  # how many times shorter the steps are each time
+
+_PAIRS, _PIECES = 8, 31
+_MIN_JUMP = 0.2  # nats
 
 
 class Params(NamedTuple):
@@ -220,3 +224,23 @@ def _either(chains: Tensor, new: State, old: State) -> State:
 
 def _chosen(chains: Tensor, new: Tensor, old: Tensor) -> Tensor:
     return new.where(chains if new.dim() == 2 else chains[..., None], old)
+
+
+def has_jumps(target: Target, points: Tensor) -> Tensor:
+    """`(B,)`: whether the line between two typical `points (B, n, d)` mostly crosses a jump.
+
+    Along each line, the piece is found in which the density's rise differs most from the gradient's integral.
+    If the density is smooth, that difference vanishes when the piece is cut up again.
+    """
+    start, end = points[:, :_PAIRS], points[:, -_PAIRS:].flip(1)
+    shares = torch.linspace(0, 1, _PIECES + 1).to(points)[:, None]
+    for _ in range(3):
+        z = start[:, :, None] + shares * (end - start)[:, :, None]
+        log_p, gradient = target.value_and_grad(z.flatten(1, 2))
+        slopes = (gradient.view_as(z) * ((end - start) / _PIECES)[:, :, None]).sum(3)
+        errors = log_p.view_as(slopes).diff() - (slopes[..., 1:] + slopes[..., :-1]) / 2
+        largest, piece = errors.abs().nan_to_num(0.0, 0.0, 0.0).flatten(0, 1).max(1, keepdim=True)
+        start, end = (take(z.flatten(0, 1), piece + side).view_as(start) for side in (0, 1))
+        if not (is_broken := (largest.view(len(z), -1) > _MIN_JUMP).sum(1) >= _PAIRS // 2).any():
+            break
+    return is_broken

@@ -7,7 +7,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from pyro_amortize.base import Labels, Result
+from pyro_amortize.samplers.interfaces import Labels
+from pyro_amortize.samplers.result import Result
 from pyro_amortize.samplers.tensors import spaced, take
 
 _SHARPNESS = 3.0  # of the preference for one order, for each sd between two labels

@@ -12,11 +12,13 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from pyro_amortize.base import CRITERIA, Approximation, Budget, LogDensity, Result
+from pyro_amortize.budget import Budget
+from pyro_amortize.criteria import CRITERIA
 from pyro_amortize.progress import progress_bar
+from pyro_amortize.samplers.checks import judge_raw, require_precision
+from pyro_amortize.samplers.interfaces import Approximation, LogDensity
 from pyro_amortize.samplers.plan import FEW_DIMENSIONS, Job, Sampler, plan
-from pyro_amortize.samplers.precision import require_precision
-from pyro_amortize.samplers.raw import judge_raw
+from pyro_amortize.samplers.result import Result
 from pyro_amortize.samplers.starts import candidates
 from pyro_amortize.samplers.target import Meter, Target
 from pyro_amortize.samplers.tensors import indices, take

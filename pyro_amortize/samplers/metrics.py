@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from pyro_amortize.base import RANK_STEP
+from pyro_amortize.samplers.integrators import RANK_STEP
 
 _MIN_STRETCH = 1.2  # a direction that is off by less is not worth its arithmetic
 _RIDGE = 1e-7  # keeps a covariance of few draws invertible

@@ -7,7 +7,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from pyro_amortize.base import CRITERIA, Approximation
+from pyro_amortize.criteria import CRITERIA
+from pyro_amortize.samplers.interfaces import Approximation
 from pyro_amortize.samplers.laplace import keep_finite
 from pyro_amortize.samplers.target import Target
 from pyro_amortize.samplers.tensors import or_impossible, take

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pyro_amortize.base import CRITERIA
+from pyro_amortize.criteria import CRITERIA
 from pyro_amortize.samplers.laplace import differences, keep_finite, newton, sigma_points
 from pyro_amortize.samplers.mixture import StudentMixture, is_resolved
 from pyro_amortize.samplers.starts import without_artefacts

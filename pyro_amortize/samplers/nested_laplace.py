@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pyro_amortize.base import LogDensity, Split
 from pyro_amortize.samplers.arrow import ArrowFactor, BlendedFactor
 from pyro_amortize.samplers.conditional import CHUNK, ConditionalFit, fit_conditionals
+from pyro_amortize.samplers.interfaces import LogDensity, Split
 
 MAX_RADIUS = 15.0  # sds of t, beyond which the fits are not extrapolated
 REFIT_ERROR = 0.25  # the variance of the log weight, for each colour, at which the splines are too far off

@@ -6,20 +6,21 @@ from typing import Protocol, Self
 import torch
 from torch import Tensor
 
-from pyro_amortize.base import Approximation, Result, State
 from pyro_amortize.samplers.adaptation import Chains
 from pyro_amortize.samplers.bridging import weigh_separate_modes
 from pyro_amortize.samplers.centring import from_original
 from pyro_amortize.samplers.chains import MIN_DRAWS, VAST_SD, run_chains
 from pyro_amortize.samplers.checks import check
-from pyro_amortize.samplers.continuity import has_jumps
 from pyro_amortize.samplers.hierarchies import sample_hierarchy
 from pyro_amortize.samplers.importance import importance_sample, unseen_share
-from pyro_amortize.samplers.kernels import HMC, Kernel, Metropolis
+from pyro_amortize.samplers.integrators import State
+from pyro_amortize.samplers.interfaces import Approximation
+from pyro_amortize.samplers.kernels import HMC, Kernel, Metropolis, has_jumps
 from pyro_amortize.samplers.labels import Ordering
 from pyro_amortize.samplers.mixture import StudentMixture
 from pyro_amortize.samplers.modes import Modes
 from pyro_amortize.samplers.nested_laplace import fitting_cost
+from pyro_amortize.samplers.result import Result
 from pyro_amortize.samplers.scouts import Scouts
 from pyro_amortize.samplers.search import weigh_modes
 from pyro_amortize.samplers.target import Target

@@ -7,9 +7,9 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from pyro_amortize.base import State
 from pyro_amortize.samplers.adaptation import Chains
 from pyro_amortize.samplers.convergence import Moments, chain_ess, least_ess, nested_r_hat
+from pyro_amortize.samplers.integrators import State
 from pyro_amortize.samplers.tensors import spaced
 from pyro_amortize.samplers.warmup import SUPERCHAINS
 

@@ -7,12 +7,13 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from pyro_amortize.base import Result, State
 from pyro_amortize.samplers.adaptation import Chains
-from pyro_amortize.samplers.basins import CANDIDATES_EACH, CLIMBING_STEPS, diverse_starts
 from pyro_amortize.samplers.checks import check
 from pyro_amortize.samplers.convergence import nested_r_hat
+from pyro_amortize.samplers.integrators import State
 from pyro_amortize.samplers.kernels import Kernel
+from pyro_amortize.samplers.result import Result
+from pyro_amortize.samplers.starts import CANDIDATES_EACH, CLIMBING_STEPS, diverse_starts
 from pyro_amortize.samplers.target import Target
 from pyro_amortize.samplers.tensors import chunks
 from pyro_amortize.samplers.warmup import approach

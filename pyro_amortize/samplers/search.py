@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from pyro_amortize.base import Result
 from pyro_amortize.samplers.importance import importance_sample
 from pyro_amortize.samplers.mixture import StudentMixture, adapt
 from pyro_amortize.samplers.modes import Modes
+from pyro_amortize.samplers.result import Result
 from pyro_amortize.samplers.target import Target
 from pyro_amortize.samplers.tensors import indices, take
 

@@ -10,8 +10,9 @@ from typing import Protocol, Self
 import torch
 from torch import Tensor
 
-from pyro_amortize.base import Budget, Geometry, LogDensity, Metric, Path, State
-from pyro_amortize.samplers.integrators import leapfrog
+from pyro_amortize.budget import Budget
+from pyro_amortize.samplers.integrators import Metric, Path, State, leapfrog
+from pyro_amortize.samplers.interfaces import Geometry, LogDensity
 
 SLOW_SECONDS = 1e-3  # for one point, from which a sampler must use few
 _POINT_SECONDS, _PATH_SECONDS = 2e-8, 1e-6  # of a sampler's own arithmetic for a point, and for a path

@@ -5,7 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from pyro_amortize.base import CRITERIA, Approximation, Budget, LogDensity
+from pyro_amortize.budget import Budget
+from pyro_amortize.criteria import CRITERIA
+from pyro_amortize.samplers.interfaces import Approximation, LogDensity
 from pyro_amortize.samplers.kernels import HMC, Metropolis
 from pyro_amortize.samplers.ladder import run_ladder
 from pyro_amortize.samplers.plan import proposal_of

@@ -11,8 +11,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from pyro_amortize.base import State
 from pyro_amortize.samplers.adaptation import MAX_STEP_SIZE, REFINEMENTS, Chains, learn, tune, with_jumps
+from pyro_amortize.samplers.integrators import State
 from pyro_amortize.samplers.starts import is_artefact, is_deep_in_funnel
 from pyro_amortize.samplers.target import Target
 from pyro_amortize.samplers.tensors import furthest_apart, take

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pyro_amortize.base import Budget
+from pyro_amortize.budget import Budget
 from pyro_amortize.randomness import seeded
 
 GROWTH = 4

@@ -12,18 +12,17 @@ import torch
 from torch import Tensor
 
 from pyro_amortize.arguments import Arguments, as_arguments
+from pyro_amortize.devices import as_device
 from pyro_amortize.errors import UnsupportedModelError
-from pyro_amortize.files import locked
-from pyro_amortize.program.devices import as_device
+from pyro_amortize.io.files import locked
+from pyro_amortize.io.identity import FILE, Setup, covariates, write_identity
 from pyro_amortize.program.execution import Kind, Values
-from pyro_amortize.program.identity import FILE, Setup, covariates, write_identity
 from pyro_amortize.program.layout import join, take
 from pyro_amortize.program.program import Program
 from pyro_amortize.randomness import chunk_seed, draw_seed
 from pyro_amortize.simulation.joint import CHUNK_ELEMENTS, LOOP_CHUNK, PATIENCE, Tally, simulate
-from pyro_amortize.simulation.ownership import require_simulations_of
-from pyro_amortize.simulation.store import Plan, Store
-from pyro_amortize.simulation.workers import spread
+from pyro_amortize.simulation.store import Plan, Store, require_simulations_of
+from pyro_amortize.workers import spread
 
 
 class Simulator:

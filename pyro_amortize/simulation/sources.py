@@ -4,14 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from pyro_amortize.base import Budget
+from pyro_amortize.budget import Budget
 from pyro_amortize.program.execution import Values
 from pyro_amortize.program.program import Program
 from pyro_amortize.randomness import chunk_seed, draw_seed, generators_in
 from pyro_amortize.simulation.designs import Design, length_ranges
 from pyro_amortize.simulation.joint import CHUNK_ELEMENTS, LOOP_CHUNK, PATIENCE, JointDraws, Tally, simulate
 from pyro_amortize.simulation.pacing import fits_in_time
-from pyro_amortize.simulation.workers import spread
+from pyro_amortize.workers import spread
 
 Proposal = Callable[[int], Values]  # draws some of the latent sites, in place of their prior
 

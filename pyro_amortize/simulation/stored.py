@@ -6,15 +6,14 @@ from typing import Any
 
 import torch
 
-from pyro_amortize.base import Budget
+from pyro_amortize.budget import Budget
 from pyro_amortize.errors import DataError
 from pyro_amortize.program.execution import UNKNOWN, Kind, Values
 from pyro_amortize.program.layout import join, take
 from pyro_amortize.program.program import Program
 from pyro_amortize.simulation.joint import JointDraws, Tally, from_values
-from pyro_amortize.simulation.ownership import require_simulations_of
 from pyro_amortize.simulation.sources import Source
-from pyro_amortize.simulation.store import Store
+from pyro_amortize.simulation.store import Store, require_simulations_of
 
 RESIDENT_ELEMENTS = 2**23  # a larger store is streamed
 

@@ -14,7 +14,7 @@ from pyro_amortize.summaries.base import (
     mean_of_present,
     require_whole_heads,
 )
-from pyro_amortize.summaries.vectors import ResidualMLP
+from pyro_amortize.summaries.layers import ResidualMLP
 
 
 @dataclass(frozen=True)

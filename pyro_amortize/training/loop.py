@@ -10,14 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pyro_amortize.cores import threads_for
+from pyro_amortize.devices import threads_for
 from pyro_amortize.progress import progress_bar, silenced
 from pyro_amortize.randomness import draw_seed, seeded
-from pyro_amortize.training.checkpoint import read_checkpoint, write_checkpoint
-from pyro_amortize.training.plan import Outcome, Plan, Record
 from pyro_amortize.training.ranks import Ranks
-from pyro_amortize.training.schedule import Position, Schedule
-from pyro_amortize.training.weights import Weights
+from pyro_amortize.training.schedule import Outcome, Plan, Position, Record, Schedule
+from pyro_amortize.training.weights import Weights, read_checkpoint, write_checkpoint
 
 _MAX_SKIPS_IN_A_ROW = 25
 _WINSORISED_SHARE = 0.01

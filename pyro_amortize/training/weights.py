@@ -2,16 +2,23 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from pyro_amortize import internals
-from pyro_amortize.training.plan import Plan
+from pyro_amortize.io.files import read_tensors, write_tensors
+from pyro_amortize.training.schedule import Plan, Position, Record
 from pyro_amortize.training.soap import Rotation
 
 _LARGEST_GRADIENT_NORM = 1.0
+
+_KIND = "training checkpoint"
+_VERSION = 1
 
 
 class Weights:
@@ -139,3 +146,37 @@ def overwrite(targets: Mapping[str, Tensor], sources: Mapping[str, Tensor]) -> N
         # Only what has changed, because a constant buffer may be a view that cannot be written.
         if not torch.equal(target, sources[name].to(target.device)):
             target.copy_(sources[name])
+
+
+def write_checkpoint(path: Path, weights: Weights, position: Position) -> None:
+    metadata = {"plan": _settings(weights.plan), "position": asdict(position)}
+    write_tensors(path, weights.tensors(), metadata, _KIND, _VERSION)
+
+
+def read_checkpoint(path: Path, weights: Weights) -> Position:
+    """Load the file into `weights`, which are left alone if it comes from another run."""
+    stored, metadata, _ = read_tensors(path, _KIND, _VERSION)
+    wanted = weights.tensors()
+    differences = [
+        f"its {name} is {metadata['plan'].get(name)!r}, not {value!r}"
+        for name, value in _settings(weights.plan).items()
+        if metadata["plan"].get(name) != value
+    ] + [
+        f"its networks differ at {name.partition('/')[2]}"
+        for name in sorted(stored.keys() | wanted.keys())
+        if name not in stored or name not in wanted or stored[name].shape != wanted[name].shape
+    ]
+    if differences:
+        raise ValueError(
+            f"The checkpoint {path} is from another training run: {differences[0]}. "
+            "Delete it, or give another path."
+        )
+    overwrite(wanted, stored)
+    history = [Record(**record) for record in metadata["position"]["history"]]
+    return Position(**metadata["position"] | {"history": history})
+
+
+def _settings(plan: Plan) -> dict[str, Any]:
+    """What must stay the same on resuming. The deadline may change."""
+    names = ("stage", "steps", "learning_rate", "weight_decay", "average", "soap", "patience")
+    return {name: getattr(plan, name) for name in names}

@@ -5,8 +5,8 @@ import pyro.distributions as dist
 import pytest
 import torch
 
-from pyro_amortize.base import Coordinates
 from pyro_amortize.samplers.centring import best_powers, from_original
+from pyro_amortize.samplers.interfaces import Coordinates
 from tests.density.test_tracing import assert_same, density_of, kernel_of, normal, observe, pairs, regression
 
 

@@ -16,9 +16,9 @@ from hypothesis import strategies as st
 import pyro_amortize as pa
 from pyro_amortize.arguments import Arguments
 from pyro_amortize.density.backends import kernels_of
+from pyro_amortize.density.geometry import ProbedDensity
 from pyro_amortize.density.graph import algebra
 from pyro_amortize.density.graph.recurrences import SCAN
-from pyro_amortize.density.joint import JointDensity
 from pyro_amortize.program.program import Program
 from pyro_amortize.program.reading import read
 from tests.density.native.graphs import graph_of
@@ -27,11 +27,11 @@ from tests.density.native.graphs import graph_of
 def density_of(model, datasets, **options):
     program = Program(model, Arguments(*datasets[0]))
     ((_, data),) = read(program, datasets, many=True)
-    return JointDensity(program, data, **options)
+    return ProbedDensity(program, data, **options)
 
 
 def traced(density, compile="auto"):
-    density = JointDensity(density.program, density.data, compile)
+    density = ProbedDensity(density.program, density.data, compile)
     density.expect(100, 1)
     density.expect(100, 1, gradient=False)
     return density

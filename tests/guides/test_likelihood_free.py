@@ -11,9 +11,9 @@ import torch
 
 import pyro_amortize as pa
 from examples import robot_arm
+from pyro_amortize.guides import assessment, trainer
 from pyro_amortize.guides.guide import learner_of
-from pyro_amortize.networks.factors import EmbeddingFactor
-from pyro_amortize.workflow import assessment, trainer
+from pyro_amortize.nn.factors import EmbeddingFactor
 from tests.helpers import fitted, ran
 
 Y = torch.tensor(1.5)

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import pyro_amortize as pa
-from pyro_amortize.amortizers.emulated import EmulatedAmortizer
-from pyro_amortize.amortizers.surrogate import Surrogate
 from pyro_amortize.guides.guide import learner_of
-from pyro_amortize.workflow.surrogate_trial import SurrogateTrial
+from pyro_amortize.guides.npe.emulator import EmulatedAmortizer
+from pyro_amortize.guides.npe.surrogate import Surrogate
+from pyro_amortize.guides.npe.surrogate_trial import SurrogateTrial
 from tests.helpers import assert_near, fitted
 
 X = torch.linspace(-1.5, 1.5, 6)

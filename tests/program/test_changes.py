@@ -12,8 +12,8 @@ import pytest
 import torch
 
 import pyro_amortize as pa
+from pyro_amortize.io.identity import require_owner
 from pyro_amortize.program.fingerprint import Fingerprint
-from pyro_amortize.program.identity import require_owner
 from pyro_amortize.program.program import Program
 from pyro_amortize.randomness import seeded
 from pyro_amortize.simulation.designs import Design

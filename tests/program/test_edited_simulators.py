@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import pyro_amortize as pa
-from pyro_amortize.files import locked
+from pyro_amortize.io.files import locked
 from pyro_amortize.program.fingerprint import Fingerprint
 from pyro_amortize.program.program import Program
 from tests.helpers import fitted, line, ran

@@ -9,7 +9,7 @@ from scipy import stats
 import pyro_amortize as pa
 from pyro_amortize.program.fingerprint import Fingerprint
 from pyro_amortize.program.program import Program
-from pyro_amortize.program.shuffling import looks_exchangeable
+from pyro_amortize.program.symmetry import looks_exchangeable
 from tests.helpers import assert_near, exact_slope, fitted, ran
 
 X = torch.linspace(-1, 1, 12)

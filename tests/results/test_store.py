@@ -9,10 +9,10 @@ import torch
 import xarray as xr
 
 import pyro_amortize as pa
-from pyro_amortize.inference import runner_of
-from pyro_amortize.inference.collecting import Collector
-from pyro_amortize.inference.inputs import Inputs
 from pyro_amortize.results.store import Store, open_store
+from pyro_amortize.run.amortized import runner_of
+from pyro_amortize.run.inputs import Inputs
+from pyro_amortize.run.streaming import Collector
 
 X = torch.linspace(-1.5, 1.5, 8)
 Y = torch.linspace(-2, 2, 600)[:, None] * X + torch.randn(600, 8, generator=torch.Generator().manual_seed(0))

@@ -11,8 +11,8 @@ import torch
 from scipy import stats
 
 import pyro_amortize as pa
-from pyro_amortize.inference import last_run
 from pyro_amortize.results.verdicts import describe_failure
+from pyro_amortize.run.amortized import last_run
 from tests.helpers import assert_near, exact_slope, line, ran
 
 SLOPES, SIZES = {"ann": -2.0, "bo": 0.5, "cy": 2.0, "di": 1.0}, {"ann": 8, "bo": 5, "cy": 8, "di": 1}

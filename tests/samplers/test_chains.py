@@ -5,9 +5,8 @@ import pyro.distributions as dist
 import pytest
 import torch
 
-from pyro_amortize.base import State
 from pyro_amortize.samplers import kernels
-from pyro_amortize.samplers.integrators import leapfrog
+from pyro_amortize.samplers.integrators import State, leapfrog
 from pyro_amortize.samplers.kernels import HMC, Metropolis, Params
 from pyro_amortize.samplers.metrics import LowRank
 from pyro_amortize.samplers.mixture import StudentMixture

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from pyro_amortize.base import CRITERIA
+from pyro_amortize.criteria import CRITERIA
 from pyro_amortize.samplers.convergence import Moments, chain_ess, least_ess
 
 

@@ -10,10 +10,12 @@ import pytest
 import torch
 
 import pyro_amortize as pa
-from pyro_amortize.base import Budget, Result
-from pyro_amortize.density.joint import JointDensity
+from pyro_amortize.budget import Budget
+from pyro_amortize.density.geometry import ProbedDensity
 from pyro_amortize.program.float64 import Float64Program, widened
 from pyro_amortize.program.program import Program
+from pyro_amortize.run.audit import audit
+from pyro_amortize.run.reasons import explain_failures
 from pyro_amortize.samplers import adaptation, centring
 from pyro_amortize.samplers.adaptation import Chains
 from pyro_amortize.samplers.chains import _History, _is_lost
@@ -21,12 +23,11 @@ from pyro_amortize.samplers.kernels import HMC
 from pyro_amortize.samplers.labels import Ordering
 from pyro_amortize.samplers.ladder import run_ladder
 from pyro_amortize.samplers.plan import RunChains, WeighHierarchy, WeighModes
+from pyro_amortize.samplers.result import Result
 from pyro_amortize.samplers.scouts import Scouts
 from pyro_amortize.samplers.starts import is_deep_in_funnel
 from pyro_amortize.samplers.target import StoppedError, Target
 from pyro_amortize.samplers.warmup import WARMUP_STEPS, approach, warm_up
-from pyro_amortize.workflow.audit import audit
-from pyro_amortize.workflow.reasons import explain_failures
 from tests.toys import assert_right, codes
 
 
@@ -45,7 +46,7 @@ HMC_ALONE = [AlwaysHMC(uses_gradient=True)]
 
 def density(model, *arguments):
     program = Program(model, pa.Arguments(*arguments))
-    return JointDensity(program, program.example)
+    return ProbedDensity(program, program.example)
 
 
 def moments(log_density, grid):
@@ -276,7 +277,7 @@ def test_chains_stop_where_rounding_swamps_a_tail():
 
 def test_draws_that_rounding_holds_still_are_not_blamed_on_the_models_state():
     twin = Float64Program(density(binomial_after_all).program)
-    target = JointDensity(twin, widened(twin.example), compile=True)
+    target = ProbedDensity(twin, widened(twin.example), compile=True)
     found = audit(target, stuck_far_out(target))
     assert found.failures[0].code == "rounding" and not found.differs.any()
 

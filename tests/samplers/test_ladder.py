@@ -5,7 +5,7 @@ import arviz
 import pytest
 import torch
 
-from pyro_amortize.base import Budget
+from pyro_amortize.budget import Budget
 from pyro_amortize.randomness import seeded
 from pyro_amortize.samplers.functions import FunctionApproximation, FunctionDensity
 from pyro_amortize.samplers.importance import importance_sample

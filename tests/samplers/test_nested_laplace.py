@@ -5,11 +5,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pyro_amortize.base import Split
 from pyro_amortize.samplers.arrow import ArrowFactor
 from pyro_amortize.samplers.functions import FunctionDensity
+from pyro_amortize.samplers.hierarchies import has_other_field_mode
+from pyro_amortize.samplers.interfaces import Split
 from pyro_amortize.samplers.nested_laplace import NestedLaplace
-from pyro_amortize.samplers.nested_modes import has_other_field_mode
 from tests.toys import log_normal
 
 GROUPS = 12

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from pyro_amortize.summaries import CNN, GRU, DeepSet, SetTransformer, TimeTransformer
-from pyro_amortize.summaries.vectors import ResidualMLP
+from pyro_amortize.summaries.layers import ResidualMLP
 from pyro_amortize.training import Plan, train
 
 

@@ -7,11 +7,11 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from pyro_amortize.base import Leapfrog
-from pyro_amortize.cores import on_threads
 from pyro_amortize.density.graph.lowering import lower
 from pyro_amortize.density.graph.nodes import Graph, Level, Node, aten
 from pyro_amortize.density.graph.rolling import LOOP, RolledLoop
+from pyro_amortize.devices import on_threads
+from pyro_amortize.samplers.integrators import Leapfrog
 
 # In a kernel's largest tensor, which should stay in the cache.
 CHUNK_ELEMENTS, GPU_CHUNK_ELEMENTS = 2**18, 2**26

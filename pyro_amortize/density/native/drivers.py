@@ -11,7 +11,6 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple
 
-from pyro_amortize.base import OUTER_KICK, RANK_STEP
 from pyro_amortize.density.native.code import (
     BYTE,
     DOUBLE,
@@ -26,6 +25,7 @@ from pyro_amortize.density.native.code import (
     is_x86,
 )
 from pyro_amortize.density.native.memory import ALIGNMENT
+from pyro_amortize.samplers.integrators import OUTER_KICK, RANK_STEP
 
 _FLUSH_TO_ZERO, _UNDERFLOW = 0x8000, 0x10  # in x86's MXCSR register
 

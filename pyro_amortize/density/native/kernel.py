@@ -10,8 +10,6 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from pyro_amortize.base import RANK_STEP, Leapfrog, Metric, Path, State
-from pyro_amortize.cores import allowed_threads, on_threads
 from pyro_amortize.density.graph.kernels import Prelude
 from pyro_amortize.density.graph.lowering import lower
 from pyro_amortize.density.graph.nodes import Graph, Level, Node
@@ -21,6 +19,8 @@ from pyro_amortize.density.native.building import Build, Plan
 from pyro_amortize.density.native.code import BITS, BOOL, host_lanes
 from pyro_amortize.density.native.memory import ALIGNMENT, stored_kind
 from pyro_amortize.density.native.statements import Buffer, Handover, Space, View
+from pyro_amortize.devices import allowed_threads, on_threads
+from pyro_amortize.samplers.integrators import RANK_STEP, Leapfrog, Metric, Path, State
 
 _DTYPES = {kind: dtype for dtype, kind in KINDS.items()}
 _SECONDS_OF_A_CALL, _SECONDS_OF_AN_INSTRUCTION = 2e-5, 1.5e-10

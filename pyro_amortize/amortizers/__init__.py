@@ -1,1 +1,0 @@
-"""Trained networks that map data sets to approximate posteriors: one module for each kind."""

@@ -1,0 +1,1 @@
+"""`ModelClassifier`: the probabilities of several models, learned from their simulations."""

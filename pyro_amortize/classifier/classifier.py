@@ -1,0 +1,127 @@
+"""Choosing between models that need only be simulated."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from scipy import stats
+from torch import nn
+
+from pyro_amortize.arguments import Arguments, as_arguments
+from pyro_amortize.classifier.models import Rivals
+from pyro_amortize.classifier.network import Classification
+from pyro_amortize.devices import as_device, one_torch_thread, placed
+from pyro_amortize.diagnostics.panels import BAND, single_axes
+from pyro_amortize.guides.options import FitOptions
+from pyro_amortize.internals import exclusive
+from pyro_amortize.program.layout import MAX_ELEMENTS
+from pyro_amortize.program.program import Program
+from pyro_amortize.progress import silenced
+from pyro_amortize.randomness import draw_seed, seeded
+from pyro_amortize.simulation.designs import Sizes
+from pyro_amortize.summaries import Summary
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+class ModelClassifier:
+    """The posterior probabilities of several models, learned once from their simulations.
+
+    The models are equally likely beforehand, so a ratio of two probabilities is a Bayes factor. No density
+    checks them.
+
+    Args:
+        models: {name: Pyro model}. They take the same arguments, and observe the same data.
+        summary, observed, device: As for `FlowGuide`.
+    """
+
+    def __init__(
+        self,
+        models: Mapping[str, Callable[..., Any]],
+        *,
+        summary: Summary | nn.Module | None = None,
+        observed: Sequence[str] | None = None,
+        device: torch.device | str | None = None,
+    ) -> None:
+        if not isinstance(models, Mapping) or not all(map(callable, models.values())):
+            raise TypeError(f"models must be {{name: model}}, not {models!r}.")
+        if len(models) < 2:
+            raise ValueError("A classifier needs two or more models to choose between.")
+        self.models, self._summary, self._device = dict(models), summary, as_device(device)
+        self._observed = [observed] if isinstance(observed, str) else list(observed or ())
+        self._classification: Classification | None = None
+
+    def fit(
+        self,
+        model_args: tuple[Any, ...] | Arguments = (),
+        model_kwargs: Mapping[str, Any] | None = None,
+        *,
+        num_simulations: int | None = None,
+        max_seconds: float | None = None,
+        max_steps: int | None = None,
+        sizes: Sizes | None = None,
+        design: Callable[[], Any] | None = None,
+        seed: int | None = None,
+        disable_progbar: bool = False,
+        n_jobs: int | None = None,
+    ) -> Self:
+        """Train afresh, with the arguments of `FlowGuide.fit`.
+
+        The models share `num_simulations` equally. By default there are 30,000, or fewer for large data.
+        """
+        options = FitOptions.capped(
+            num_simulations, max_seconds, max_steps, sizes=sizes, design=design, n_jobs=n_jobs
+        )
+        example, device = as_arguments(model_args, model_kwargs), self._device
+        seed = draw_seed() if seed is None else seed
+        with exclusive(), one_torch_thread(), seeded(seed), silenced(disable_progbar), placed(device):
+            if design and not example.args and not example.kwargs:
+                example = as_arguments(design())
+            programs = {
+                name: Program(model, example, self._observed, device=device, max_elements=MAX_ELEMENTS)
+                for name, model in self.models.items()
+            }
+            self._classification = Classification(Rivals(programs), options, self._summary)
+        return self
+
+    def probabilities(self, *args: Any, **kwargs: Any) -> pd.Series:
+        """p(model | data), by name. A `PosteriorWarning` says if training did not cover these data."""
+        with exclusive(), one_torch_thread(), placed(self._device):
+            found = self._trained()(Arguments(*args, **kwargs))
+        return pd.Series(found.numpy(), pd.Index(self.models, name="model"), name="probability")
+
+    def confusion_matrix(self) -> pd.DataFrame:
+        """For each true model, the share of its held-out simulations in which each model is the likeliest."""
+        trained, names = self._trained(), list(self.models)
+        counts = np.zeros((len(names), len(names)))
+        np.add.at(counts, (trained.truths.numpy(), trained.probabilities.argmax(1).numpy()), 1)
+        shares = counts / counts.sum(1, keepdims=True).clip(1)
+        return pd.DataFrame(shares, pd.Index(names, name="true"), pd.Index(names, name="chosen"))
+
+    def plot_calibration(self, ax: Axes | None = None, bins: int = 8) -> Axes:
+        """How often a model was the true one, against its probability, on held-out simulations.
+
+        The bars are 95% intervals. Those of a calibrated classifier cross the diagonal.
+        """
+        trained, ax = self._trained(), single_axes(ax)
+        ax.plot([0, 1], [0, 1], color=BAND, zorder=0)
+        for index, name in enumerate(self.models):
+            frame = pd.DataFrame({"p": trained.probabilities[:, index], "hit": trained.truths == index})
+            groups = frame.groupby((frame["p"] * bins).astype(int).clip(upper=bins - 1))
+            hits, count = groups["hit"].sum(), groups.size()
+            ends = stats.beta.interval(0.95, hits + 0.5, count - hits + 0.5)
+            bars = np.abs(np.array(ends) - (hits / count).to_numpy())
+            ax.errorbar(groups["p"].mean(), hits / count, bars, fmt="o", capsize=2, label=str(name))
+        ax.set(xlabel="probability given to the model", ylabel="share in which it was the true model")
+        ax.legend(fontsize="small")
+        return ax
+
+    def _trained(self) -> Classification:
+        if self._classification is None:
+            raise RuntimeError("The classifier is not trained. Call classifier.fit(...) first.")
+        return self._classification

@@ -1,0 +1,1 @@
+"""Several guides as one."""

@@ -1,0 +1,1 @@
+"""The guide for hierarchies: a network reads a nested Laplace fit."""

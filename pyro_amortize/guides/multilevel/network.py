@@ -1,0 +1,213 @@
+"""Multilevel models and latent series: q(z | data) = q(hyperparameters | data) q(field | hyperparameters)."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from pyro_amortize.density.field import Field
+from pyro_amortize.density.joint import JointDensity
+from pyro_amortize.density.separate import traceable
+from pyro_amortize.errors import DataError
+from pyro_amortize.guides.amortizer import Amortizer, AmortizerConfig, Conditioned
+from pyro_amortize.nn.estimators import Estimator, EstimatorOptions, Regime
+from pyro_amortize.nn.factors import residual_loss
+from pyro_amortize.nn.whitening import Pushforward, Whitened, heavy_log_prob, heavy_noise
+from pyro_amortize.program.layout import Layout
+from pyro_amortize.samplers.hierarchies import has_other_field_mode, has_other_hyper_mode
+from pyro_amortize.samplers.nested_laplace import NestedLaplace, anchor_design
+from pyro_amortize.samplers.tensors import take
+from pyro_amortize.summaries.layers import ResidualMLP, Scaler, squash
+from pyro_amortize.training.examples import Batch
+
+PROPOSALS, TARGETS, TAIL_SHARE = 127, 24, 0.6
+
+
+@dataclass(frozen=True)
+class MultilevelConfig(AmortizerConfig):
+    """The sizes of a `MultilevelAmortizer`. None depends on the number of groups or rows.
+
+    Attributes:
+        hyper: The number of coordinates of each site outside the field.
+        grouped: As in `Field`.
+    """
+
+    hyper: dict[str, int]
+    grouped: dict[str, int]
+    estimator: EstimatorOptions
+    width: int = 64
+
+    @classmethod
+    def chosen(cls, field: Field, layout: Layout, options: EstimatorOptions) -> "MultilevelConfig":
+        hyper = {name: layout.sizes[name] for name in field.hyper}
+        return cls(hyper, field.grouped, options.resolved(sum(hyper.values()), Regime()))
+
+    def build(self, own: nn.Module | None) -> "MultilevelAmortizer":
+        return MultilevelAmortizer(self)
+
+
+class MultilevelAmortizer(Amortizer[Conditioned]):
+    """An estimator of the hyperparameters' marginal, and a `NestedLaplace` fit of the field given them.
+
+    The network does not read the data. It reads the Laplace marginal at the fit's anchors, and learns what
+    the normal through them misses: the neck of a funnel, a plateau under a vague prior, the bias for binary
+    data. So it has the same inputs for any design, crossed or nested, and for any size.
+
+    Attributes:
+        start: The hyperparameters from which each fit begins.
+    """
+
+    config: MultilevelConfig
+    start: Tensor
+
+    def __init__(self, config: MultilevelConfig) -> None:
+        super().__init__()
+        self.config, size = config, sum(config.hyper.values())
+        self.field = Field(list(config.hyper), config.grouped)
+        self.register_buffer("start", torch.zeros(size, dtype=torch.float64))
+        self.scaler = Scaler(len(anchor_design(size, self.start)) - 1 + size * (size + 3) // 2)
+        self.trunk = ResidualMLP(len(self.scaler.centre), config.width, config.width, 1)
+        self.estimator = config.estimator.build(size, config.width)
+
+    @property
+    def estimators(self) -> list[Estimator]:
+        return [self.estimator]
+
+    def laplace(self, joint: JointDensity) -> NestedLaplace:
+        layout = joint.data.layout
+        self.require_layout(layout)
+        split = self.field.split(layout, self.start.device)
+        start = self.start.new_zeros(len(joint), layout.size).index_copy(
+            1, split.hyper, self.start.expand(len(joint), -1)
+        )
+        return NestedLaplace.fit(traceable(joint), split, start.to(layout.dtype))
+
+    @torch.no_grad()
+    def forward(self, joint: JointDensity, steps: int | None = None) -> Conditioned:
+        fit = self.laplace(joint)
+        return Conditioned(self.posteriors(fit, steps), _summarise(joint, fit))
+
+    def posteriors(self, fit: NestedLaplace, steps: int | None = None) -> "Nested":
+        return Nested(Whitened(fit.loc, fit.scale, self._context(_describe(fit)), self.estimator, steps), fit)
+
+    def loss(self, batch: Batch, progress: float) -> Tensor:
+        """`batch` comes from `examples`."""
+        return residual_loss(self.estimator, batch["residual"], self._context(batch["description"]), progress)
+
+    def examples(self, joint: JointDensity, truth: Tensor) -> Batch:
+        """The fit to each simulation, and whitened posterior draws of its hyperparameters.
+
+        They are resampled among proposals and the `truth` (B, 1, d), which keeps each one exact (Andrieu,
+        Doucet and Holenstein 2010, https://doi.org/10.1111/j.1467-9868.2009.00736.x).
+        """
+        fit = self.laplace(joint)
+        noise = heavy_noise(truth.new_empty(len(fit), PROPOSALS, len(self.start)).normal_(), TAIL_SHARE)[0]
+        z, log_q = fit.complete(fit.loc[:, None] + noise @ fit.scale.mT)
+        residual = torch.cat([fit.whiten(fit.split.part(truth)[0]), noise], 1)
+        log_q = torch.cat([fit.conditional_log_prob(truth), log_q], 1) + heavy_log_prob(residual, TAIL_SHARE)
+        log_weights = (fit.target(torch.cat([truth, z], 1)) - log_q).nan_to_num(-1e30, -1e30, -1e30)
+        residual = take(residual, torch.multinomial(log_weights.softmax(1), TARGETS, replacement=True))
+        examples = {"description": _describe(fit), "residual": residual.float()}
+        usable = fit.log_marginal[:, 0].isfinite() & residual.isfinite().flatten(1).all(1)
+        return {
+            name: value[usable] for name, value in (examples | {"summary": _summarise(joint, fit)}).items()
+        }
+
+    def require_layout(self, layout: Layout) -> None:
+        for name, size in self.config.hyper.items():
+            if layout.sizes.get(name) != size:
+                raise DataError(
+                    f"The guide was built for {size} values of the latent site '{name}', and these arguments "
+                    f"give it {layout.sizes.get(name, 0)}. Train a guide on arguments of this shape."
+                )
+
+    def describe(self) -> list[str]:
+        hyper, grouped = (", ".join(names) for names in (self.config.hyper, self.config.grouped))
+        return [
+            f"estimator: {type(self.estimator).__name__} over {hyper}; it reads their Laplace marginal",
+            "the other latents: a skewed normal given those, fitted to the density's gradients",
+            *[f"in independent groups: {grouped}"] * bool(grouped),
+        ]
+
+    def _context(self, description: Tensor) -> Tensor:
+        return self.trunk(squash(self.scaler(description)))
+
+
+@dataclass(frozen=True)
+class Nested(Pushforward):
+    """The hyperparameters come from `top`, and the field from `fit`.
+
+    It always has a density. That of a consistency model is its teacher's, which then makes the weighed draws.
+    """
+
+    top: Whitened
+    fit: NestedLaplace
+
+    @property
+    def has_density(self) -> bool:
+        return True
+
+    def __len__(self) -> int:
+        return len(self.top)
+
+    def select(self, rows: Tensor) -> Self:
+        return replace(self, top=self.top.select(rows), fit=self.fit.select(rows))
+
+    @torch.no_grad()
+    def sample(self, n: int) -> Tensor:
+        return self.fit.complete(self.top.sample(n))[0]
+
+    @torch.no_grad()
+    def sample_and_log_prob(self, n: int) -> tuple[Tensor, Tensor]:
+        hyper, log_top = replace(self._top_with_density, tail_share=self.tail_share).sample_and_log_prob(n)
+        z, log_q = self.fit.complete(hyper)
+        return z, log_q + log_top
+
+    def log_prob(self, z: Tensor) -> Tensor:
+        return self._top_with_density.log_prob(z[..., self.fit.split.hyper]) + self.fit.conditional_log_prob(
+            z
+        )
+
+    @torch.no_grad()
+    def transport(self, noise: Tensor) -> Tensor:
+        top, rest = self.fit.split.part(noise)
+        return self.fit.complete(self.top.transport(top), rest.to(self.fit.loc.dtype))[0]
+
+    @torch.no_grad()
+    def covers_all_modes(self) -> Tensor:
+        return ~(has_other_field_mode(self.fit) | has_other_hyper_mode(self.fit, self))
+
+    @property
+    def _top_with_density(self) -> Whitened:
+        top = self.top
+        return top if top.has_density else replace(top, estimator=top.estimator.with_density(), steps=None)
+
+
+def _describe(fit: NestedLaplace) -> Tensor:
+    """The hyperparameters' normal, and by how much the Laplace marginal differs from it at each anchor."""
+    size, diagonal = fit.loc.shape[1], fit.scale.diagonal(dim1=1, dim2=2)
+    rows, columns = torch.tril_indices(size, size, -1, device=diagonal.device)
+    normal = anchor_design(size, diagonal).square().sum(1) / 2
+    excess = (fit.log_marginal - fit.log_marginal[:, :1] + normal)[:, 1:].nan_to_num(0).clamp(-100, 100)
+    slopes = (fit.scale / diagonal[..., None])[:, rows, columns]
+    return torch.cat([excess.asinh(), fit.loc, diagonal.log(), slopes], 1)
+
+
+def _summarise(joint: JointDensity, fit: NestedLaplace) -> Tensor:
+    """Outliers are known by the fit, and by the moments of the data and of the field's mode."""
+    data, field = joint.data, fit.mode
+    rows = [field[:, :0]]
+    for name, value in data.observed.items():
+        is_present = torch.ones_like(value, dtype=torch.bool)
+        for flags in (given[name] for given in (data.masks, data.weights) if name in given):
+            is_present &= flags.reshape(flags.shape + (1,) * (value.dim() - flags.dim())) != 0
+        rows.append(value.to(field).where(is_present, torch.nan).reshape(len(data), -1))
+    observed = torch.cat(rows, 1)
+    height = fit.log_marginal[:, :1] / observed.isfinite().sum(1, keepdim=True).clamp_min(1)
+    parts = [fit.loc, fit.scale.diagonal(dim1=1, dim2=2).log(), height]
+    for values in (field, observed):
+        centred = values - (mean := values.nanmean(1, keepdim=True))
+        spread = centred.square().nanmean(1, keepdim=True).sqrt().clamp_min(1e-12)
+        parts += [mean.asinh(), spread.log(), *((centred / spread).pow(n).nanmean(1, True) for n in (3, 4))]
+    return torch.cat(parts, 1).float().nan_to_num(0)

@@ -1,0 +1,1 @@
+"""Files: their formats, whose they are, and the reading of every earlier format."""

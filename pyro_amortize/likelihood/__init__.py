@@ -1,0 +1,1 @@
+"""`LearnedLikelihood`: the density of one trial, learned from its simulator."""

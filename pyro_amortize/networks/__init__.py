@@ -1,1 +1,0 @@
-"""The parts that amortizers are built from: tables, the encoder, whitening and conditional densities."""

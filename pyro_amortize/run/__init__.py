@@ -1,0 +1,1 @@
+"""`Amortized`, and the driver that takes its data sets to checked draws."""

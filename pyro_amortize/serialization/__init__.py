@@ -1,1 +1,0 @@
-"""Guides and simulations on disk: one writer and one reader, and the frozen upgrade of version 1."""

@@ -1,1 +1,0 @@
-"""Policy: how a guide is trained, and how each data set is answered."""

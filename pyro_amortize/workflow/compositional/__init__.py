@@ -1,1 +1,0 @@
-"""Training and answering for `ScoreGuide(model, compose=plate)`."""
