@@ -23,6 +23,11 @@ class Budget:
     def seconds_left(self) -> float:
         return math.inf if self.deadline is None else self.deadline - time.monotonic()
 
+    @property
+    def is_late(self) -> bool:
+        """Whether the deadline has passed."""
+        return self.seconds_left < 0
+
     def share(self, share: float) -> "Budget":
         """This share of the work, and of the time that is left."""
         deadline = None if self.deadline is None else time.monotonic() + share * self.seconds_left

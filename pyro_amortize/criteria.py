@@ -20,7 +20,7 @@ class Criteria:
         max_recentred_shift: How many posterior sds they may lie from where they were recentred.
         max_recentring_noise: The error, in posterior sds, that the recentring's simulations may leave.
         max_claimed_sd_ratio: Between the sds that the learned likelihood claims and simulations confirm.
-        rival_valley, max_rival_share: A rival mode is this share of draws beyond a valley of so many nats.
+        mode_valley, max_other_mode_share: Another mode is this share of draws beyond a valley this deep.
         min_ess: Of weights or chains. At 400 a mean's standard error is 0.05 sd.
         min_ess_share: The weights' effective number must also be this share of the returned draws.
         min_proposals: Fewer cannot show the tail of the weights.
@@ -61,8 +61,8 @@ class Criteria:
     max_recentred_shift: float = 10.0
     max_recentring_noise: float = 0.5
     max_claimed_sd_ratio: float = 1.5
-    rival_valley: float = 3.0
-    max_rival_share: float = 0.02
+    mode_valley: float = 3.0
+    max_other_mode_share: float = 0.02
 
     min_ess: float = 400
     min_ess_share: float = 0.1

@@ -23,6 +23,7 @@ SOFTMAX_BACKWARD, INDEX_PUT = (
     torch.ops.aten._softmax_backward_data.__name__,
     torch.ops.aten._index_put_impl_.__name__,
 )
+standard_gamma = torch._standard_gamma  # the public Gamma takes no generator
 IS_ALL_TRUE = torch._is_all_true  # what a distribution's validation calls
 
 

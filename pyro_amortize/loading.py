@@ -10,7 +10,6 @@ from torch import nn
 from pyro_amortize.devices import as_device
 from pyro_amortize.guides.ensemble.network import as_own
 from pyro_amortize.guides.guide import restored
-from pyro_amortize.guides.learner import Learner
 from pyro_amortize.guides.saving import read_guide
 from pyro_amortize.io.files import OtherKindError
 from pyro_amortize.likelihood.learned import LearnedLikelihood
@@ -28,6 +27,8 @@ def load(
     The model is traced at the guide's first call. One that lacks the guide's sites is then refused, and any
     other change is warned of.
 
+    >>> guide = pa.load("guide.safetensors", model)  # doctest: +SKIP
+
     Args:
         path: The file.
         model: The Pyro model that the guide was trained on.
@@ -41,7 +42,5 @@ def load(
         except OtherKindError as error:
             raise TypeError(f"{error} A guide needs its model: pa.load(path, model).") from None
     summary = as_own(summary) if isinstance(summary, list) else summary
-    contents = read_guide(path, summary, as_device(device))
-    learner = Learner(model, contents.method, contents.observed, device, summary)
-    learner.trained = contents.trained
-    return restored(contents.family, learner)
+    device = as_device(device)
+    return restored(read_guide(path, summary, device), model, device, summary)

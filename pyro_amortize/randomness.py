@@ -1,4 +1,8 @@
-"""Seeding that leaves the caller's random state alone."""
+"""Random numbers.
+
+The package draws from a `torch.Generator` that is passed as the first argument, `rng`. The user's model draws
+from the global generators, so those are seeded round it, and then put back.
+"""
 
 import operator
 import pickle
@@ -12,9 +16,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Generator, Tensor
 
 from pyro_amortize.internals import exclusive
 
+OWN_STREAM = 2**40  # beyond the index of any chunk
 GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
 LIBRARIES = {"torch", "numpy", "pandas", "pyro_amortize", *sys.stdlib_module_names} - {"types"}
 
@@ -55,9 +61,48 @@ def random_state(generators: Sequence[Any] = ()) -> list[bytes]:
     ]
 
 
-def draw_seed() -> int:
-    """Take a seed from torch's global generator, so that `pyro.set_rng_seed` decides it."""
-    return int(torch.randint(2**31 - 1, (), device="cpu"))
+def generator(seed: int | None, device: torch.device | str = "cpu") -> Generator:
+    """A generator for the package's own draws. With no seed, `pyro.set_rng_seed` decides them.
+
+    Its stream differs from the one that `seeded` gives the user's code for the same seed.
+    """
+    seed = draw_seed(torch.default_generator) if seed is None else operator.index(seed)
+    return Generator(device).manual_seed(chunk_seed(seed % 2**63, OWN_STREAM))
+
+
+def draw_seed(rng: Generator) -> int:
+    """A seed for another generator, or for the user's code."""
+    return int(integers(rng, 2**31 - 1, ()))
+
+
+def normal_like(rng: Generator, like: Tensor) -> Tensor:
+    """Standard normal draws with the shape, dtype and device of a tensor."""
+    return torch.randn(like.shape, generator=rng, dtype=like.dtype, device=like.device)
+
+
+def uniform_like(rng: Generator, like: Tensor) -> Tensor:
+    """Draws from [0, 1) with the shape, dtype and device of a tensor."""
+    return torch.rand(like.shape, generator=rng, dtype=like.dtype, device=like.device)
+
+
+def uniform(rng: Generator, *shape: int) -> Tensor:
+    """Draws from [0, 1) on the generator's device."""
+    return torch.rand(shape, generator=rng, device=rng.device)
+
+
+def integers(rng: Generator, end: int, shape: Sequence[int]) -> Tensor:
+    """Draws from 0 to `end` - 1 on the generator's device."""
+    return torch.randint(end, tuple(shape), generator=rng, device=rng.device)
+
+
+def permutation(rng: Generator, count: int) -> Tensor:
+    """The numbers from 0 to `count` - 1 in random order."""
+    return torch.randperm(count, generator=rng, device=rng.device)
+
+
+def choices(rng: Generator, weights: Tensor, count: int) -> Tensor:
+    """`count` indices for each row of `weights`, drawn with replacement."""
+    return torch.multinomial(weights, count, replacement=True, generator=rng)
 
 
 def chunk_seed(seed: int, index: int) -> int:

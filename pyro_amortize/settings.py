@@ -11,7 +11,9 @@ from pyro_amortize.density.tilt import TiltFunction
 class Settings:
     """The options of `Amortized` that decide how data sets are answered."""
 
-    num_draws: int
+    num_samples: int
+    num_chains: int = 1
+    save_params: Sequence[str] | None = None
     warmup_steps: int | None = None
     disable_progbar: bool = False
     refine: bool = True
@@ -46,6 +48,11 @@ class Settings:
             raise ValueError(
                 "guidance_strength is for guidance='uncorrected'. To sharpen the target, scale the tilt."
             )
+
+    @property
+    def num_draws(self) -> int:
+        """Over all chains."""
+        return self.num_samples * self.num_chains
 
     @property
     def checked_sites(self) -> list[str]:

@@ -9,6 +9,8 @@ import torch
 import pyro_amortize as pa
 from pyro_amortize.nn.estimators import Regime
 
+RNG = torch.default_generator  # which each test starts from the same seed
+
 
 def fitted(model, *args, steps=30, family=pa.FlowGuide, guide=None, **options):
     small = {"spline_layers": 1, "affine_layers": 1, "width": 16} if family is pa.FlowGuide else {}

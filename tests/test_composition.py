@@ -14,7 +14,8 @@ from scipy import stats
 
 import pyro_amortize as pa
 from examples import many_groups
-from pyro_amortize.guides.compose import recentring
+from pyro_amortize.guides.compose import proposing, recentring
+from tests.helpers import RNG
 
 pytestmark = pytest.mark.filterwarnings("ignore:Only the global sites")
 
@@ -28,11 +29,6 @@ def run(guide, *args, **options):
     mcmc = pa.Amortized(guide, seed=0, disable_progbar=True, **options)
     mcmc.run(*args)
     return mcmc
-
-
-@pytest.fixture(autouse=True)
-def fewer_simulations(monkeypatch):
-    monkeypatch.setattr(recentring, "_FOR_EACH_GROUP", 40)
 
 
 def assert_close(draws, mean, sd, gap=0.5):
@@ -187,7 +183,7 @@ def normal_pool(y, bias, gain=1.0):
         psi=lambda theta: torch.cat([gain * theta, bias * theta - gain * theta**2 / 2], 1),
         log_prior=lambda theta: -(theta[:, 0] ** 2) / 2,
         spread=torch.ones(1).double(),
-        simulate=lambda theta, n: [torch.stack([theta.float() + torch.randn(n), torch.ones(n)], 1)],
+        simulate=lambda rng, theta, n: [torch.stack([theta.float() + torch.randn(n), torch.ones(n)], 1)],
     )
 
 
@@ -196,18 +192,27 @@ def normal_pool(y, bias, gain=1.0):
 def test_recentring_undoes_any_bias_and_gain(bias, gain):
     torch.manual_seed(0)
     y = 0.3 + torch.randn(2000)
-    found = recentring.recentre(normal_pool(y, bias, gain), (y.mean() + bias / gain).double()[None])
+    found = recentring.recentre(RNG, normal_pool(y, bias, gain), (y.mean() + bias / gain).double()[None])
     assert found.settled and abs(found.loc - y.sum() / 2001) < 0.5 * 2001**-0.5
     assert abs(found.scale * 2001**0.5 - 1) < 0.1
+
+
+def unsettled(*given):
+    return replace(recentring.recentre(*given), settled=False)
 
 
 def test_recentring_that_drifts_or_finds_no_information_does_not_settle(rows):
     y, start = torch.randn(2000), torch.zeros(1).double()
     pool = normal_pool(y, 0.0)
-    drifting = replace(pool, simulate=lambda theta, n: pool.simulate(theta + 3 * torch.randn(()), n))
-    deaf = replace(pool, simulate=lambda theta, n: pool.simulate(0 * theta, n))
-    assert not recentring.recentre(drifting, start).settled and not recentring.recentre(deaf, start).settled
-    with mock.patch.object(recentring, "_MAX_ROUNDS", 1), pytest.warns(pa.PosteriorWarning):
+    drifting = replace(
+        pool, simulate=lambda rng, theta, n: pool.simulate(rng, theta + 3 * torch.randn(()), n)
+    )
+    deaf = replace(pool, simulate=lambda rng, theta, n: pool.simulate(rng, 0 * theta, n))
+    assert (
+        not recentring.recentre(RNG, drifting, start).settled
+        and not recentring.recentre(RNG, deaf, start).settled
+    )
+    with mock.patch.object(proposing, "recentre", unsettled), pytest.warns(pa.PosteriorWarning):
         run(rows, *line_data(3000), check=False)
 
 

@@ -1,5 +1,7 @@
 """Sizes, designs, groups, series, discrete latents and gaps."""
 
+import itertools
+
 import pyro
 import pyro.distributions as dist
 import pytest
@@ -8,8 +10,9 @@ from pyro import poutine
 from torch import nn
 
 import pyro_amortize as pa
-from pyro_amortize.training.examples import epoch
+from pyro_amortize.training.examples import Examples
 from tests.helpers import (
+    RNG,
     assert_near,
     exact_slope,
     fitted,
@@ -211,5 +214,6 @@ def test_masked_rows_count_for_nothing_even_as_nan(model):
 
 def test_small_sizes_get_as_many_steps_as_large_ones():
     pool = [{"rows": torch.zeros(192, rows)} for rows in (5, 500)]
-    batches = epoch(pool, lambda examples: 24 if examples["rows"].shape[1] > 5 else 96)
+    examples = Examples(pool, [], lambda examples: 24 if examples["rows"].shape[1] > 5 else 96)
+    batches = itertools.islice(examples.batches(RNG), 4)
     assert sorted(tuple(batch["rows"].shape) for batch in batches) == [(24, 500)] * 2 + [(96, 5)] * 2

@@ -10,7 +10,6 @@ import torch
 from pyro.infer import Importance, Predictive, Trace_ELBO
 
 import pyro_amortize as pa
-from pyro_amortize.guides.guide import learner_of
 from pyro_amortize.guides.npe.network import PosteriorAmortizer
 from tests.helpers import (
     assert_near,
@@ -58,7 +57,7 @@ def test_raw_draws_serve_a_new_x(guide):
 
 def test_a_planted_error_fails_raw_and_is_mended_by_refinement(guide):
     guide = copy.deepcopy(guide)
-    learner_of(guide).trained.amortizer.main.preconditioner.loc_weights[0] += exact_slope(X, Y)[1]
+    guide.trained.amortizer.main.preconditioner.loc_weights[0] += exact_slope(X, Y)[1]
     with pytest.warns(pa.PosteriorWarning, match="failed"):
         assert ran(guide, X, Y, refine=False).diagnostics()["verdict"] == "fail"
     assert_near(ran(guide, X, Y).get_samples()["slope"], *exact_slope(X, Y))

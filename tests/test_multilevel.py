@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import pyro_amortize as pa
-from pyro_amortize.guides.guide import learner_of
 from pyro_amortize.guides.multilevel.network import MultilevelAmortizer
 from tests.helpers import assert_near, fitted, grid_moments, ran
 
@@ -36,7 +35,7 @@ def exact(group, num_groups, y):
 
 
 def amortizer_of(guide):
-    return learner_of(guide).trained.amortizer
+    return guide.trained.amortizer
 
 
 @pytest.fixture(scope="module")
@@ -119,6 +118,6 @@ def test_a_guide_is_trusted_beyond_its_simulations_only_if_a_search_finds_no_oth
 
     focus = {"position": dist.Normal(gap, 0.2)}
     guide = fitted(folded, torch.randn(10), steps=20, guide=AUTO, focus=focus, num_simulations=200)
-    report = learner_of(guide).trained.report
+    report = guide.trained.report
     assert report.searched and (report.missed > 0.02) == has_two
     assert (ran(guide, torch.randn(11), num_samples=100).diagnostics()["proposal"] == "guide") != has_two

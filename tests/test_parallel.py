@@ -34,12 +34,12 @@ def test_two_processes_under_torchrun_train_one_guide(tmp_path):
     assert_near(first, *exact_slope(X, Y), 0.25, 0.15)
 
 
-def test_run_many_gives_the_same_draws_on_any_workers(monkeypatch):
-    monkeypatch.setattr("pyro_amortize.run.driver._chunk_size", lambda *_: 2)
+def test_run_many_gives_the_same_draws_on_any_workers():
     guide, draws = fitted(normal_mean, Y), []
     for n_jobs in (1, 2):
-        mcmc = pa.Amortized(guide, 100, seed=0, n_jobs=n_jobs)
-        mcmc.run_many([(Y + shift,) for shift in range(5)])
+        # With a tilt, each length is a chunk of its own.
+        mcmc = pa.Amortized(guide, 100, seed=0, n_jobs=n_jobs, tilt=lambda values: -0.1 * values["mu"])
+        mcmc.run_many([(Y[: len(Y) - shift % 3] + shift,) for shift in range(5)])
         draws.append(mcmc.get_samples()["mu"])
     assert torch.equal(*draws)
 

@@ -9,7 +9,6 @@ import torch
 import pyro_amortize as pa
 from examples.benchmarks import problems
 from examples.benchmarks.harness import log_sd_ratio, mean_error
-from pyro_amortize.guides.guide import learner_of
 from tests.helpers import assert_near, ran
 
 REGRESSION, SQUARED = problems.PROBLEMS["regression"], problems.PROBLEMS["squared slope"]
@@ -87,7 +86,7 @@ def test_the_log_evidence_is_within_its_reported_errors(guide):
 
 
 def test_gradient_whitening_is_rejected_where_it_loses_a_mode(two_mode_guide):
-    report = learner_of(two_mode_guide).trained.report
+    report = two_mode_guide.trained.report
     assert report.whitening == "moments" and report.gains["gradients"] < 0
 
 
@@ -100,7 +99,7 @@ def test_a_flow_that_adds_nothing_to_the_laplace_fit_is_reset():
     x = torch.randn(8, 2)
     y = x.sum(1) + 0.1 * torch.randn(8)
     guide = briefly_fitted(model, (x, y), 20, gradients=True)
-    assert learner_of(guide).trained.amortizer.estimator.is_identity
+    assert guide.trained.amortizer.estimator.is_identity
     covariance = torch.linalg.inv(torch.eye(2) + 100 * x.T @ x)
     draws = ran(guide, x, y, check=False).get_samples()["w"]
     assert_near(draws, 100 * covariance @ x.T @ y, covariance.diag().sqrt())
@@ -135,7 +134,7 @@ def test_one_warning_covers_all_that_fail(guide):
 )
 def test_one_bad_data_set_is_named_before_any_work(guide, datasets, monkeypatch, is_trained, spoil, message):
     guide = guide if is_trained else pa.FlowGuide(REGRESSION.model)
-    monkeypatch.setattr("pyro_amortize.run.answering.PosteriorSampler.__call__", pytest.fail)
+    monkeypatch.setattr("pyro_amortize.run.driver.answer", pytest.fail)
     datasets[4] = spoil(*datasets[4])
     with pytest.raises(pa.DataError, match=message):
         pa.Amortized(guide).run_many(datasets)

@@ -12,6 +12,7 @@ from scipy import stats
 
 import pyro_amortize as pa
 from pyro_amortize.samplers.smc import family_ess, temper
+from tests.helpers import RNG
 
 Y = torch.tensor([1.0, -0.5])
 MEAN, SD = Y / 2, math.sqrt(0.5)
@@ -95,7 +96,7 @@ def test_correction_removes_the_bias_of_guidance(score):
 @given(st.floats(0, 4.5), st.integers(1, 4))
 def test_tempering_gives_both_tails_of_a_normal(edge, dim):
     torch.manual_seed(0)
-    x, _ = temper(lambda x: torch.where(x[:, 0].abs() > edge, 0.0, -math.inf), torch.empty(2000, dim))
+    x, _ = temper(RNG, lambda x: torch.where(x[:, 0].abs() > edge, 0.0, -math.inf), torch.empty(2000, dim))
     exact = stats.truncnorm(edge, math.inf)
     assert_close(x[:, 0].abs(), exact.mean(), exact.std())
     assert abs((x[:, 0] > 0).float().mean() - 0.5) < 0.1

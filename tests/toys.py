@@ -15,7 +15,7 @@ def log_normal(value, loc, scale):
 def target(log_density, dim, count=1, spread=3.0, **options):
     """The same density for every data set."""
 
-    def dispersed(rows, n):
+    def dispersed(rng, rows, n):
         return spread * torch.randn(len(rows), n, dim)
 
     return FunctionDensity(lambda z, rows: log_density(z), count, dim, dispersed, **options)
@@ -26,12 +26,12 @@ def normal_target(loc, scale, dim, count=1, **options):
 
 
 def guide(loc, scale, dim, count=1, density=True):
-    def draw_weighted(rows, n):
+    def draw_weighted(rng, rows, n):
         z = torch.as_tensor(loc) + scale * torch.randn(len(rows), n, dim)
         return z, log_normal(z, torch.as_tensor(loc), scale).sum(-1)
 
     return FunctionApproximation(
-        count, lambda rows, n: draw_weighted(rows, n)[0], draw_weighted if density else None
+        count, lambda rng, rows, n: draw_weighted(rng, rows, n)[0], draw_weighted if density else None
     )
 
 

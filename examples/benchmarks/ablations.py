@@ -21,13 +21,13 @@ from examples import robot_arm
 from examples.benchmarks.harness import cached, print_table
 from examples.benchmarks.sbibm import quick_c2st
 from examples.benchmarks.sbibm_tasks import load_task
+from pyro_amortize.budget import Budget
 from pyro_amortize.density.joint import JointDensity
 from pyro_amortize.guides import assessment
-from pyro_amortize.guides.npe.fit import PosteriorTrainer
-from pyro_amortize.guides.npe.surrogate_trial import SurrogateTrial
-from pyro_amortize.guides.npe.whitening_trials import EmulatorTrial, UnwhitenedTrial
+from pyro_amortize.guides.npe import fit as npe
+from pyro_amortize.guides.npe.training import Training
 from pyro_amortize.nn.factors import WhitenedFactor
-from pyro_amortize.randomness import seeded
+from pyro_amortize.randomness import generator, seeded
 from pyro_amortize.simulation.designs import Design
 from pyro_amortize.simulation.sources import Simulations
 from pyro_amortize.training.soap import Rotation
@@ -37,7 +37,7 @@ WITHOUT = {
     "feature selection": lambda: mock.patch("pyro_amortize.nn.factors.needs_selection", lambda *_: False),
     "SOAP": lambda: mock.patch.object(Rotation, "suits", return_value=False),
 }
-STAGES = {"no whitening": UnwhitenedTrial, "surrogate": SurrogateTrial, "emulator": EmulatorTrial}
+STAGES = {"no whitening": "try_unwhitened", "surrogate": "try_surrogate", "emulator": "try_emulator"}
 TASKS = {
     "robot_arm": ["pretraining", "SOAP"],
     "two_moons": ["pretraining", "SOAP"],
@@ -59,42 +59,41 @@ def problem(name: str, folder: Path):
     return pa.FlowGuide(task.model, gradients=False), task.observations[0], task.reference[0, :DRAWS]
 
 
-def scores(trainer: PosteriorTrainer, reference: torch.Tensor) -> list[float]:
-    program, amortizer = trainer.program, trainer.amortizer
-    with seeded(1):
-        parts = Simulations(program, Design(program, None, None), None, None).draw(500, pa.base.Budget())
-        log_q = assessment.log_densities(amortizer, program, parts, pa.base.Budget())
-        z = amortizer(JointDensity(program, program.example, False)).q.sample(DRAWS)
-        (draws,) = program.constrain_static(program.example, z)[0].values()
-        with torch.enable_grad():
-            return [assessment.mean_gain(log_q), quick_c2st(reference[None], draws.float(), 800)[0]]
+def scores(training: Training, reference: torch.Tensor) -> list[float]:
+    program, amortizer, rng = training.fit.program, training.best, generator(1)
+    parts = Simulations(program, Design(program, None, None)).draw(rng, 500)
+    log_q = assessment.log_densities(amortizer, program, parts, Budget())
+    z = amortizer(JointDensity(program, program.example, False)).q.sample(rng, DRAWS)
+    (draws,) = program.constrain_static(program.example, z)[0].values()
+    with torch.enable_grad():
+        return [assessment.mean_gain(log_q), quick_c2st(reference[None], draws.float(), 800)[0]]
 
 
 def measure(name: str, without: str | None, seed: int, folder: Path) -> dict[str, list[float]]:
     """The scores after each stage, in order."""
     guide, example, reference = problem(name, folder)
-    found, choose = {}, PosteriorTrainer.assess
+    found = {}
 
-    def first(trainer):
+    def first(training):
         if not found:
-            found["first"] = scores(trainer, reference)
+            found["first"] = scores(training, reference)
         if without:
             raise KeyboardInterrupt
-        choose(trainer)
 
     def scored(run, stage):
-        def wrapper(trial):
-            is_kept = run(trial)
-            found[stage] = scores(trial.trainer, reference) if is_kept else [*found.values()][-1]
-            return is_kept
+        def wrapper(training, *others):
+            records = len(training.fit.stages.history)
+            run(training, *others)
+            if len(training.fit.stages.history) > records:
+                found[stage] = scores(training, reference)
 
         return wrapper
 
     with ExitStack() as patches:
         patches.enter_context(WITHOUT.get(without, nullcontext)())
-        patches.enter_context(mock.patch.object(PosteriorTrainer, "assess", first))
-        for stage, kind in STAGES.items():
-            patches.enter_context(mock.patch.object(kind, "run", scored(kind.run, stage)))
+        patches.enter_context(mock.patch.object(Training, "assess", first))
+        for stage, function in STAGES.items():
+            patches.enter_context(mock.patch.object(npe, function, scored(getattr(npe, function), stage)))
         guide.fit((example,), num_simulations=SIMULATIONS, focus=False, seed=seed, disable_progbar=True)
     return found
 

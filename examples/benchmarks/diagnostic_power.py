@@ -18,6 +18,7 @@ import time
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
@@ -105,7 +106,7 @@ def repeat(seed: int, num_datasets: int, num_draws: int, x_centre: float) -> lis
             )
             start = time.process_time()
             with seeded(seed):
-                report = assess(fitted, None, 0.05)
+                report = assess(np.random.default_rng(0), fitted, None, 0.05)
             seconds = time.process_time() - start
             records.append({"case": case, "column": column, "failed": not report.passed, "seconds": seconds})
     return records

@@ -24,7 +24,7 @@ import pyro_amortize as pa
 from examples.benchmarks import families
 from examples.benchmarks.families import Draws, Posterior
 from examples.benchmarks.harness import cached, forget, print_table, timed
-from pyro_amortize.samplers import ladder, plan
+from pyro_amortize.samplers import ladder
 
 KINDS = {
     "prior's modes, all coordinates": partial(families.modes, in_prior=True, few=False),
@@ -42,10 +42,10 @@ KINDS = {
     "rates": families.rates,
 }
 SAMPLERS = {
-    "modes": plan.WeighModes(),
-    "hmc": plan.RunChains(uses_gradient=True),
-    "hierarchy": plan.WeighHierarchy(),
-    "metropolis": plan.RunChains(uses_gradient=False),
+    "modes": ladder.WeighModes(),
+    "hmc": ladder.RunChains(uses_gradient=True),
+    "hierarchy": ladder.WeighHierarchy(),
+    "metropolis": ladder.RunChains(uses_gradient=False),
 }
 MAX_DIM = 200
 TOLERATED = 0.05  # the share of the mass that a pass may lack
@@ -127,8 +127,8 @@ def measure(seed: int) -> dict[str, Any]:
 def measure_without(name: str, seed: int) -> dict[str, Any]:
     """An ablation: the ladder lacks one sampler."""
 
-    def shorter(*arguments: Any) -> list[plan.Sampler]:
-        return [x for x in plan.plan(*arguments) if x.description != SAMPLERS[name].description]
+    def shorter(*arguments: Any) -> list[ladder.Sampler]:
+        return [x for x in ladder.plan(*arguments) if x.description != SAMPLERS[name].description]
 
     with mock.patch.object(ladder, "plan", shorter):
         return measure(seed)

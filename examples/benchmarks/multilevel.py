@@ -23,8 +23,8 @@ from examples.benchmarks.references import FUNNELS, RESULTS, quartile_error, ref
 from examples.benchmarks.throughput import least_ess
 from examples.benchmarks.workloads import WORKLOADS, Library, Workload, load
 from pyro_amortize.density.joint import JointDensity
-from pyro_amortize.guides.guide import learner_of
 from pyro_amortize.program.reading import read
+from pyro_amortize.randomness import generator
 
 COMPARED = 5  # data sets that NumPyro fits
 
@@ -172,14 +172,14 @@ def trained(name: str) -> tuple[pa.FlowGuide, float]:
 def raw_figures(guide: pa.FlowGuide, name: str) -> dict[str, float]:
     """Median errors and efficiencies of the raw draws; and of the same fits with a normal for the network."""
     datasets = [pa.Arguments(*load(name)[1](seed)) for seed in range(1, COMPARED + 1)]
-    program, found = learner_of(guide).ready(datasets[0])
+    program, found, rng = guide.reader.as_trained(guide.trained, datasets[0]), guide.trained, generator(0)
     ((_, data),) = read(program, datasets, many=True)
     joint, exact, figures = JointDensity(program, data), references(name), {}
     q = found.amortizer(joint).q
     normal = torch.distributions.MultivariateNormal(q.fit.loc[:, None], scale_tril=q.fit.scale[:, None])
     hyper = normal.sample((4000,))[:, :, 0].transpose(0, 1)
-    z, log_q = q.fit.complete(hyper)
-    proposals = {"": q.sample_and_log_prob(4000), ", no network": (z, log_q + normal.log_prob(hyper))}
+    z, log_q = q.fit.complete(rng, hyper)
+    proposals = {"": q.sample_and_log_prob(rng, 4000), ", no network": (z, log_q + normal.log_prob(hyper))}
     for label, (z, log_q) in proposals.items():
         weights = (joint(z) - log_q).double().softmax(1)
         figures[f"raw error{label}"] = statistics.median(errors(program.complete(data, z), exact))

@@ -29,23 +29,21 @@ from examples.benchmarks.references import RESULTS, quartile_error
 from examples.benchmarks.workloads import MANY, load
 from pyro_amortize.density.joint import JointDensity
 from pyro_amortize.density.tracing import Tracer
+from pyro_amortize.guides.proposing import GuideProposer
 from pyro_amortize.nn.whitening import Whitened
 from pyro_amortize.program.program import Program
 from pyro_amortize.program.reading import read
+from pyro_amortize.run import answering
 from pyro_amortize.run.amortized import last_run
-from pyro_amortize.run.answering import PosteriorSampler
-from pyro_amortize.run.automatic import AutomaticGuide
-from pyro_amortize.run.driver import Runner
-from pyro_amortize.run.named import Policy
+from pyro_amortize.run.driver import Driver
 
 COUNT, DRAWS = 300, 1000
 SIZES = {"ragged_logistic": {"rows": (30, 400)}, "dose_curve": {"times": (6, 14)}}
 # The time in each of these counts for the innermost one.
 PARTS = [
-    ("reading", Runner, "read"),
-    ("network", PosteriorSampler, "__call__"),
-    ("sampler", PosteriorSampler, "_ladder"),
-    ("results", PosteriorSampler, "_verified"),
+    ("reading", Driver, "prepared"),
+    ("network", GuideProposer, "propose"),
+    ("sampler", answering, "run_ladder"),
     ("flow", Whitened, "sample_and_log_prob"),
     ("densities", JointDensity, "__call__"),
     ("gradients", JointDensity, "value_and_grad"),
@@ -168,8 +166,7 @@ def measure(name: str) -> dict[str, Any]:
     result: dict[str, Any] = {"training": training}
     rounds = [{side: work() for side, work in sides.items()} for _ in range(2)]
     result |= {side: min((found[side] for found in rounds), key=lambda found: found["ms"]) for side in sides}
-    with mock.patch.object(AutomaticGuide, "next_round", Policy.next_round):  # it never trains
-        result["no network"] = run(model, datasets[:UNGUIDED_COUNT])[1]
+    result["no network"] = run(model, datasets[:UNGUIDED_COUNT])[1]  # too few for it to train
     with profiled() as seconds:
         pa.Amortized(guide, DRAWS, seed=0, disable_progbar=True).run_many(datasets)
     shares = {part: spent / seconds.total() for part, spent in seconds.items()}

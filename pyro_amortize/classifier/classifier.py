@@ -12,7 +12,7 @@ from scipy import stats
 from torch import nn
 
 from pyro_amortize.arguments import Arguments, as_arguments
-from pyro_amortize.classifier.models import Rivals
+from pyro_amortize.classifier.models import Candidates
 from pyro_amortize.classifier.network import Classification
 from pyro_amortize.devices import as_device, one_torch_thread, placed
 from pyro_amortize.diagnostics.panels import BAND, single_axes
@@ -21,7 +21,7 @@ from pyro_amortize.internals import exclusive
 from pyro_amortize.program.layout import MAX_ELEMENTS
 from pyro_amortize.program.program import Program
 from pyro_amortize.progress import silenced
-from pyro_amortize.randomness import draw_seed, seeded
+from pyro_amortize.randomness import draw_seed, generator, seeded
 from pyro_amortize.simulation.designs import Sizes
 from pyro_amortize.summaries import Summary
 
@@ -34,6 +34,9 @@ class ModelClassifier:
 
     The models are equally likely beforehand, so a ratio of two probabilities is a Bayes factor. No density
     checks them.
+
+    >>> classifier = pa.ModelClassifier({"normal": normal, "heavy": heavy}).fit((y,))  # doctest: +SKIP
+    >>> classifier.probabilities(y)  # doctest: +SKIP
 
     Args:
         models: {name: Pyro model}. They take the same arguments, and observe the same data.
@@ -74,19 +77,25 @@ class ModelClassifier:
 
         The models share `num_simulations` equally. By default there are 30,000, or fewer for large data.
         """
-        options = FitOptions.capped(
+        options = FitOptions.checked(
             num_simulations, max_seconds, max_steps, sizes=sizes, design=design, n_jobs=n_jobs
         )
         example, device = as_arguments(model_args, model_kwargs), self._device
-        seed = draw_seed() if seed is None else seed
-        with exclusive(), one_torch_thread(), seeded(seed), silenced(disable_progbar), placed(device):
+        rng = generator(seed, device)
+        with (
+            exclusive(),
+            one_torch_thread(),
+            seeded(draw_seed(rng)),
+            silenced(disable_progbar),
+            placed(device),
+        ):
             if design and not example.args and not example.kwargs:
                 example = as_arguments(design())
             programs = {
                 name: Program(model, example, self._observed, device=device, max_elements=MAX_ELEMENTS)
                 for name, model in self.models.items()
             }
-            self._classification = Classification(Rivals(programs), options, self._summary)
+            self._classification = Classification(rng, Candidates(programs), options, self._summary)
         return self
 
     def probabilities(self, *args: Any, **kwargs: Any) -> pd.Series:

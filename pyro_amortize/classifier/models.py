@@ -6,18 +6,19 @@ from itertools import count
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
 from pyro_amortize.errors import UnsupportedModelError
 from pyro_amortize.program.execution import Kind, Values
 from pyro_amortize.program.layout import Datasets, Layout, join
 from pyro_amortize.program.program import Program
 from pyro_amortize.program.structure import Axis
+from pyro_amortize.randomness import permutation
 from pyro_amortize.simulation.joint import JointDraws, Tally, simulate
 from pyro_amortize.simulation.sources import Simulations
 
 
-class Rivals:
+class Candidates:
     """Models that take the same arguments, and observe the same data.
 
     Attributes:
@@ -42,10 +43,7 @@ class Rivals:
         axes = [_merged(axis, [a for s in structures for a in s.axes]) for axis in lead.structure.axes]
         groups = next((a.name for a in axes if a.exchangeable and a.name == lead.structure.group_axis), None)
         covariates = list(dict.fromkeys(name for structure in structures for name in structure.covariates))
-        structure = replace(lead.structure, axes=axes, group_axis=groups, covariates=covariates)
-        self.common = Program(
-            lead.model.function, lead.example.call, structure=structure, device=lead.model.device
-        )
+        self.common = lead.restructured(axes=axes, group_axis=groups, covariates=covariates)
 
     def translated(self, data: Datasets, program: Program, layout: Layout) -> Datasets:
         """One model's data sets, with the names under which `common` reads them, and its `layout`."""
@@ -61,35 +59,37 @@ class Rivals:
 
 
 @dataclass(kw_only=True)
-class RivalSimulations(Simulations):
+class CandidateSimulations(Simulations):
     """Every model is simulated on each design, so that no design gives one away. `z` is its index."""
 
-    rivals: Rivals
+    candidates: Candidates
 
     @property
     def is_slow(self) -> bool:
-        return not all(program.simulation.is_vectorised for program in self.rivals.programs.values())
+        return not all(program.simulation.is_vectorised for program in self.candidates.programs.values())
 
-    def _chunk(self, attempts: int) -> tuple[list[JointDraws], Tally]:
-        tally, parts, programs = Tally(), [], list(self.rivals.programs.values())
+    def _chunk(self, rng: Generator, attempts: int) -> tuple[list[JointDraws], Tally]:
+        tally, parts, programs = Tally(), [], list(self.candidates.programs.values())
         while attempts - tally.attempted >= len(programs):
-            for design, repeats in self.design.draw((attempts - tally.attempted) // len(programs)):
+            for design, repeats in self.design.draw(rng, (attempts - tally.attempted) // len(programs)):
                 drawn = [
-                    (index, self.rivals.translated(part.data, program, design.layout))
+                    (index, self.candidates.translated(part.data, program, design.layout))
                     for index, program in enumerate(programs)
-                    for part in simulate(program, program.adopt(design, self.program), repeats, {}, tally)
+                    for part in simulate(
+                        rng, program, program.adopt(design, self.program), repeats, {}, tally
+                    )
                 ]
-                parts += [_shuffled(drawn)] if drawn else []
+                parts += [_shuffled(rng, drawn)] if drawn else []
         return parts, tally
 
 
-def _shuffled(drawn: list[tuple[int, Datasets]]) -> JointDraws:
+def _shuffled(rng: Generator, drawn: list[tuple[int, Datasets]]) -> JointDraws:
     z = torch.cat([torch.full((len(data), 1, 1), index) for index, data in drawn])
     fields: dict[str, Values] = {
         name: join([getattr(data, name) for _, data in drawn]) for name in ("leaves", "observed", "masks")
     }
     data = replace(drawn[0][1], size=len(z), calls=(), origins=None, **fields)  # type: ignore[arg-type]
-    return JointDraws(data, z, {})[torch.randperm(len(z))]
+    return JointDraws(data, z, {})[permutation(rng, len(z))]
 
 
 def _holders(program: Program) -> dict[tuple[str | int, bool], tuple[bool, str]]:

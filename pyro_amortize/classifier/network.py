@@ -1,4 +1,4 @@
-"""A network that names the model behind a data set.
+"""A network that names the model behind a data set, and its training.
 
 Under the cross-entropy loss on simulations of equally likely models, its best answer is the posterior
 p(model | data) (Radev et al. 2021, https://arxiv.org/abs/2004.10629).
@@ -6,30 +6,32 @@ p(model | data) (Radev et al. 2021, https://arxiv.org/abs/2004.10629).
 
 import math
 import warnings
+from contextlib import suppress
 
 import torch
-from torch import Tensor, nn
+from torch import Generator, Tensor, nn
 from torch.nn import functional
 
 from pyro_amortize.arguments import Arguments
-from pyro_amortize.classifier.models import Rivals, RivalSimulations
+from pyro_amortize.classifier.models import Candidates, CandidateSimulations
 from pyro_amortize.criteria import CRITERIA
 from pyro_amortize.errors import DataError, PosteriorWarning
 from pyro_amortize.guides.assessment import coverage_of
 from pyro_amortize.guides.options import FitOptions
-from pyro_amortize.guides.supervised import fit_examples, warn_of_dropped
 from pyro_amortize.nn.encoder import Encoder, Inputs
 from pyro_amortize.nn.tables import Table, plan_tables
 from pyro_amortize.program.checks import faults
 from pyro_amortize.program.execution import Kind
 from pyro_amortize.program.fingerprint import Fingerprint
 from pyro_amortize.program.reading import group
+from pyro_amortize.randomness import permutation
 from pyro_amortize.simulation.designs import Design
 from pyro_amortize.simulation.joint import JointDraws
 from pyro_amortize.simulation.sources import Source
 from pyro_amortize.summaries import Summary
 from pyro_amortize.summaries.layers import GatedMLP, squash
-from pyro_amortize.training.examples import Batch, cut, merged
+from pyro_amortize.training.examples import Batch, Examples, cut, merged
+from pyro_amortize.training.stages import Stages
 
 DEFAULT_SIMULATIONS, MAX_ELEMENTS = 30_000, 2**24
 STEPS_PER_ROOT_SIMULATION, BATCH, ELEMENTS_IN_A_BATCH = 10, 128, 2**15
@@ -49,7 +51,7 @@ class Classifier(nn.Module):
         """The models' logits, (B, classes)."""
         return self.head(self._read(inputs))
 
-    def loss(self, batch: Inputs, progress: float) -> Tensor:
+    def loss(self, rng: Generator, batch: Inputs, progress: float) -> Tensor:
         return functional.cross_entropy(self(batch), batch["model"], reduction="none")
 
     def _read(self, inputs: Inputs) -> Tensor:
@@ -64,15 +66,17 @@ class Classification:
     """
 
     @torch.no_grad()
-    def __init__(self, rivals: Rivals, options: FitOptions, summary: Summary | nn.Module | None) -> None:
-        self.rivals, common = rivals, rivals.common
-        self._fingerprints = [Fingerprint.of(program) for program in rivals.programs.values()]
+    def __init__(
+        self, rng: Generator, candidates: Candidates, options: FitOptions, summary: Summary | nn.Module | None
+    ) -> None:
+        self.candidates, common = candidates, candidates.common
+        self._fingerprints = [Fingerprint.of(program) for program in candidates.programs.values()]
         design, elements = Design(common, options.sizes, options.design), common.example.elements
-        simulations = RivalSimulations(common, design, None, options.n_jobs, rivals=rivals)
+        simulations = CandidateSimulations(common, design, None, options.n_jobs, candidates=candidates)
         count = options.num_simulations or min(DEFAULT_SIMULATIONS, max(MAX_ELEMENTS // elements, 1000))
-        source = Source.of(simulations.draw(count, options.budget.share(0.4)), simulations.tally)
+        source = Source.of(simulations.draw(rng, count, options.budget.share(0.4)), simulations.tally)
         source.design = design
-        warn_of_dropped(source.tally, "the models")
+        source.tally.warn_of_dropped("the models")
 
         tables = self._on_shared_scales(plan_tables(common, source.resized(common), summary is not None))
         encoder = Encoder.fitted(tables, [part.data for part in source.pilot], summary)
@@ -81,29 +85,32 @@ class Classification:
             return merged([encoder.prepare(part.data) | {"model": part.z.flatten()} for part in parts])
 
         pilot, held_out = prepared(source.pilot), prepared(source.held_out)
-        self._network = Classifier(encoder, pilot[0], len(rivals.programs)).to(common.model.device)
-        steps = min(STEPS_PER_ROOT_SIMULATION * math.sqrt(source.count or 0), options.max_steps or math.inf)
+        self._network = Classifier(encoder, pilot[0], len(candidates.programs)).to(common.model.device)
+        steps = options.capped(STEPS_PER_ROOT_SIMULATION * math.sqrt(source.count or 0))
         size = min(BATCH, max(ELEMENTS_IN_A_BATCH // elements, 16))
-        self.history = fit_examples(self._network, pilot, held_out, steps, lambda _: size, options.budget)
+        examples = Examples(pilot, cut(held_out, 512), lambda _: size, source.count)
+        with suppress(KeyboardInterrupt):  # the best weights so far are kept
+            Stages(rng).run("models", self._network, examples, steps, options.budget)
+        self._network.requires_grad_(False)
         self.truths = torch.cat([batch["model"] for batch in held_out]).cpu()
         self.probabilities = torch.cat([self._network(b).softmax(1) for b in cut(held_out, 512)]).cpu()
         moments = torch.cat([batch["features"][:, :MOMENTS] for batch in held_out + pilot]).float()
-        self._coverage = coverage_of(moments[torch.randperm(len(moments))], tables, common, source)
+        self._coverage = coverage_of(moments[permutation(rng, len(moments))], tables, common, source)
 
     @torch.no_grad()
     def __call__(self, arguments: Arguments) -> Tensor:
         """The models' probabilities. One whose support does not hold the data gets none."""
         doubts, problems = [], []
-        for (name, program), known in zip(self.rivals.programs.items(), self._fingerprints, strict=True):
+        for (name, program), known in zip(self.candidates.programs.items(), self._fingerprints, strict=True):
             ((_, own),) = group(program, [program.bind(arguments)])
             problems.append(faults(program, own).get(0))
             if known.changed_sites(program, own.call):
                 doubts.append(f"The model '{name}' has changed since training. Fit the classifier again.")
         if all(problems):
             raise DataError(problems[0])
-        data = self.rivals.translated(own, program, self.rivals.common.survey(own.call).layout)
+        data = self.candidates.translated(own, program, self.candidates.common.survey(own.call).layout)
         inputs = self._network.encoder.prepare(data)
-        if not self._coverage.in_range(self.rivals.common.structure, data):
+        if not self._coverage.in_range(self.candidates.common.structure, data):
             doubts.append("The sizes or covariates lie outside the range of training. Use sizes= or design=.")
         if (
             p := float(self._coverage.outlier_p(inputs["features"][:, :MOMENTS].float()))
@@ -116,7 +123,7 @@ class Classification:
 
     def _on_shared_scales(self, tables: list[Table]) -> list[Table]:
         """A logarithm suits the data only if every model keeps them positive, and so on."""
-        layouts = [program.example.layout for program in self.rivals.programs.values()]
+        layouts = [program.example.layout for program in self.candidates.programs.values()]
         supports = [[str(site.support) for site in own.of_kind(Kind.OBSERVED).values()] for own in layouts]
         if any(
             set(own) != set(supports[0]) or (own != supports[0] and len(set(own)) > 1) for own in supports

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, constraints
 
-from pyro_amortize.density.joint import JointDensity
 from pyro_amortize.errors import unless_invalid
 from pyro_amortize.program import supports
 from pyro_amortize.program.execution import Kind
 from pyro_amortize.program.layout import Layout, take
+from pyro_amortize.program.probing import groups_are_independent
 from pyro_amortize.program.program import Program
 from pyro_amortize.randomness import seeded
 from pyro_amortize.samplers.interfaces import Split
@@ -79,12 +79,12 @@ def find_field(program: Program, max_hyper: int = 16, max_site: int = 6) -> Fiel
         size = sum(layout.sizes[name] for name in hyper)
         if 0 < size <= min(max_hyper, layout.size - 3) and experiment.scales(hyper, field, with_noise=False):
             found = Field(hyper, {})
-    with seeded(0), torch.no_grad():
+    with seeded(0), torch.no_grad(), program.model.isolated():
         return found and _grouped(program, found)
 
 
-def _grouped(program: Program, field: Field, trials: int = 12) -> Field:
-    """The grouping of fewest colours in which moving some groups leaves the others' gradients alone."""
+def _grouped(program: Program, field: Field, max_tried: int = 8) -> Field:
+    """The grouping of fewest colours whose groups are independent."""
     layout, device = program.example.layout, program.model.device
     candidates: dict[object, dict[str, int]] = {}
     for name in (name for name in layout.latent if name not in field.hyper):
@@ -94,20 +94,12 @@ def _grouped(program: Program, field: Field, trials: int = 12) -> Field:
             for key in (length, (length, plate), (name, dim)) if length > 1 else ():
                 candidates.setdefault(key, {}).setdefault(name, dim)
     fields = [replace(field, grouped=dict(sorted(grouped.items()))) for grouped in candidates.values()]
-    splits = [(candidate.split(layout, device), candidate) for candidate in fields]
-    joint = JointDensity(program, program.example, compile=False)
-    for split, candidate in sorted(splits, key=lambda pair: (pair[0].colours, list(pair[1].grouped.items())))[
-        :8
-    ]:
-        positions = split.field[split.border :].view(split.block, -1)
-        is_moved = torch.rand(trials, 1, positions.shape[1], device=device) < 0.5
-        z = (0.3 * torch.randn(layout.size, dtype=layout.dtype, device=device)).repeat(1 + trials, 1)
-        z[1:, positions] += 0.3 * is_moved * torch.randn_like(z[1:, positions])
-        gradients = joint.value_and_grad(z[None])[1][0][:, positions]
-        change = (gradients[1:] - gradients[0]).abs()
-        if (change * ~is_moved).max() <= 1e-4 * change.max():
-            return candidate
-    return field
+    fields.sort(
+        key=lambda candidate: (candidate.split(layout, device).colours, list(candidate.grouped.items()))
+    )
+    return next(
+        (own for own in fields[:max_tried] if groups_are_independent(program.probe, own.grouped)), field
+    )
 
 
 class _Experiment:

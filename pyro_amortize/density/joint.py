@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 from torch.overrides import TorchFunctionMode
 
 from pyro_amortize.density.tilt import Tilt, deterministic_values
@@ -19,6 +19,7 @@ from pyro_amortize.program.batching import Batching
 from pyro_amortize.program.execution import Instance, Kind, Run, Values, Visits, log_probs, values_of
 from pyro_amortize.program.layout import Datasets, Layout, take
 from pyro_amortize.program.program import Program
+from pyro_amortize.randomness import draw_seed, seeded
 from pyro_amortize.samplers.integrators import Leapfrog
 from pyro_amortize.samplers.interfaces import Geometry
 
@@ -98,8 +99,8 @@ class JointDensity:
         other.tracers = self.tracers
         return other
 
-    def dispersed(self, n: int) -> Tensor:
-        return prior_draws(self.program, self.data, n)
+    def dispersed(self, rng: Generator, n: int) -> Tensor:
+        return prior_draws(rng, self.program, self.data, n)
 
     @property
     def geometry(self) -> Geometry:
@@ -208,7 +209,7 @@ class _Work(TorchFunctionMode):
 
 
 @torch.no_grad()
-def prior_draws(program: Program, data: Datasets, n: int, spread: float = 3.0) -> Tensor:
+def prior_draws(rng: Generator, program: Program, data: Datasets, n: int, spread: float = 3.0) -> Tensor:
     """Unconstrained prior draws (B, n, d), or normal ones of sd `spread` if the prior has no draws."""
     layout, device = data.layout, program.model.device
 
@@ -220,7 +221,8 @@ def prior_draws(program: Program, data: Datasets, n: int, spread: float = 3.0) -
         return values_of(run.visits, Kind.LATENT)
 
     def drawn(batching: Batching) -> Tensor:
-        return program.unconstrain(data, program.map_flat(task, data, {}, n, batching))
+        with seeded(draw_seed(rng)):
+            return program.unconstrain(data, program.map_flat(task, data, {}, n, batching))
 
     if not program.structure.no_prior_draws:
         # Finding the way to batch the prior takes several whole runs, and the density's nearly always serves.
@@ -231,7 +233,7 @@ def prior_draws(program: Program, data: Datasets, n: int, spread: float = 3.0) -
                     return z
         with suppress(RuntimeError, ValueError):  # a prior so wide that the model breaks on it
             return drawn(program.prior)
-    return spread * torch.randn(len(data), n, layout.size, dtype=layout.dtype, device=device)
+    return spread * torch.randn(len(data), n, layout.size, generator=rng, dtype=layout.dtype, device=device)
 
 
 class _LatentsDrawn(BaseException):

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Self
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
 from pyro_amortize.density.joint import JointDensity
 from pyro_amortize.program.layout import take
@@ -57,8 +57,8 @@ class SeparateDensity(LogDensity):
         selected.rows = self.rows[rows]
         return selected
 
-    def dispersed(self, n: int) -> Tensor:
-        return self.joint.select(self.rows).dispersed(n)
+    def dispersed(self, rng: Generator, n: int) -> Tensor:
+        return self.joint.select(self.rows).dispersed(rng, n)
 
     def expect(self, calls: int, points: int, gradient: bool = True) -> None:
         for member in self.members:

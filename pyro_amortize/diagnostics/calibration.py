@@ -12,7 +12,7 @@ from pyro_amortize.diagnostics.calibration_report import CalibrationReport, Esti
 from pyro_amortize.diagnostics.joint import MAX_DRAWS, MAX_PARAMETERS, assess_jointly
 from pyro_amortize.diagnostics.reports import check_level
 from pyro_amortize.diagnostics.uniformity import fractional_ranks
-from pyro_amortize.randomness import draw_seed, seeded
+from pyro_amortize.randomness import draw_seed, generator, seeded
 
 MIN_DATASETS = 50
 MIN_DRAWS = 20
@@ -64,19 +64,21 @@ def calibrate(
     """
     check_level(level)
     _check_count("data sets (num_datasets)", num_datasets, MIN_DATASETS)
-    with seeded(seed):
-        return assess(
-            hooks.simulate_and_fit(amortized, model_args, model_kwargs, num_datasets), quantities, level
-        )
+    rng = generator(seed)
+    with seeded(draw_seed(rng)):
+        fitted = hooks.simulate_and_fit(rng, amortized, model_args, model_kwargs, num_datasets)
+        return assess(np.random.default_rng(draw_seed(rng)), fitted, quantities, level)
 
 
 @torch.no_grad()
 def assess(
-    fitted: FittedSimulations, quantities: Mapping[str, Quantity] | None = None, level: float = 0.05
+    rng: np.random.Generator,
+    fitted: FittedSimulations,
+    quantities: Mapping[str, Quantity] | None = None,
+    level: float = 0.05,
 ) -> CalibrationReport:
     """The statistics of `calibrate`, for simulations that are already fitted."""
     sites = _checked_sites(fitted)
-    rng = np.random.default_rng(draw_seed())
     labels = [_label(site, index) for site in sites for index in np.ndindex(*fitted.truth[site].shape[1:])]
     truth = [fitted.truth[site].reshape(len(fitted.truth[site]), -1) for site in sites]
     draws = [fitted.draws[site].reshape(*fitted.draws[site].shape[:2], -1) for site in sites]

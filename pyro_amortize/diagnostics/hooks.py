@@ -5,17 +5,19 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
 from pyro_amortize.arguments import as_arguments
 from pyro_amortize.errors import UnsupportedModelError
-from pyro_amortize.guides.guide import learner_of
 from pyro_amortize.program.execution import Values
 from pyro_amortize.program.layout import take
 from pyro_amortize.program.program import Program
+from pyro_amortize.progress import silenced
+from pyro_amortize.randomness import draw_seed, generator
 from pyro_amortize.results.padding import gather_datasets
 from pyro_amortize.results.pointwise import total_log_likelihood
-from pyro_amortize.run.amortized import Amortized, collect, last_run, runner_of
+from pyro_amortize.run.amortized import Amortized, driver_of, last_run
+from pyro_amortize.run.driver import Given, Window, counting
 from pyro_amortize.simulation.designs import Design
 from pyro_amortize.simulation.joint import JointDraws
 from pyro_amortize.simulation.sources import Simulations, split
@@ -33,35 +35,43 @@ class Fitted:
 
 
 def simulate_and_fit(
-    amortized: Amortized, model_args: Any, model_kwargs: Mapping[str, Any] | None, count: int
+    rng: Generator, amortized: Amortized, model_args: Any, model_kwargs: Mapping[str, Any] | None, count: int
 ) -> Fitted:
     """With arguments, covariates stay as given; without, they are drawn as in training."""
-    runner, settings = runner_of(amortized)
+    driver, settings = driver_of(amortized)
     if settings.tilt is not None:
         raise UnsupportedModelError(
             "Calibration simulates from the prior, and the draws under tilt= follow another one. Leave tilt= "
             "out, or write the tilted prior into the model."
         )
-    learner = learner_of(runner.guide) if runner.guide else None
+    chooser = driver.chooser
+    last_fit = chooser.guide.last_fit if chooser.guide else None
     is_given = model_args is not None or model_kwargs is not None
-    arguments = as_arguments(model_args or (), model_kwargs) if is_given else runner.policy.example
+    known = last_fit.example if last_fit else chooser.example
+    arguments = as_arguments(model_args or (), model_kwargs) if is_given else known
     if arguments is None:
         raise ValueError("calibrate needs model_args, since nothing has been fitted or run in this process.")
-    sampler = runner.sampler(arguments, settings)
-    target = sampler.target
+    if chooser.must_train(proposer := chooser.proposer(arguments, settings)):
+        chooser.train(proposer, arguments, [])
+        proposer = chooser.proposer(arguments, settings)
+    target = proposer.target
     if obstacle := target.structure.no_simulator or target.structure.no_prior_draws:
         raise UnsupportedModelError(
             f"Calibration simulates from the model, which is impossible because {obstacle}."
         )
     source = Program(target.model.function, arguments, structure=target.structure, device=target.model.device)
-    options = learner.options if learner and not is_given else None
+    options = last_fit.options if last_fit and not is_given else None
     design = Design(source, options.sizes, options.design) if options else Design(source, None, None)
     if is_given:
         design.varied = []
-    parts = _simulate(Simulations(source, design), count)
+    parts = _simulate(generator(draw_seed(rng), source.model.device), Simulations(source, design), count)
 
     positions = list(torch.arange(count).split([len(part) for part in parts]))
-    run = collect(amortized, sampler, [(at, part.data) for at, part in zip(positions, parts, strict=True)])
+    batches = [(at, part.data) for at, part in zip(positions, parts, strict=True)]
+    with silenced(settings.disable_progbar), counting(count) as advance:
+        run = driver.answer(
+            rng, Window(Given(range(count)), proposer, arguments, batches), advance, may_train=False
+        )
     owners = [(part, int(at[0])) for at, part in zip(positions, parts, strict=True) for _ in at]
     truths = []
     for drawn in run.parts:
@@ -93,20 +103,20 @@ def simulate_and_fit(
     observed = gather_datasets([part.data.observed for part in parts], positions)
     draws = gathered([drawn.values for drawn in run.parts])
     return Fitted(
-        gathered(truths), draws, observed, run.summaries, log_likelihood if sampler.has_density else None
+        gathered(truths), draws, observed, run.summaries, log_likelihood if proposer.has_density else None
     )
 
 
-def _simulate(simulations: Simulations, count: int) -> list[JointDraws]:
+def _simulate(rng: Generator, simulations: Simulations, count: int) -> list[JointDraws]:
     parts: list[JointDraws] = []
     while (missing := count - sum(map(len, parts))) > 0:
-        parts += simulations.draw(missing if not parts else max(missing, 32))
+        parts += simulations.draw(rng, missing if not parts else max(missing, 32))
     return split(parts, count)[0]
 
 
 def summaries(amortized: Amortized) -> tuple[Tensor, Tensor]:
     """Those of the last run's data sets, and those of held-out simulations."""
-    run, trained = last_run(amortized), amortized.guide and learner_of(amortized.guide).trained
+    run, trained = last_run(amortized), amortized.guide and amortized.guide.trained
     if not trained or not run.summaries.shape[1]:
         raise ValueError("This needs a guide's summaries of the data. Run pa.Amortized(pa.FlowGuide(model)).")
     if not trained.coverage.outliers.count:

@@ -9,7 +9,7 @@ import numpy as np
 from pyro_amortize.diagnostics import hooks
 from pyro_amortize.diagnostics.panels import ALARM, single_axes
 from pyro_amortize.diagnostics.reports import Report, check_level, compress, nonzero
-from pyro_amortize.randomness import draw_seed, seeded
+from pyro_amortize.randomness import draw_seed, generator
 from pyro_amortize.run.amortized import Amortized, last_run
 
 if TYPE_CHECKING:
@@ -65,9 +65,7 @@ def mmd_test(
     check_level(level)
     if (num_permutations + 1) * level < 1:
         raise ValueError(f"num_permutations={num_permutations} is too few to reach the level {level}.")
-    with seeded(seed):
-        sides = _summaries(amortized)
-        rng = np.random.default_rng(draw_seed())
+    sides, rng = _summaries(amortized), np.random.default_rng(draw_seed(generator(seed)))
     observed, simulated = (rng.permutation(side)[:_MAX_DATASETS] for side in sides)
     squares = pdist(compress(np.concatenate([observed, simulated])), "sqeuclidean")
     squares /= np.median(squares[squares > 0]) if squares.any() else 1.0

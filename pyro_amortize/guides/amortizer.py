@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
-from torch import Tensor, nn
+from torch import Generator, Tensor, nn
 
 from pyro_amortize.configs import Config
 from pyro_amortize.density.joint import JointDensity
@@ -14,7 +14,10 @@ from pyro_amortize.nn.whitening import Pushforward
 from pyro_amortize.program.fingerprint import Fingerprint
 from pyro_amortize.program.layout import Layout
 from pyro_amortize.program.structure import Structure
-from pyro_amortize.training import Record
+from pyro_amortize.samplers.interfaces import Approximation
+from pyro_amortize.training.schedule import Record
+
+MIN_USEFUL_EFFICIENCY, MAX_USEFUL_MISSED = 0.05, 0.2  # beyond these, most data sets would go on to chains
 
 Output = TypeVar("Output", covariant=True)
 
@@ -49,8 +52,12 @@ class Amortizer(nn.Module, ABC, Generic[Output]):
     def forward(self, joint: JointDensity, steps: int | None = None) -> Output:
         """For the data of `joint`, whose density only some kinds evaluate. `steps` are a solver's."""
 
+    def approximation(self, joint: JointDensity) -> Approximation:
+        """The raw posteriors."""
+        return self(joint).q
+
     @abstractmethod
-    def loss(self, batch: dict[str, Any], progress: float) -> Tensor:
+    def loss(self, rng: Generator, batch: dict[str, Any], progress: float) -> Tensor:
         """The training loss of each example, at `progress` from 0 to 1."""
 
     @abstractmethod
@@ -123,6 +130,13 @@ class FitReport:
     @property
     def is_from_prior(self) -> bool:
         return self.source in ("prior", "stored")
+
+    @property
+    def is_useful(self) -> bool:
+        """Whether the guide's draws can be weighed, as far as held-out simulations show."""
+        if self.efficiency is None or self.missed is None:
+            return True
+        return self.efficiency >= MIN_USEFUL_EFFICIENCY and self.missed <= MAX_USEFUL_MISSED
 
 
 A = TypeVar("A", bound=Amortizer[Any], covariant=True)

@@ -2,12 +2,12 @@
 
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
 from pyro_amortize.budget import Budget
 from pyro_amortize.criteria import CRITERIA
@@ -20,15 +20,15 @@ from pyro_amortize.nn.coverage import REFERENCE, Coverage, CoverageConfig
 from pyro_amortize.nn.tables import Table
 from pyro_amortize.program.program import Program
 from pyro_amortize.progress import silenced
-from pyro_amortize.randomness import seeded
 from pyro_amortize.samplers.trust import loses_mass
 from pyro_amortize.simulation.joint import JointDraws
-from pyro_amortize.simulation.pacing import GROWTH, fits_in_time
 from pyro_amortize.simulation.sources import Source, split
 
 T = TypeVar("T")
 
-DRAWS, FIRST_PIECE = 64, 2
+DRAWS = 64  # of the guide for each simulation, enough for the median of their efficiency
+FIRST_PIECE, GROWTH = 4, 6  # a deadline is read only between pieces, so the first are small
+ASSESSED = 256  # held-out simulations that a measure takes by default
 MISSED_BY = 6.0  # nats by which the true latents outweigh all the guide's draws together
 MIN_SEARCHED, MAX_SEARCHED, SEARCHED_ELEMENTS = 4, 192, 20_000  # posteriors, and their sites' values in all
 SOLVER_ELEMENTS = 1000  # a density that solves an ODE costs about as much as so many
@@ -43,38 +43,37 @@ class Assessment:
     missed: float
 
 
-def held_out(program: Program, source: Source, count: int) -> list[JointDraws]:
+def held_out(program: Program, source: Source, count: float = ASSESSED) -> list[JointDraws]:
     """About `count` held-out simulations, from several of their shapes; fewer where each is large."""
-    count, parts = max(min(count, 200 * count // program.example.elements), 8), source.held_out[:16]
+    count, parts = int(max(min(count, 200 * count // program.example.elements), 8)), source.held_out[:16]
     return [part[: max(count // len(parts), 1)] for part in parts]
 
 
 def in_time(work: Callable[[JointDraws], T], parts: list[JointDraws], budget: Budget) -> list[T]:
-    """The work on each part; or near a deadline, on growing pieces until then, and on at least one."""
-
-    def trial(count: int) -> object:
-        return [work(part) for part in split(parts, count)[0]]
-
-    is_hurried = not fits_in_time(trial, sum(map(len, parts)), budget, FIRST_PIECE)
-    size, done = FIRST_PIECE if is_hurried else sum(map(len, parts)), []
+    """The work on growing pieces of the parts, until the deadline, and on at least one."""
+    size, done = FIRST_PIECE, []
     for part in parts:
         while len(part):
             done.append(work(part[:size]))
-            if budget.seconds_left < 0:
+            if budget.is_late:
                 return done
-            part, size = part[size:], min(GROWTH * size, 2**31)
+            part, size = part[size:], GROWTH * min(size, sum(map(len, parts)))
     return done
 
 
 def assess(
-    amortizer: Amortizer[Conditioned], program: Program, parts: list[JointDraws], budget: Budget
+    rng: Generator,
+    amortizer: Amortizer[Conditioned],
+    program: Program,
+    parts: list[JointDraws],
+    budget: Budget,
 ) -> Assessment:
     """Weigh the amortizer's draws, and the true latents, by the model's density."""
 
     def weighed(simulated: JointDraws) -> tuple[Tensor, Tensor]:
         joint = JointDensity(program, simulated.data, compile=False)
         q, truth = amortizer(joint).q, simulated.z[:, :1]
-        z, log_q = q.sample_and_log_prob(DRAWS)
+        z, log_q = q.sample_and_log_prob(rng, DRAWS)
         log_joint = joint(torch.cat([truth, z], 1))
         weights = (log_joint[:, 1:] - log_q).nan_to_num(-math.inf, -math.inf, -math.inf)
         total = weights.logsumexp(1)
@@ -86,10 +85,11 @@ def assess(
 
 
 def keeps_modes(
+    rng: Generator,
     amortizer: Amortizer[Conditioned],
     program: Program,
     report: FitReport,
-    parts: list[JointDraws],
+    parts: Sequence[JointDraws],
     budget: Budget,
 ) -> bool | None:
     """As in `FitReport`. Nothing is searched if the guide is distrusted anyway, or if that is slow."""
@@ -106,12 +106,12 @@ def keeps_modes(
     )
     work = sum(part.data.elements + solves * SOLVER_ELEMENTS for part in parts)
     count = int(min(max(SEARCHED_ELEMENTS / work, MIN_SEARCHED), MAX_SEARCHED / len(parts)))
-    with seeded(0), silenced(), warnings.catch_warnings(action="ignore", category=PosteriorWarning):
+    with silenced(), warnings.catch_warnings(action="ignore", category=PosteriorWarning):
         for part in parts:
             together = count if program.evaluation.batches(part.data) else 1
             for start in range(0, min(len(part), count if together > 1 else MIN_SEARCHED), together):
                 joint = ProbedDensity(program, part.data[start : start + together])
-                if loses_mass(joint, amortizer(joint).q):
+                if loses_mass(rng, joint, amortizer(joint).q):
                     return False
     return True
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, distributed
+from torch import Generator, Tensor, distributed
 
 from pyro_amortize.arguments import as_arguments
 from pyro_amortize.configs import Config, decode, encode
@@ -19,7 +19,7 @@ from pyro_amortize.io.identity import RandomInput, Setup
 from pyro_amortize.program.execution import Values
 from pyro_amortize.program.program import Program
 from pyro_amortize.program.sketches import sketch
-from pyro_amortize.randomness import draw_seed, generators_in, seeded
+from pyro_amortize.randomness import draw_seed, generator, generators_in, seeded
 from pyro_amortize.simulation.sources import Source
 from pyro_amortize.training.ranks import is_distributed, rank
 
@@ -30,10 +30,10 @@ START_FILE, IDENTITY_FILE = "start.safetensors", "identity.safetensors"
 
 
 @contextmanager
-def fitting(seed: int | None, folder: Path | None) -> Iterator[None]:
+def fitting(seed: int | None, folder: Path | None, device: torch.device) -> Iterator[Generator]:
     """Hold the folder, and use the seed that several processes, or a run and its resumption, agree on."""
     with ExitStack() as stack:
-        agreed = [draw_seed() if seed is None else int(seed)]
+        agreed = [draw_seed(torch.default_generator) if seed is None else int(seed)]
         if folder is not None and rank() == 0:
             stack.enter_context(locked(folder))
             path = folder / "seed.safetensors"
@@ -47,14 +47,14 @@ def fitting(seed: int | None, folder: Path | None) -> Iterator[None]:
             raise ValueError(
                 f"The checkpoint in {folder} has the seed {agreed[0]}. Use it, or another folder."
             )
-        with seeded(agreed[0]):
-            yield
+        with seeded(agreed[0]):  # for the model, and for the first weights of torch's layers
+            yield generator(agreed[0], device)
 
 
-def claim(folder: Path, method: Config, program: Program, options: FitOptions, source: Source) -> None:
+def claim(folder: Path, config: Config, program: Program, options: FitOptions, source: Source) -> None:
     """Mark an unused folder as this fit's, or raise a `ValueError` if a used one is another's."""
     with seeded(0, generators_in(options.focus)):  # so that a resumed fit goes on to the same simulations
-        setup = _setup(method, program, options, source)
+        setup = _setup(config, program, options, source)
         if not any(any(folder.rglob(pattern)) for pattern in (START_FILE, "*-0.safetensors")):
             return identity.write_identity(folder / IDENTITY_FILE, setup)
         known = identity.read_identity(folder / IDENTITY_FILE)
@@ -80,15 +80,16 @@ def started(folder: Path, program: Program, amortizer: A, steps: int) -> tuple[A
     return first, metadata["steps"]
 
 
-def _setup(method: Config, program: Program, options: FitOptions, source: Source) -> Setup:
+def _setup(config: Config, program: Program, options: FitOptions, source: Source) -> Setup:
     """All that decides what the networks are trained on."""
     arrays: dict[str, Tensor] = {} if options.design else identity.covariates(program)
     random: dict[str, RandomInput] = {}
     if options.design:
         random["design="] = _design(program, options, with_data=source.kind == "density")
     if options.has_proposal:
-        propose, _ = focus.from_user(program, options.focus)
-        random["focus="] = RandomInput(lambda _: propose(1), generators_in(options.focus))
+        rng = generator(0, program.model.device)
+        propose, _ = focus.from_user(rng, program, options.focus)
+        random["focus="] = RandomInput(lambda _: propose(rng, 1), generators_in(options.focus))
     elif source.kind in ("focused", "density"):  # on the example's posterior
         arrays |= {f"the data at '{name}'": value for name, value in program.example.observed.items()}
         arrays |= identity.arguments(program, program.structure.data)
@@ -96,7 +97,7 @@ def _setup(method: Config, program: Program, options: FitOptions, source: Source
         parts = source.held_out + source.pilot
         arrays["simulations="] = torch.cat([sketch(x) for part in parts for x in part.values.values()])
     chosen = {
-        "guide": repr(method),
+        "guide": repr(config),
         "examples": source.detail if source.kind == "stored" else source.kind,
         "design": "a function" if options.design else None,
         "focus": "a proposal" if options.has_proposal else None,

@@ -6,10 +6,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from pyro_amortize.guides.compose.method import CompositionalMethod
+from pyro_amortize.guides.choice import PosteriorOptions
+from pyro_amortize.guides.compose.fit import ComposedOptions
 from pyro_amortize.guides.guide import Guide
-from pyro_amortize.guides.learner import Learner
-from pyro_amortize.guides.methods import PosteriorMethod
 from pyro_amortize.nn.estimators import (
     ConsistencyOptions,
     EstimatorOptions,
@@ -22,6 +21,9 @@ from pyro_amortize.summaries import Summary
 
 class FlowGuide(Guide):
     """A normalizing flow: the fastest to draw from and to check, and the one to start with.
+
+    >>> guide = pa.FlowGuide(model).fit((x, y))  # doctest: +SKIP
+    >>> pa.Amortized(guide).run_many(datasets)  # doctest: +SKIP
 
     Args:
         model: An unmodified Pyro model.
@@ -55,11 +57,13 @@ class FlowGuide(Guide):
         options = FlowOptions(
             spline_layers=spline_layers, affine_layers=affine_layers, width=width, bins=bins
         )
-        super().__init__(_learner(model, options, summary, observed, gradients, device))
+        super().__init__(*_guide_arguments(model, options, summary, observed, gradients, device))
 
 
 class ScoreGuide(Guide):
     """A diffusion model, trained by denoising score matching. The first five arguments are `FlowGuide`'s.
+
+    >>> guide = pa.ScoreGuide(model, solver="sde").fit((x, y))  # doctest: +SKIP
 
     Args:
         schedule: "cosine" or "linear" (variance preserving), "exploding" or "edm".
@@ -89,7 +93,7 @@ class ScoreGuide(Guide):
     ) -> None:
         options = ScoreOptions(schedule=schedule, target=target, solver=solver, width=width, blocks=blocks)
         if compose is None:
-            super().__init__(_learner(model, options, summary, observed, gradients, device))
+            super().__init__(*_guide_arguments(model, options, summary, observed, gradients, device))
             return
         if not isinstance(compose, str):
             raise TypeError(f"compose takes a plate's name; it was given {compose!r}.")
@@ -98,11 +102,13 @@ class ScoreGuide(Guide):
                 "compose= reads one group at a time and runs no diffusion, so it takes no summary, "
                 "gradients, schedule, target or solver."
             )
-        super().__init__(Learner(model, CompositionalMethod(compose, width, blocks), observed, device))
+        super().__init__(model, ComposedOptions(compose, width, blocks), observed, device)
 
 
 class FlowMatchingGuide(Guide):
     """A velocity field along straight paths. The first five arguments are `FlowGuide`'s.
+
+    >>> guide = pa.FlowMatchingGuide(model).fit((x, y))  # doctest: +SKIP
 
     Args:
         solver: "euler", "midpoint" or "rk4", with one, two and four network calls a step.
@@ -123,11 +129,13 @@ class FlowMatchingGuide(Guide):
         blocks: int | None = None,
     ) -> None:
         options = FlowMatchingOptions(solver=solver, width=width, blocks=blocks)
-        super().__init__(_learner(model, options, summary, observed, gradients, device))
+        super().__init__(*_guide_arguments(model, options, summary, observed, gradients, device))
 
 
 class ConsistencyGuide(Guide):
     """One to four network calls a draw, and no density. The first five arguments are `FlowGuide`'s.
+
+    >>> guide = pa.ConsistencyGuide(model, steps=2).fit((x, y))  # doctest: +SKIP
 
     Args:
         steps: The network calls that training favours and that drawing takes by default.
@@ -148,16 +156,16 @@ class ConsistencyGuide(Guide):
         blocks: int | None = None,
     ) -> None:
         options = ConsistencyOptions(steps=steps, width=width, blocks=blocks)
-        super().__init__(_learner(model, options, summary, observed, gradients, device))
+        super().__init__(*_guide_arguments(model, options, summary, observed, gradients, device))
 
 
-def _learner(
+def _guide_arguments(
     model: Callable[..., Any],
     options: EstimatorOptions,
     summary: Summary | nn.Module | None,
     observed: Sequence[str] | None,
     gradients: bool | str,
     device: torch.device | str | None,
-) -> Learner:
+) -> tuple[Any, ...]:
     own, built_in = (summary, None) if isinstance(summary, nn.Module) else (None, summary)
-    return Learner(model, PosteriorMethod(options, built_in, gradients), observed, device, own)
+    return model, PosteriorOptions(options, built_in, gradients), observed, device, own

@@ -5,10 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
 from pyro_amortize.criteria import CRITERIA
 from pyro_amortize.nn.whitening import Pushforward
+from pyro_amortize.randomness import permutation
 from pyro_amortize.samplers.functions import FunctionApproximation, FunctionDensity
 from pyro_amortize.samplers.importance import importance_sample
 from pyro_amortize.samplers.interfaces import Approximation
@@ -24,6 +25,7 @@ MIN_PARTICLES, PILOT, STARTS = 2000, 256, 1024
 class Guidance:
     """`log_weight` maps `z (b, n, dim)` and some `rows (b,)` of the data sets of `q` to `(b, n)`."""
 
+    rng: Generator
     q: Pushforward
     log_weight: Callable[[Tensor, Tensor], Tensor]
     rows: Tensor
@@ -35,13 +37,15 @@ class Guidance:
         A pass says only that the weights did not collapse, and that the draws are in the guide's reach.
         """
 
-        def draw(rows: Tensor, count: int) -> tuple[Tensor, Tensor]:
-            z = self._draw(rows, count)
+        def draw(rng: Generator, rows: Tensor, count: int) -> tuple[Tensor, Tensor]:
+            z = self._draw(rng, rows, count)
             return z, z.new_zeros(z.shape[:2])
 
         proposal = FunctionApproximation(len(self.q), self._draw, draw).select(self.rows)
         # Every other one of twice as many has fewer repeats.
-        found = importance_sample(Target.of(self._weights().select(self.rows)), proposal, 2 * n, "guide")
+        found = importance_sample(
+            Target.of(self.rng, self._weights().select(self.rows)), proposal, 2 * n, "guide"
+        )
         result = Result.of(found.draws[:, ::2].contiguous(), "importance", "guide", **found.diagnostics)
         result.require(found.passed, "tilt_weights")
         ess = torch.stack([_distinct(draws) for draws in result.draws]) * (
@@ -59,7 +63,7 @@ class Guidance:
     def uncorrected(self, n: int, strength: float) -> Tensor:
         """Plain guidance of a diffusion."""
         heights, slopes = self._weights().value_and_grad(
-            self.q.transport(2 * torch.randn(len(self.q), PILOT, self.dim))
+            self.q.transport(2 * torch.randn(len(self.q), PILOT, self.dim, generator=self.rng))
         )
         if not (slopes.flatten(1).any(1) & heights.isfinite().all(1)).any():
             raise ValueError(
@@ -67,28 +71,31 @@ class Guidance:
                 "smooth penalty in torch operations, or leave guidance= out."
             )
         return torch.cat(
-            [self.q.select(row).guided_sample(self._of(row), n, strength) for row in self.rows[:, None]]
+            [
+                self.q.select(row).guided_sample(self.rng, self._of(row), n, strength)
+                for row in self.rows[:, None]
+            ]
         )
 
     def as_start(self) -> Approximation:
-        """For the ladder. Where the guide's weights fail, the later rungs start from corrected draws."""
+        """For the ladder. Where the guide's weights fail, the later samplers start from corrected draws."""
         particles: dict[int, Tensor] = {}
 
-        def draw(rows: Tensor, n: int) -> Tensor:
+        def draw(rng: Generator, rows: Tensor, n: int) -> Tensor:
             if new := [row for row in rows.tolist() if row not in particles]:
                 particles.update(
                     zip(new, replace(self, rows=rows.new_tensor(new)).corrected(STARTS).draws, strict=True)
                 )
-            picks = torch.randperm(max(n, STARTS), device=rows.device)[:n] % STARTS
+            picks = permutation(rng, max(n, STARTS))[:n] % STARTS
             return torch.stack([particles[row][picks] for row in rows.tolist()])
 
-        def weighted(rows: Tensor, n: int) -> tuple[Tensor, Tensor]:
-            return self.q.select(rows).defensive().sample_and_log_prob(n)
+        def weighted(rng: Generator, rows: Tensor, n: int) -> tuple[Tensor, Tensor]:
+            return self.q.select(rows).defensive().sample_and_log_prob(rng, n)
 
         return FunctionApproximation(len(self.q), draw, weighted if self.q.has_density else None)
 
-    def _draw(self, rows: Tensor, n: int) -> Tensor:
-        return self.q.select(rows).sample(n)
+    def _draw(self, rng: Generator, rows: Tensor, n: int) -> Tensor:
+        return self.q.select(rows).sample(rng, n)
 
     def _weights(self) -> FunctionDensity:
         return FunctionDensity(self.log_weight, len(self.q), self.dim, self._draw)
@@ -100,10 +107,14 @@ class Guidance:
         """In the guide's own noise, so that it needs no density of the guide."""
         q, log_weight = self.q.select(row), self._of(row)
         noise = torch.empty(max(2 * n, MIN_PARTICLES), self.dim, dtype=torch.float32)
-        if (found := temper(lambda x: log_weight(q.transport(x[None])[0]), noise)) is None:
+        if (found := temper(self.rng, lambda x: log_weight(q.transport(x[None])[0]), noise)) is None:
             return None
         z = q.transport(found[0][None])
-        ess, shift, z = family_ess(z[0], found[1]), _shift(z[0], q.sample(PILOT)[0])[None], spaced(z, n)
+        ess, shift, z = (
+            family_ess(z[0], found[1]),
+            _shift(z[0], q.sample(self.rng, PILOT)[0])[None],
+            spaced(z, n),
+        )
         result = Result.of(z, "smc", "guide", ess=_distinct(z[0]).clamp_max(ess)[None])
         result.require(ess >= CRITERIA.min_ess, "tilt_draws")
         result.require(

@@ -1,27 +1,42 @@
 """What all guides share."""
 
-from collections.abc import Callable, Mapping
+import copy
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
-from pyro_amortize.arguments import Arguments, as_arguments
+from pyro_amortize.arguments import Arguments, Copier, as_arguments
 from pyro_amortize.density.joint import JointDensity
-from pyro_amortize.devices import one_torch_thread, placed
+from pyro_amortize.devices import as_device, one_torch_thread, placed
 from pyro_amortize.errors import UnsupportedModelError
+from pyro_amortize.guides.amortizer import FitReport, Trained
 from pyro_amortize.guides.checkpoints import fitting
 from pyro_amortize.guides.explanation import explain
-from pyro_amortize.guides.learner import Learner, warn_of_change
+from pyro_amortize.guides.kind import GuideConfig
 from pyro_amortize.guides.options import FitOptions
 from pyro_amortize.guides.posterior import Posterior
-from pyro_amortize.guides.saving import Contents, write_guide
+from pyro_amortize.guides.reader import warn_of_change
+from pyro_amortize.guides.saving import SavedGuide, write_guide
 from pyro_amortize.internals import exclusive
+from pyro_amortize.program.program import Program
 from pyro_amortize.program.reading import read
 from pyro_amortize.progress import silenced
 from pyro_amortize.simulation.designs import Sizes
-from pyro_amortize.training import Record
+from pyro_amortize.training.schedule import Record
+
+
+class LastFit(NamedTuple):
+    """The example and the options of a guide's last fit in this process."""
+
+    example: Arguments
+    options: FitOptions
 
 
 class Guide:
@@ -34,21 +49,35 @@ class Guide:
         if cls.__module__.startswith("pyro_amortize."):
             Guide._families[cls.__name__], cls._family = cls, cls.__name__
 
-    def __init__(self, learner: Learner) -> None:
-        self._learner = learner
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        config: GuideConfig,
+        observed: Sequence[str] | None = None,
+        device: torch.device | str | None = None,
+        own: nn.Module | None = None,
+    ) -> None:
+        if not callable(model):
+            raise TypeError(f"The model must be callable, not {type(model).__name__}.")
+        names = [observed] if isinstance(observed, str) else list(observed or ())
+        self.config, self.reader, self.own = config, config.reader(model, names, as_device(device)), own
+        self.trained: Trained[Any] | None = None
+        self.last_fit: LastFit | None = None
 
     @property
     def model(self) -> Callable[..., Any]:
-        return self._learner.subject.model
+        """The Pyro model."""
+        return self.reader.model
 
     @property
     def is_trained(self) -> bool:
-        return self._learner.trained is not None
+        """Whether it has been fitted or loaded."""
+        return self.trained is not None
 
     @property
     def history(self) -> list[Record]:
         """One record for each validation, with `stage`, `step`, `seconds`, `loss` and `validation_loss`."""
-        return list(self._learner.trained.history) if self._learner.trained else []
+        return list(self.trained.history) if self.trained else []
 
     def fit(
         self,
@@ -69,7 +98,9 @@ class Guide:
         n_jobs: int | None = None,
         checkpoint: str | Path | None = None,
     ) -> Self:
-        """Train as long as it pays. Ctrl-C keeps the best weights; an error leaves the guide as it was.
+        """Train the guide on simulations. Ctrl-C keeps the best weights; an error leaves the guide as it was.
+
+        >>> guide = pa.FlowGuide(model).fit((x, y), sizes=(10, 200))  # doctest: +SKIP
 
         Args:
             model_args: An example call of the model, as a tuple or `Arguments`.
@@ -93,8 +124,8 @@ class Guide:
         """
         if not isinstance(rounds, Integral) or rounds < 1:
             raise ValueError(f"rounds must be a positive integer, not {rounds!r}.")
-        learner, example = self._learner, as_arguments(model_args, model_kwargs)
-        options = FitOptions.capped(
+        example, device = as_arguments(model_args, model_kwargs), self.reader.device
+        options = FitOptions.checked(
             num_simulations,
             max_seconds,
             max_steps,
@@ -106,34 +137,47 @@ class Guide:
             checkpoint=None if checkpoint is None else Path(checkpoint),
             rounds=int(rounds),
         )
-        if resume and learner.trained:
-            options = options.continuing(learner.options, learner.trained.coverage.lengths)
-        with exclusive(), one_torch_thread(), fitting(seed, options.checkpoint), silenced(disable_progbar):
+        earlier, last = (self.trained, self.last_fit) if resume else (None, None)
+        if earlier:
+            options = options.continuing(last.options if last else None, earlier.coverage.lengths)
+        with (
+            exclusive(),
+            one_torch_thread(),
+            fitting(seed, options.checkpoint, device) as rng,
+            silenced(disable_progbar),
+            placed(device),
+            _restored_on_error(self.own),
+        ):
             if not example.args and not example.kwargs:
-                if resume and learner.example:
-                    example = learner.example
-                elif design is not None:
-                    with placed(learner.subject.device):
-                        example = as_arguments(design())
-            learner.fit(example, options, resume)
+                example = last.example if last else as_arguments(design()) if design else example
+            program = self.reader.resumable(earlier, example) if earlier else self.reader.read(example)
+            trained = self.config.fit(rng, program, example, options, self.own, earlier)
+        self._adopt(program, trained, LastFit(Copier()(example), replace(options, simulations=None)))
+        _warn_of(trained.report)
         return self
 
     @exclusive()
     def posterior(self, *args: Any, **kwargs: Any) -> Posterior:
-        """The raw posterior for one data set, with `sample(n)` and `log_prob(values)`."""
-        learner, arguments = self._learner, Arguments(*args, **kwargs)
-        program, trained = learner.ready(arguments)
-        if changed := learner.changed_sites(
-            program.bind(learner.method.readable(learner.subject, arguments))
-        ):
+        """The raw posterior for one data set, given as the model's arguments.
+
+        >>> draws = guide.posterior(x, y).sample(1000)  # doctest: +SKIP
+        """
+        if (trained := self.trained) is None:
+            raise RuntimeError(
+                "The guide is not trained. Call guide.fit(...), or run it through pa.Amortized."
+            )
+        arguments = Arguments(*args, **kwargs)
+        program = self.reader.as_trained(trained, arguments)
+        if changed := self.reader.changed_sites(trained, arguments):
             warn_of_change(changed)
             if list(program.survey(program.bind(arguments)).layout.latent) != trained.structure.latent:
                 raise UnsupportedModelError(
                     f"The guide draws only {trained.structure.latent}. Train it again."
                 )
         ((_, data),) = read(program, [arguments], many=False)
-        joint = JointDensity(program, data, compile=False)
-        return Posterior(program, data, learner.method.approximation(trained, joint))
+        return Posterior(
+            program, data, trained.amortizer.approximation(JointDensity(program, data, compile=False))
+        )
 
     def __call__(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         """Act as a Pyro guide, for `Importance`, `Predictive` or an ELBO. It needs the model's data."""
@@ -141,10 +185,10 @@ class Guide:
 
     def explain(self) -> str:
         """What was found in the model, what was chosen for it, and why."""
-        learner, name = self._learner, type(self).__name__
-        if learner.trained is None:
+        name = type(self).__name__
+        if self.trained is None:
             return f"{name}: not trained. The model is read at the first fit or run."
-        return explain(learner.method.title(name), learner.program, learner.trained)
+        return explain(self.config.title(name), self.reader.program, self.trained)
 
     def save(self, path: str | Path) -> None:
         """Write one safetensors file, atomically, for `pa.load`. It holds no pickle.
@@ -152,25 +196,48 @@ class Guide:
         It owes nothing to the example's observed values, unless the guide was focused on them or fitted to
         their density, as `explain()` tells. Of covariates it holds ranges and scalings.
         """
-        learner = self._learner
-        if learner.trained is None:
+        if self.trained is None:
             raise RuntimeError(
                 "The guide is not trained, so there is nothing to save. Call guide.fit(...) first."
             )
-        write_guide(
-            path, Contents(self._family, learner.method, list(learner.subject.observed), learner.trained)
-        )
+        write_guide(path, SavedGuide(self._family, self.config, list(self.reader.observed), self.trained))
+
+    def _adopt(self, program: Program, trained: Trained[Any], last_fit: LastFit) -> None:
+        self.reader.program, self.trained, self.last_fit = program, trained, last_fit
 
 
-def learner_of(guide: Guide) -> Learner:
-    """The state behind a guide."""
-    return guide._learner
-
-
-def restored(family: str, learner: Learner) -> Guide:
-    """A guide of the named class, round a learner that was loaded."""
-    if family not in Guide._families:
-        raise ValueError(f"The file is damaged: it names the unknown guide {family!r}.")
-    guide = object.__new__(Guide._families[family])
-    Guide.__init__(guide, learner)
+def restored(
+    saved: SavedGuide, model: Callable[..., Any], device: torch.device, own: nn.Module | None
+) -> Guide:
+    """A guide of the class that its file names."""
+    if saved.family not in Guide._families:
+        raise ValueError(f"The file is damaged: it names the unknown guide {saved.family!r}.")
+    guide = object.__new__(Guide._families[saved.family])
+    Guide.__init__(guide, model, saved.config, saved.observed, device, own)
+    guide.trained = saved.trained
     return guide
+
+
+@contextmanager
+def _restored_on_error(module: nn.Module | None) -> Iterator[None]:
+    module = module or nn.Identity()
+    before = copy.deepcopy(module.state_dict())
+    try:
+        yield
+    except BaseException:
+        module.load_state_dict(before)
+        raise
+
+
+def _warn_of(report: FitReport) -> None:
+    if report.dropped >= 0.01:
+        warnings.warn(
+            f"Dropped {report.dropped:.1%} of the simulations: {report.dropped_because}.", stacklevel=3
+        )
+    if not report.is_useful and not report.interrupted:
+        warnings.warn(
+            f"The guide is of little use: on held-out simulations its importance efficiency is "
+            f"{report.efficiency:.1%}, and it misses the true values in {report.missed:.0%}. Checked draws "
+            "will come from chains. Train longer with resume=True, or use pa.Amortized(model).",
+            stacklevel=3,
+        )

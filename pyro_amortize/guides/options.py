@@ -1,5 +1,6 @@
-"""What the user asked of training and of a run."""
+"""What the user asked of training."""
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -16,7 +17,7 @@ class FitOptions:
     """The arguments of `guide.fit`, with `max_seconds` as the deadline of `budget`.
 
     Attributes:
-        is_provisional: Whether the guide only serves to aim a later round.
+        is_round: Whether this is one of several rounds, and `is_provisional`, not the last.
     """
 
     budget: Budget = field(default_factory=Budget)
@@ -29,10 +30,11 @@ class FitOptions:
     n_jobs: int | None = None
     checkpoint: Path | None = None
     rounds: int = 1
+    is_round: bool = False
     is_provisional: bool = False
 
     @classmethod
-    def capped(
+    def checked(
         cls, num_simulations: int | None, max_seconds: float | None, max_steps: int | None, **others: Any
     ) -> "FitOptions":
         """From the user's caps, which are checked. The clock starts now."""
@@ -46,6 +48,10 @@ class FitOptions:
             None if max_steps is None else int(max_steps),
             **others,
         )
+
+    def capped(self, steps: float) -> int:
+        """So many steps, but no more than `max_steps`."""
+        return max(int(min(steps, self.max_steps or math.inf)), 1)
 
     @property
     def planning_budget(self) -> Budget:

@@ -15,7 +15,7 @@ from pyro_amortize.internals import exclusive
 from pyro_amortize.program.execution import UNKNOWN, Instance, Kind, Values, log_probs
 from pyro_amortize.program.layout import Datasets, take
 from pyro_amortize.program.program import Program, sum_by_draw
-from pyro_amortize.randomness import seeded
+from pyro_amortize.randomness import draw_seed, generator, seeded
 from pyro_amortize.samplers.interfaces import Approximation
 
 AUXILIARY_SITE = "_amortized_latent"
@@ -34,8 +34,9 @@ class Posterior:
     @exclusive()
     def sample(self, n: int, seed: int | None = None) -> dict[str, Tensor]:
         """`n` draws, as {site: (n, *site shape)}."""
-        with seeded(seed), torch.no_grad():
-            return take(self._program.complete(self._data, self._q.sample(n)), 0)
+        rng = generator(seed, self._program.model.device)
+        with seeded(draw_seed(rng)), torch.no_grad():
+            return take(self._program.complete(self._data, self._q.sample(rng, n)), 0)
 
     @exclusive()
     def log_prob(self, values: Mapping[str, Any]) -> Tensor:
@@ -129,8 +130,9 @@ class _Unconstrained(dist.TorchDistribution):
 
     def sample(self, sample_shape: Any = ()) -> Tensor:
         q, count = self.posterior._q, torch.Size(sample_shape).numel()
+        rng = generator(None, self.posterior._program.model.device)
         # A density belongs to the draws of the deterministic solver.
-        z = q.sample_and_log_prob(count)[0] if q.has_density else q.sample(count)
+        z = q.sample_and_log_prob(rng, count)[0] if q.has_density else q.sample(rng, count)
         return z.reshape(*sample_shape, -1)
 
     def log_prob(self, value: Tensor) -> Tensor:

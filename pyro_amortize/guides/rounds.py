@@ -15,21 +15,26 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 from torch.nn import functional
 
 from pyro_amortize.budget import Budget
+from pyro_amortize.configs import Config
 from pyro_amortize.density.joint import JointDensity
 from pyro_amortize.density.priors import log_prior
 from pyro_amortize.errors import UnsupportedModelError
+from pyro_amortize.guides import checkpoints
 from pyro_amortize.guides.amortizer import Trained
+from pyro_amortize.guides.fitting import Fit
 from pyro_amortize.guides.options import FitOptions
-from pyro_amortize.guides.sourcing import example_is_outlying
+from pyro_amortize.guides.sourcing import choose_source, example_is_outlying, require_trainable
 from pyro_amortize.nn.coverage import REFERENCE
 from pyro_amortize.nn.truncation import Truncation
+from pyro_amortize.program.checks import check_values
 from pyro_amortize.program.execution import Values
 from pyro_amortize.program.probing import has_log_prob
 from pyro_amortize.program.program import Program
+from pyro_amortize.randomness import choices, uniform
 from pyro_amortize.samplers.functions import FunctionDensity
 from pyro_amortize.samplers.mixture import StudentMixture, adapt
 from pyro_amortize.samplers.target import Target
@@ -37,7 +42,7 @@ from pyro_amortize.simulation.designs import Design
 from pyro_amortize.simulation.joint import JointDraws, Tally
 from pyro_amortize.simulation.sources import Simulations, Source
 
-Fit = Callable[[FitOptions, Trained[Any] | None], Trained[Any]]
+FitOn = Callable[[Fit, Source, Trained[Any] | None], Trained[Any]]  # the last is where training goes on from
 
 MIN_EACH_ROUND = 100
 FOCUSING = (2000, 2000, 2000, 2000, 10_000)  # simulations in each round, where the user gives no number
@@ -46,21 +51,32 @@ CANDIDATES, CANDIDATES_IN_A_LOOP = 40, 6  # for each simulation
 MIN_KEPT_SHARE = 0.5  # of a round's simulations; with fewer, its scalings no longer suit, nor its weights
 
 
-def fit_in_rounds(
-    program: Program, options: FitOptions, fit: Fit, earlier: Trained[Any] | None
+def fit_on_simulations(
+    rng: Generator,
+    config: Config,
+    program: Program,
+    options: FitOptions,
+    earlier: Trained[Any] | None,
+    fit_on: FitOn,
 ) -> Trained[Any]:
     """Train in the rounds that the user asked for or that the model needs, which is mostly just one."""
+    if program.has_data:
+        check_values(program, program.example)
+    require_trainable(program)
     if options.rounds > 1 or (earlier and earlier.coverage.truncation):
         _require_rounds(program, options)
-        rounds = Rounds(program, Design(program, None, None), options)
+        rounds = Rounds(rng, program, Design(program, None, None), options)
         rounds.design.varied = []
         total, count = options.num_simulations or FOCUSING[-1], options.rounds
-        return rounds.run([(total + index) // count for index in range(count)], fit, earlier)
-    if _needs_focus(program, options):
-        rounds = Rounds(program, Design(program, None, None), options)
+        return rounds.run([(total + index) // count for index in range(count)], fit_on, earlier)
+    if _needs_focus(rng, program, options):
+        rounds = Rounds(rng, program, Design(program, None, None), options)
         rounds.cause = "because the example is an outlier among the prior's simulations"
-        return rounds.run(list(FOCUSING), fit, earlier)
-    return fit(options, earlier)
+        return rounds.run(list(FOCUSING), fit_on, earlier)
+    source = choose_source(rng, program, options)
+    if options.checkpoint:
+        checkpoints.claim(options.checkpoint, config, program, options, source)
+    return fit_on(Fit.begin(rng, program, options, earlier), source, earlier)
 
 
 @dataclass
@@ -72,6 +88,7 @@ class Rounds:
         pilot, held_out: A simulation never changes sides, since weights outlive a round.
     """
 
+    rng: Generator
     program: Program
     design: Design
     options: FitOptions
@@ -82,14 +99,14 @@ class Rounds:
     tally: Tally = field(default_factory=Tally)
 
     @torch.no_grad()
-    def run(self, counts: list[int], fit: Fit, trained: Trained[Any] | None) -> Trained[Any]:
+    def run(self, counts: list[int], fit_on: FitOn, trained: Trained[Any] | None) -> Trained[Any]:
         """Spend `counts` simulations in as many rounds, starting from `trained` if it is given."""
         spent, used = trained.report.simulations if trained else 0, 0
         lines: list[str] = []
         for number, count in enumerate(counts, 1):
             later = len(counts) - number
             budget = self.options.budget.share(1 / (later + 2) if later else 1)
-            if lines and trained and (trained.report.interrupted or budget.seconds_left < 0):
+            if lines and trained and (trained.report.interrupted or budget.is_late):
                 break
             try:
                 region, source, reused, line = self._simulate(trained, count, budget.share(0.4))
@@ -100,9 +117,12 @@ class Rounds:
                 break
             earlier = trained if reused >= MIN_KEPT_SHARE * used else None
             caps = budget, source.count, self.options.max_steps
-            options = FitOptions(*caps, simulations=source, is_provisional=later > 0)
+            options = FitOptions(*caps, is_round=True, is_provisional=later > 0)
             history = trained.history if trained and not earlier else []
-            trained, used = fit(options, earlier), source.count or 0
+            trained, used = (
+                fit_on(Fit.begin(self.rng, self.program, options, earlier), source, earlier),
+                source.count or 0,
+            )
             trained.history[:0] = history
             trained.coverage.truncate(region)
             lines.append(f"round {number}: {line}" + ", and the last weights" * bool(earlier))
@@ -133,22 +153,24 @@ class Rounds:
             chances = weights * (level - self._intensity(z)).clamp_min(0)
             where = f"{min(float(weights.sum()), 1):.2g} of the prior's mass"
 
-            def proposal(n: int) -> Values:  # type: ignore[misc]
-                values = _constrained(program, z[torch.multinomial(chances, n, replacement=True)][None])[0]
+            def proposal(rng: Generator, n: int) -> Values:  # type: ignore[misc]
+                values = _constrained(program, z[choices(rng, chances, n)][None])[0]
                 return {name: values[name][0] for name in program.example.layout.global_sites}
 
         simulations = Simulations(program, self.design, proposal, self.options.n_jobs)
-        new = Source.of(simulations.draw(count, budget), simulations.tally)
+        new = Source.of(simulations.draw(self.rng, count, budget), simulations.tally)
         self.tally.add(new.tally)
         # Where the deadline cut the new simulations short, the earlier ones are thinned to match.
         done = new.tally.attempted / count
-        self.pilot, self.held_out = (_thinned(parts, lambda _: done) for parts in (self.pilot, self.held_out))
+        self.pilot, self.held_out = (
+            _thinned(self.rng, parts, lambda _: done) for parts in (self.pilot, self.held_out)
+        )
         self.levels = [(old, done * height) for old, height in [*self.levels, (region, level)]]
 
         def chance(z: Tensor) -> Tensor:
             return done * level / self._intensity(z) * (region.depth(z) > 0 if region else 1)
 
-        pilot, held_out = _thinned(self.pilot, chance), _thinned(self.held_out, chance)
+        pilot, held_out = _thinned(self.rng, self.pilot, chance), _thinned(self.rng, self.held_out, chance)
         reused = sum(map(len, pilot + held_out))
         self.pilot, self.held_out = self.pilot + new.pilot, self.held_out + new.held_out
         total = reused + sum(map(len, new.pilot + new.held_out))
@@ -158,7 +180,9 @@ class Rounds:
 
     def _truncation(self, trained: Trained[Any]) -> Truncation:
         program, example = self.program, self.program.example
-        z = trained.amortizer(JointDensity(program, example, compile=False)).q.sample(POSTERIOR_DRAWS)
+        z = trained.amortizer(JointDensity(program, example, compile=False)).q.sample(
+            self.rng, POSTERIOR_DRAWS
+        )
         z = program.unconstrain(example, program.constrain(example, z)[0])[0]  # spreads integers over cells
         return Truncation.around(z[z.isfinite().all(1), : example.layout.global_size])
 
@@ -178,9 +202,11 @@ class Rounds:
         shares = (region.log_dets + size * region.radius.log()).softmax(0)
         mixture = StudentMixture(region.loc[None], scale[None], shares[None])
         is_batched = program.evaluation.is_vectorised
-        target = FunctionDensity(log_density, 1, size, lambda _, n: mixture.sample(n))
+        target = FunctionDensity(log_density, 1, size, lambda rng, _, n: mixture.sample(rng, n))
         n = max(count, 500) * (CANDIDATES if is_batched else CANDIDATES_IN_A_LOOP)
-        z, log_q = adapt(Target.of(target), mixture, 4 if is_batched else 2).sample_and_log_prob(n)
+        z, log_q = adapt(Target.of(self.rng, target), mixture, 4 if is_batched else 2).sample_and_log_prob(
+            self.rng, n
+        )
         weights = (log_density(z) - log_q)[0].exp().nan_to_num(0) / n
         return z[0, weights > 0], weights[weights > 0]
 
@@ -199,8 +225,10 @@ def _constrained(program: Program, z: Tensor) -> tuple[Values, Values]:
     return {name: values[name] for name in layout.global_sites}, {n: terms[n] for n in layout.global_sites}
 
 
-def _thinned(parts: list[JointDraws], chance: Callable[[Tensor], Tensor | float]) -> list[JointDraws]:
-    rows = [(torch.rand(len(p), device=p.z.device) < chance(p.z[:, 0])).nonzero()[:, 0] for p in parts]
+def _thinned(
+    rng: Generator, parts: list[JointDraws], chance: Callable[[Tensor], Tensor | float]
+) -> list[JointDraws]:
+    rows = [(uniform(rng, len(p)) < chance(p.z[:, 0])).nonzero()[:, 0] for p in parts]
     return [part[kept] for part, kept in zip(parts, rows, strict=True) if len(kept)]
 
 
@@ -235,7 +263,7 @@ def _require_rounds(program: Program, options: FitOptions) -> None:
         )
 
 
-def _needs_focus(program: Program, options: FitOptions) -> bool:
+def _needs_focus(rng: Generator, program: Program, options: FitOptions) -> bool:
     is_free = options.focus == "auto" and options.simulations is None and options.num_simulations is None
     if (
         not (program.structure.no_density and is_free)
@@ -245,5 +273,5 @@ def _needs_focus(program: Program, options: FitOptions) -> bool:
     ):
         return False
     simulations = Simulations(program, Design(program, None, None), None, options.n_jobs)
-    trial = simulations.draw(2 * REFERENCE, options.planning_budget.share(0.1))
+    trial = simulations.draw(rng, 2 * REFERENCE, options.planning_budget.share(0.1))
     return example_is_outlying(program, Source(trial, [], simulations.tally, None))

@@ -9,38 +9,39 @@ from torch import Tensor, nn
 
 from pyro_amortize.configs import decode, encode
 from pyro_amortize.guides.amortizer import FitReport, Trained
-from pyro_amortize.io import guide_v1
+from pyro_amortize.guides.kind import GuideConfig
 from pyro_amortize.io.allocation import DAMAGE, filled, require_sizes
 from pyro_amortize.io.files import read_tensors, write_tensors
+from pyro_amortize.io.fingerprints import read_fingerprint
+from pyro_amortize.io.old_guides import upgraded_guide
 from pyro_amortize.nn.coverage import Coverage
-from pyro_amortize.program.fingerprint import Fingerprint
 from pyro_amortize.program.structure import Structure
-from pyro_amortize.training import Record
+from pyro_amortize.training.schedule import Record
 
-KIND, VERSION = "guide", 3
+KIND, VERSION = "guide", 4
 
 
 @dataclass
-class Contents:
+class SavedGuide:
     """What a file holds.
 
     Attributes:
         family: The name of the guide's public class.
-        method: The config of how it trains, so that training can go on.
+        config: How it trains, so that training can go on.
         observed: The sites that the user declared as data.
     """
 
     family: str
-    method: Any
+    config: GuideConfig
     observed: list[str]
     trained: Trained[Any]
 
 
-def write_guide(path: str | Path, contents: Contents) -> None:
+def write_guide(path: str | Path, contents: SavedGuide) -> None:
     trained = contents.trained
     metadata = {
         "family": contents.family,
-        "method": encode(contents.method),
+        "config": encode(contents.config),
         "observed": contents.observed,
         "has_own_module": trained.amortizer.own_module is not None,
         "amortizer": encode(trained.amortizer.config),
@@ -56,10 +57,14 @@ def write_guide(path: str | Path, contents: Contents) -> None:
     write_tensors(path, tensors, metadata, KIND, VERSION)
 
 
-def read_guide(path: str | Path, own: nn.Module | None, device: torch.device) -> Contents:
+def read_guide(path: str | Path, own: nn.Module | None, device: torch.device) -> SavedGuide:
     """Open a file of any version. `own` is the user's summary module, which gets its saved weights."""
     tensors, metadata, version = read_tensors(path, KIND, VERSION)
-    has_own = guide_v1.has_own_module(metadata) if version == 1 else metadata.get("has_own_module")
+    try:
+        tensors, metadata = upgraded_guide(tensors, metadata, version)
+    except DAMAGE as error:
+        raise ValueError(f"{path} is damaged: its metadata cannot be read ({error}).") from error
+    has_own = metadata.get("has_own_module")
     if has_own != isinstance(own, nn.Module):
         raise ValueError(
             f"{path} was trained with a summary module of your own. Pass one like it as summary=."
@@ -67,9 +72,7 @@ def read_guide(path: str | Path, own: nn.Module | None, device: torch.device) ->
             else f"{path} was trained with a built-in summary network, so leave summary= out."
         )
     try:
-        return _contents(
-            *guide_v1.upgraded(tensors, metadata) if version == 1 else (tensors, metadata), own, device
-        )
+        return _contents(tensors, metadata, own, device)
     except DAMAGE as error:
         hint = ", or summary= differs from the module that was saved" if has_own else ""
         raise ValueError(
@@ -79,7 +82,7 @@ def read_guide(path: str | Path, own: nn.Module | None, device: torch.device) ->
 
 def _contents(
     tensors: dict[str, Tensor], metadata: dict[str, Any], own: nn.Module | None, device: torch.device
-) -> Contents:
+) -> SavedGuide:
     require_sizes(metadata["amortizer"])
     if any(torch.Size(shape).numel() > 2**31 for shape in metadata["fingerprint"]["arrays"].values()):
         raise ValueError("the size of an argument")
@@ -96,6 +99,6 @@ def _contents(
         FitReport(**metadata["report"]),
         [Record(**record) for record in metadata["history"]],
         Structure.from_dict(metadata["structure"]),
-        Fingerprint.from_dict(metadata["fingerprint"]),
+        read_fingerprint(metadata["fingerprint"]),
     )
-    return Contents(metadata["family"], decode(metadata["method"]), metadata["observed"], trained)
+    return SavedGuide(metadata["family"], decode(metadata["config"]), metadata["observed"], trained)

@@ -1,17 +1,20 @@
 """Choosing what a guide is trained on: prior, focused or stored simulations, or draws from the density."""
 
 import torch
+from torch import Generator
 
 from pyro_amortize.budget import Budget
 from pyro_amortize.criteria import CRITERIA
 from pyro_amortize.errors import UnsupportedModelError
 from pyro_amortize.guides import focus
+from pyro_amortize.guides.focus import from_user, pilot_fit, require_finite, widened_focus
 from pyro_amortize.guides.options import FitOptions
 from pyro_amortize.nn.coverage import REFERENCE
 from pyro_amortize.nn.encoder import Encoder
 from pyro_amortize.nn.tables import plan_tables
 from pyro_amortize.program.layout import Datasets, require_size
 from pyro_amortize.program.program import Program
+from pyro_amortize.randomness import permutation
 from pyro_amortize.simulation.designs import Design
 from pyro_amortize.simulation.joint import JointDraws, Tally
 from pyro_amortize.simulation.sources import FreshSource, Simulations, Source, split
@@ -24,7 +27,8 @@ MAX_INVALID = 0.2
 DESIGNS_FOR_A_DENSITY = 128
 
 
-def choose_source(program: Program, options: FitOptions) -> Source:
+def require_trainable(program: Program) -> None:
+    """Refuse a model that is too large for one network."""
     layout = program.example.layout
     if layout.global_size > MAX_GLOBAL_LATENTS:
         raise UnsupportedModelError(
@@ -32,25 +36,29 @@ def choose_source(program: Program, options: FitOptions) -> Source:
             f"the limit for training is {MAX_GLOBAL_LATENTS:,}. Use pa.Amortized(model), SVI or NUTS for it."
         )
     require_size(layout.elements)
-    if isinstance(options.simulations, Source):  # a round's
-        return options.simulations
+
+
+def choose_source(rng: Generator, program: Program, options: FitOptions) -> Source:
+    """The examples that the user gave, or else the best that the model allows."""
     if options.simulations is not None:
         if options.sizes is not None or options.design is not None:
             raise ValueError(
                 "simulations= were made on the example's arguments, so sizes= and design= cannot apply."
             )
-        return StoredSource(program, options.simulations, options.num_simulations)
+        return StoredSource(rng, program, options.simulations, options.num_simulations)
     design = Design(program, options.sizes, options.design)
-    return (_from_density if program.structure.no_simulator else _simulated)(program, options, design)
+    return (_from_density if program.structure.no_simulator else _simulated)(rng, program, options, design)
 
 
-def _simulated(program: Program, options: FitOptions, design: Design) -> Source:
+def _simulated(rng: Generator, program: Program, options: FitOptions, design: Design) -> Source:
     """Simulations from the prior, unless that is of no use or the user gave a proposal."""
     obstacle, budget = program.structure.no_prior_draws, options.planning_budget
     simulations = Simulations(program, design, None, options.n_jobs)
     if options.has_proposal:
-        simulations.proposal, names = focus.from_user(program, options.focus)
-        return _source(simulations, options, budget, f"focused: {names} are drawn from the given proposal")
+        simulations.focus, names = from_user(rng, program, options.focus)
+        return _source(
+            rng, simulations, options, budget, f"focused: {names} are drawn from the given proposal"
+        )
     may_focus = options.focus is not False and program.has_data and not program.structure.no_density
     if obstacle and not may_focus:
         raise UnsupportedModelError(
@@ -61,7 +69,7 @@ def _simulated(program: Program, options: FitOptions, design: Design) -> Source:
     if not obstacle:
         may_focus = may_focus and not options.num_simulations
         try:
-            plain = _source(simulations, options, budget.share(0.5 if may_focus else 1))
+            plain = _source(rng, simulations, options, budget.share(0.5 if may_focus else 1))
         except UnsupportedModelError:
             if not may_focus or not simulations.tally.dropped:
                 raise
@@ -72,27 +80,27 @@ def _simulated(program: Program, options: FitOptions, design: Design) -> Source:
         if plain and not (obstacle and may_focus):
             return plain
 
-    draws, passed = focus.pilot_fit(program, program.example, 1000, budget.share(0.4))
+    draws, passed = pilot_fit(rng, program, program.example, 1000, budget.share(0.4))
     if plain and not passed and simulations.tally.share <= MAX_INVALID:
         return plain
-    proposal, names = focus.widened(program, focus.require_finite(draws)[0])
+    proposal, names = widened_focus(rng, program, require_finite(draws)[0])
     detail = (
         f"focused, because {obstacle}: {names} are drawn round the example's posterior, "
         f"{focus.WIDENING:g} times as wide. The guide serves data like the example, and refinement "
         "corrects it to the model"
     )
-    return _source(Simulations(program, design, proposal, options.n_jobs), options, budget, detail)
+    return _source(rng, Simulations(program, design, proposal, options.n_jobs), options, budget, detail)
 
 
 def _source(
-    simulations: Simulations, options: FitOptions, budget: Budget, focus: str | None = None
+    rng: Generator, simulations: Simulations, options: FitOptions, budget: Budget, focus: str | None = None
 ) -> Source:
     if options.num_simulations or simulations.is_slow:
         slow = min(SLOW_SIMULATIONS, SLOW_SIMULATIONS_EACH_STEP * (options.max_steps or SLOW_SIMULATIONS))
-        parts = simulations.draw(options.num_simulations or slow, budget.share(0.4))
+        parts = simulations.draw(rng, options.num_simulations or slow, budget.share(0.4))
         source = Source.of(parts, simulations.tally)
     else:
-        source = FreshSource(simulations, budget)
+        source = FreshSource(rng, simulations, budget)
     source.design = simulations.design
     if focus:
         source.kind, source.detail = "focused", focus
@@ -120,7 +128,7 @@ def example_is_outlying(program: Program, source: Source) -> bool:
     return bool(score(example) < CRITERIA.min_outlier_p)
 
 
-def _from_density(program: Program, options: FitOptions, design: Design) -> Source:
+def _from_density(rng: Generator, program: Program, options: FitOptions, design: Design) -> Source:
     """Posterior draws by MCMC, for the example and for whatever the user's design draws."""
     obstacle = program.structure.no_simulator
     if options.sizes is not None:
@@ -135,10 +143,10 @@ def _from_density(program: Program, options: FitOptions, design: Design) -> Sour
     parts: list[JointDraws] = []
     for data in batches:
         budget = options.planning_budget.share(0.6 / (len(batches) - len(parts)))
-        draws, _ = focus.pilot_fit(program, data, 4000 if len(batches) == 1 else 256, budget)
-        count = len(data) * focus.require_finite(draws).shape[1]
+        draws, _ = pilot_fit(rng, program, data, 4000 if len(batches) == 1 else 256, budget)
+        count = len(data) * require_finite(draws).shape[1]
         # Each example holds a copy of its data set.
-        order = torch.randperm(count, device=draws.device)[: max(2**22 // data.elements, 64)]
+        order = permutation(rng, count)[: max(2**22 // data.elements, 64)]
         parts.append(JointDraws(data[order // draws.shape[1]], draws.flatten(0, 1)[order, None], {}))
     halves = [split([part], len(part) // 10) for part in parts]
     held_out, pilot = ([part for half in halves for part in half[side]] for side in (0, 1))

@@ -9,6 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from pyro_amortize.io.files import read_tensors, write_tensors
+from pyro_amortize.io.fingerprints import read_fingerprint
 from pyro_amortize.program.fingerprint import Fingerprint
 from pyro_amortize.program.program import Program
 from pyro_amortize.program.sketches import ROUNDING, Draw, Sample, sketch
@@ -55,7 +56,7 @@ class Identity:
     @classmethod
     def from_dict(cls, fields: Mapping[str, Any]) -> "Identity":
         samples = {name: Sample(**sample) for name, sample in fields.get("samples", {}).items()}
-        model = Fingerprint.from_dict(fields["model"])
+        model = read_fingerprint(fields["model"])
         return cls(model, fields["options"], fields.get("sketches", {}), samples)
 
     def other_option(self, options: Mapping[str, Any]) -> str | None:
@@ -106,7 +107,7 @@ def read_identity(path: Path) -> Identity | None:
     if version > 1:
         return Identity.from_dict(fields)
     sketches = {f"the argument '{name}'": values.tolist() for name, values in tensors.items()}
-    return Identity(Fingerprint.from_dict(fields), sketches=sketches)
+    return Identity(read_fingerprint(fields), sketches=sketches)
 
 
 def require_owner(folder: str | Path, program: Program) -> Identity | None:

@@ -1,20 +1,19 @@
 """One trial's density, learned once from its simulator and then used in any Pyro model."""
 
 import inspect
-import math
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 from pyro.distributions import TorchDistribution
-from torch import Tensor, nn
+from torch import Generator, Tensor, nn
 
 from pyro_amortize.configs import decode, encode
 from pyro_amortize.errors import UnsupportedModelError
 from pyro_amortize.guides.options import FitOptions
-from pyro_amortize.guides.supervised import fit_examples, warn_of_dropped
 from pyro_amortize.io.allocation import DAMAGE, filled, require_sizes
 from pyro_amortize.io.files import read_tensors, write_tensors
 from pyro_amortize.likelihood.network import LearnedTrials, LikelihoodConfig, LikelihoodNetwork
@@ -23,9 +22,11 @@ from pyro_amortize.program import supports
 from pyro_amortize.program.simulated import Simulated
 from pyro_amortize.program.supports import support_of
 from pyro_amortize.progress import progress_bar, silenced
-from pyro_amortize.randomness import chunk_seed, draw_seed, seeded
+from pyro_amortize.randomness import chunk_seed, draw_seed, generator, seeded
 from pyro_amortize.simulation.joint import Tally
-from pyro_amortize.training import Record
+from pyro_amortize.training.examples import Examples, cut
+from pyro_amortize.training.schedule import Record
+from pyro_amortize.training.stages import Stages
 from pyro_amortize.workers import spread
 
 MIN_SIMULATIONS, MAX_VALUES, CHUNK = 100, 64, 10_000
@@ -40,6 +41,9 @@ class LearnedLikelihood:
     It serves in any Pyro model, under `pa.Amortized` or NUTS. A trial's values are the last dimension.
     Choices, counts, real numbers, and a lower bound at zero or at one of the parameters are found from the
     simulations. Verdicts that rest on it are "unchecked" at best, and fail beyond the trained range.
+
+    >>> likelihood = pa.LearnedLikelihood(trial, {"drift": dist.Normal(0.0, 2.0)}).fit()  # doctest: +SKIP
+    >>> pyro.sample("rt", likelihood(drift), obs=rt)  # doctest: +SKIP
 
     Args:
         trial: `trial(rng, *parameters)`, as for `pa.Simulated`.
@@ -98,9 +102,10 @@ class LearnedLikelihood:
         """
         if self._trial is None:
             raise RuntimeError("A loaded likelihood has no simulator. Make a new LearnedLikelihood to train.")
-        options = FitOptions.capped(num_simulations, max_seconds, max_steps, n_jobs=n_jobs)
-        with seeded(draw_seed() if seed is None else seed), silenced(disable_progbar), torch.no_grad():
-            raw, x, tally = self._simulations(options)
+        options = FitOptions.checked(num_simulations, max_seconds, max_steps, n_jobs=n_jobs)
+        stages = Stages(generator(seed, self._device))
+        with seeded(draw_seed(stages.rng)), silenced(disable_progbar), torch.no_grad():
+            raw, x, tally = self._simulations(stages.rng, options)
             network = LikelihoodNetwork(self._config(raw, x)).to(self._device)
             raw, x = raw.to(self._device), x.reshape(len(x), -1).to(self._device)
             network.initialise(raw, x)
@@ -108,11 +113,12 @@ class LearnedLikelihood:
             examples, held_out = (
                 [{"raw": raw[rows], "x": x[rows]}] for rows in (slice(held, None), slice(held))
             )
-            steps = min(STEPS_PER_ROOT_SIMULATION * math.sqrt(len(x)), options.max_steps or math.inf)
-            size = min(BATCH, len(x) // 10)
-            self.history = fit_examples(network, examples, held_out, steps, lambda _: size, options.budget)
-        self._network = network
-        warn_of_dropped(tally, "the trial")
+            size, steps = min(BATCH, len(x) // 10), options.capped(STEPS_PER_ROOT_SIMULATION * len(x) ** 0.5)
+            trials = Examples(examples, cut(held_out, 2 * BATCH), lambda _: size, len(x) - held)
+            with suppress(KeyboardInterrupt):  # the best weights so far are kept
+                stages.run("trials", network, trials, steps, options.budget)
+        self._network, self.history = network.requires_grad_(False), stages.history
+        tally.warn_of_dropped("the trial")
         return self
 
     def __call__(self, *args: Any, **kwargs: Any) -> TorchDistribution:
@@ -154,9 +160,9 @@ class LearnedLikelihood:
         width = self._width or max(32, 8 * raw.shape[1])
         return LikelihoodConfig(shapes, logged, list(x.shape[1:]), outcomes, width, 2, self._components)
 
-    def _simulations(self, options: FitOptions) -> tuple[Tensor, Tensor, Tally]:
+    def _simulations(self, rng: Generator, options: FitOptions) -> tuple[Tensor, Tensor, Tally]:
         """Parameters (n, inputs) and what the trial returned for them, without the failures."""
-        total, seed, budget = options.num_simulations or 0, draw_seed(), options.budget.share(0.5)
+        total, seed, budget = options.num_simulations or 0, draw_seed(rng), options.budget.share(0.5)
         chunk = CHUNK if self._batched else CHUNK // 10
         starts = enumerate(range(0, total, chunk))
         tasks = [(chunk_seed(seed, index), min(chunk, total - start)) for index, start in starts]
@@ -168,7 +174,7 @@ class LearnedLikelihood:
                 tally.attempted, tally.dropped = tally.attempted + len(x), tally.dropped + int((~valid).sum())
                 parts += [(raw[valid], x[valid])] if valid.any() else []
                 bar.update(len(x))
-                if budget.seconds_left < 0:
+                if budget.is_late:
                     break
         if (count := tally.attempted - tally.dropped) < MIN_SIMULATIONS:
             raise ValueError(
@@ -177,7 +183,7 @@ class LearnedLikelihood:
             )
         return torch.cat([raw for raw, _ in parts]), torch.cat([x for _, x in parts]), tally
 
-    def _chunk(self, count: int) -> tuple[Tensor, Tensor]:
+    def _chunk(self, rng: Generator, count: int) -> tuple[Tensor, Tensor]:
         assert self._trial is not None
         draws = [prior.sample((count,)).cpu() for prior in self._priors.values()]
         x = Simulated.each(self._trial, draws, self._batched)

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from pyro.distributions import constraints
-from torch import Tensor, nn
+from torch import Generator, Tensor, nn
 
 from pyro_amortize.configs import Config
 from pyro_amortize.errors import DataError
@@ -89,7 +89,7 @@ class LikelihoodNetwork(nn.Module):
         for outcome, column in zip(self.outcomes, self.order, strict=True):
             outcome.fit(x[:, column], raw, scaled)
 
-    def loss(self, batch: dict[str, Tensor], progress: float) -> Tensor:
+    def loss(self, rng: Generator, batch: dict[str, Tensor], progress: float) -> Tensor:
         return -self.log_prob(batch["raw"], batch["x"])
 
     def log_prob(self, raw: Tensor, x: Tensor) -> Tensor:

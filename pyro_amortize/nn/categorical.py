@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
-from torch import Tensor, nn
+from torch import Generator, Tensor, nn
 from torch.nn import functional
 
 from pyro_amortize.nn.estimators.base import standard_normal_log_prob
 from pyro_amortize.nn.whitening import Pushforward, Whitened
+from pyro_amortize.randomness import choices, uniform
 from pyro_amortize.summaries.layers import ResidualMLP, squash
 
 
@@ -38,10 +39,10 @@ class Categories(nn.Module):
     def forward(self, features: Tensor, summary: Tensor) -> Tensor:
         return self.logits(torch.cat([squash(features), summary], 1)).log_softmax(1)
 
-    def coordinates(self, joint: Tensor, dtype: torch.dtype) -> Tensor:
-        """A random point (B, n, k) in the slices of each joint value (B, n)."""
+    def coordinates(self, joint: Tensor, shares: Tensor, dtype: torch.dtype) -> Tensor:
+        """The points (B, n, k) at these `shares` of the slices of each joint value (B, n)."""
         values = joint[..., None] // self._strides % self.counts
-        within = 0.001 + 0.998 * torch.rand(values.shape, dtype=torch.float64, device=values.device)
+        within = 0.001 + 0.998 * shares.double()
         return torch.special.ndtri((values + within) / self.counts).to(dtype)
 
     def log_prob(self, log_probs: Tensor, discrete: Tensor) -> Tensor:
@@ -57,7 +58,10 @@ class Categories(nn.Module):
 
     def continuous(self, z: Tensor) -> Tensor:
         """(B n, 1, k). With no continuous latent, one dummy coordinate keeps every path the same."""
-        kept = z[..., self.continuous_at] if self.continuous_at else torch.randn_like(z[..., :1])
+        kept = z[..., self.continuous_at]
+        if not self.continuous_at:  # the place within a slice, which says nothing of the value
+            share = torch.special.ndtr(z[..., :1].double()) * self.counts[0] % 1
+            kept = torch.special.ndtri(share.clamp(1e-6, 1 - 1e-6)).to(z.dtype)
         return kept.flatten(0, 1)[:, None]
 
     @property
@@ -90,14 +94,14 @@ class Mixed(Pushforward):
         return replace(self, typical=self.typical.select(rows), **own)  # type: ignore[arg-type]
 
     @torch.no_grad()
-    def sample(self, n: int) -> Tensor:
-        discrete, _ = self._draw_discrete(n)
-        return self._joined(discrete, self._given(discrete).sample(1))
+    def sample(self, rng: Generator, n: int) -> Tensor:
+        discrete, _ = self._draw_discrete(rng, n)
+        return self._joined(discrete, self._given(discrete).sample(rng, 1))
 
     @torch.no_grad()
-    def sample_and_log_prob(self, n: int) -> tuple[Tensor, Tensor]:
-        discrete, log_q = self._draw_discrete(n)
-        continuous, log_rest = self._given(discrete).sample_and_log_prob(1)
+    def sample_and_log_prob(self, rng: Generator, n: int) -> tuple[Tensor, Tensor]:
+        discrete, log_q = self._draw_discrete(rng, n)
+        continuous, log_rest = self._given(discrete).sample_and_log_prob(rng, 1)
         log_q = log_q + log_rest.view_as(log_q) if self.categories.continuous_at else log_q
         return self._joined(discrete, continuous), log_q
 
@@ -111,7 +115,9 @@ class Mixed(Pushforward):
     def transport(self, noise: Tensor) -> Tensor:
         levels = torch.special.ndtr(noise[..., self.categories.discrete_at[0]])
         joint = torch.searchsorted(self._log_probs().exp().cumsum(1)[:, :-1].contiguous(), levels)
-        discrete = self.categories.coordinates(joint, self.typical.loc.dtype)
+        discrete = self.categories.coordinates(
+            joint, torch.special.ndtr(noise[..., self.categories.discrete_at]), self.typical.loc.dtype
+        )
         return self._joined(discrete, self._given(discrete).transport(self.categories.continuous(noise)))
 
     def _log_probs(self) -> Tensor:
@@ -119,10 +125,11 @@ class Mixed(Pushforward):
         probs = self.categories(self.features, self.summary).exp()
         return ((1 - floor) * probs + floor / self.categories.total).log()
 
-    def _draw_discrete(self, n: int) -> tuple[Tensor, Tensor]:
+    def _draw_discrete(self, rng: Generator, n: int) -> tuple[Tensor, Tensor]:
         log_probs = self._log_probs()
-        joint = torch.multinomial(log_probs.exp().nan_to_num(1), n, replacement=True)
-        discrete = self.categories.coordinates(joint, self.typical.loc.dtype)
+        joint = choices(rng, log_probs.exp().nan_to_num(1), n)
+        shares = uniform(rng, *joint.shape, len(self.categories.discrete_at))
+        discrete = self.categories.coordinates(joint, shares, self.typical.loc.dtype)
         return discrete, self.categories.log_prob(log_probs, discrete)
 
     def _given(self, discrete: Tensor) -> Whitened:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
 from pyro_amortize.nn.whitening import Pushforward, Whitened
 from pyro_amortize.program.layout import Layout
@@ -42,23 +42,23 @@ class Factorised(Pushforward):
         return replace(super().defensive(), top=self.top.defensive())
 
     @torch.no_grad()
-    def sample(self, n: int) -> Tensor:
-        z = self._padded(self.top.sample(n))
+    def sample(self, rng: Generator, n: int) -> Tensor:
+        z = self._padded(self.top.sample(rng, n))
         for _, local, part in self._blocks(z):
-            part.copy_(local.sample(1).view(part.shape))
+            part.copy_(local.sample(rng, 1).view(part.shape))
         return z
 
     @torch.no_grad()
-    def sample_and_log_prob(self, n: int) -> tuple[Tensor, Tensor]:
-        return self.complete(*self.top.sample_and_log_prob(n))
+    def sample_and_log_prob(self, rng: Generator, n: int) -> tuple[Tensor, Tensor]:
+        return self.complete(rng, *self.top.sample_and_log_prob(rng, n))
 
-    def complete(self, top: Tensor, log_q: Tensor) -> tuple[Tensor, Tensor]:
+    def complete(self, rng: Generator, top: Tensor, log_q: Tensor) -> tuple[Tensor, Tensor]:
         """Whole draws and their log density, from those of the global coordinates."""
         z, log_q = self._padded(top), log_q.to(self.layout.dtype, copy=True)
         for block, local, part in self._blocks(z):
             # The groups share one budget of heavy tails, or their product would waste every draw.
             local = replace(local, tail_share=self.tail_share / self.layout.num_groups)
-            drawn, log_local = local.sample_and_log_prob(1)
+            drawn, log_local = local.sample_and_log_prob(rng, 1)
             part.copy_(drawn.view(part.shape))
             log_q[block] += log_local.view(*part.shape[:2], -1).sum(-1)
         return z, log_q

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import torch
-from torch import Tensor, nn
+from torch import Generator, Tensor, nn
 from torch.nn import functional
 
 from pyro_amortize.budget import Budget
@@ -88,10 +88,10 @@ class Factor(nn.Module, ABC):
     @abstractmethod
     def forward(self, features: Tensor, summary: Tensor, dtype: torch.dtype) -> Whitened: ...
 
-    def loss(self, features: Tensor, summary: Tensor, z: Tensor, progress: float) -> Tensor:
+    def loss(self, rng: Generator, features: Tensor, summary: Tensor, z: Tensor, progress: float) -> Tensor:
         """The loss (B,) of draws (B, n, d)."""
         q = self(features, summary, z.dtype)
-        residual = residual_loss(self.estimator, q.whiten(z).detach(), q.context, progress)
+        residual = residual_loss(rng, self.estimator, q.whiten(z).detach(), q.context, progress)
         return self._whitening_loss(q, z).float() + residual
 
     def _whitening_loss(self, q: Whitened, z: Tensor) -> Tensor:
@@ -172,7 +172,7 @@ class _WhiteningAlone(nn.Module):
             super(PretrainedFactor, factor).forward,
         )
 
-    def loss(self, batch: dict[str, Tensor], progress: float) -> Tensor:
+    def loss(self, rng: Generator, batch: dict[str, Tensor], progress: float) -> Tensor:
         features, z = batch["features"], batch["z"]
         return -self.whiten(features, features[:, :0].float(), z.dtype).student_log_prob(z).mean(1).float()
 
@@ -211,8 +211,10 @@ class EmbeddingFactor(UnwhitenedFactor):
         return GatedMLP(inputs, self.config.width, 2), self.config.width
 
 
-def residual_loss(estimator: Estimator, residual: Tensor, context: Tensor, progress: float) -> Tensor:
+def residual_loss(
+    rng: Generator, estimator: Estimator, residual: Tensor, context: Tensor, progress: float
+) -> Tensor:
     """The estimator's own loss (B,) of whitened draws (B, n, d)."""
     copies = max(1, estimator.settings.draws // residual.shape[1])
     residual = residual.clamp(-MAX_RESIDUAL, MAX_RESIDUAL).repeat(1, copies, 1)
-    return estimator.loss(residual, context, progress)
+    return estimator.loss(rng, residual, context, progress)

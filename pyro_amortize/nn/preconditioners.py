@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from pyro_amortize.budget import Budget
-from pyro_amortize.summaries.layers import squash
+from pyro_amortize.summaries.layers import spread_rows, squash
 
 ROUNDS = 14
 DEGREES_OF_FREEDOM = 4.0
@@ -63,7 +63,7 @@ class LinearPreconditioner(nn.Module):
         size, width = z.shape[1], features.shape[1] + 1
         shared = size * width**2 * min(len(z), 4000) > self.max_work
         rows = min(max(4000, int(self.max_work / (size * width**2))), 20_000)
-        kept = torch.randperm(len(z), device=z.device)[:rows]
+        kept = spread_rows(z, rows)
         features, z = features[kept].clamp(-1e15, 1e15), z[kept].double()
         centre = z.median(0).values
         deviations = (z - centre).abs()
@@ -178,7 +178,7 @@ class SelectingPreconditioner(LinearPreconditioner):
     @torch.no_grad()
     def fit(self, features: Tensor, z: Tensor, budget: Budget) -> None:
         super().fit(features, z, budget)
-        kept = torch.randperm(len(z), device=z.device)[:MAX_ROWS]
+        kept = spread_rows(z, MAX_ROWS)
         features, z = features[kept], z[kept].double()
         self.centre.copy_(z.median(0).values)
         self.spread.copy_((1.48 * (z - self.centre).abs().median(0).values).clamp_min(1e-30))

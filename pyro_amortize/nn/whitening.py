@@ -6,10 +6,11 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
 from pyro_amortize.nn.estimators import Estimator
 from pyro_amortize.nn.estimators.base import LogWeight, no_diffusion, standard_normal_log_prob
+from pyro_amortize.randomness import uniform
 
 TAIL_SHARE, TAIL_DEGREES, TAIL_SCALE = 0.1, 3.0, 1.5
 STUDENT_DEGREES = 8.0
@@ -36,10 +37,10 @@ class Pushforward(ABC):
     def select(self, rows: Tensor) -> Self: ...
 
     @abstractmethod
-    def sample(self, n: int) -> Tensor: ...
+    def sample(self, rng: Generator, n: int) -> Tensor: ...
 
     @abstractmethod
-    def sample_and_log_prob(self, n: int) -> tuple[Tensor, Tensor]: ...
+    def sample_and_log_prob(self, rng: Generator, n: int) -> tuple[Tensor, Tensor]: ...
 
     @abstractmethod
     def log_prob(self, z: Tensor) -> Tensor: ...
@@ -48,18 +49,18 @@ class Pushforward(ABC):
     def transport(self, noise: Tensor) -> Tensor:
         """Draws (B, n, d) as a fixed function of standard normal noise (B, n, d)."""
 
-    def covers_all_modes(self) -> Tensor:
+    def covers_all_modes(self, rng: Generator) -> Tensor:
         """(B,): true where it has a search of its own, and that finds no mode which it lacks."""
         return torch.zeros(len(self), dtype=torch.bool)
 
     def defensive(self) -> Self:
         return replace(self, tail_share=TAIL_SHARE)
 
-    def guided_sample(self, tilt: LogWeight, n: int, strength: float) -> Tensor:
+    def guided_sample(self, rng: Generator, tilt: LogWeight, n: int, strength: float) -> Tensor:
         """Biased draws (1, n, d) for one data set, which follow the gradient of `tilt`."""
         raise no_diffusion()
 
-    def disagreement(self) -> Tensor | None:
+    def disagreement(self, rng: Generator) -> Tensor | None:
         """For a mixture, how many sds apart its members lie in each data set."""
         return None
 
@@ -114,11 +115,11 @@ class Whitened(Pushforward):
             return torch.addcmul(self.loc[:, None], residual, self.scale[:, None])
         return torch.baddbmm(self.loc[:, None], residual, self.scale.mT)
 
-    def sample(self, n: int) -> Tensor:
-        return self.unwhiten(self.estimator.sample(self.context, n, self.steps))
+    def sample(self, rng: Generator, n: int) -> Tensor:
+        return self.unwhiten(self.estimator.sample(rng, self.context, n, self.steps))
 
-    def sample_and_log_prob(self, n: int) -> tuple[Tensor, Tensor]:
-        noise, log_base = heavy_noise(self.estimator.base_noise(self.context, n), self.tail_share)
+    def sample_and_log_prob(self, rng: Generator, n: int) -> tuple[Tensor, Tensor]:
+        noise, log_base = heavy_noise(rng, self.estimator.base_noise(rng, self.context, n), self.tail_share)
         residual, log_det = self.estimator.push(noise, self.context, self.steps)
         return self.unwhiten(residual), log_base - log_det - self.log_det
 
@@ -135,11 +136,11 @@ class Whitened(Pushforward):
     def transport(self, noise: Tensor) -> Tensor:
         return self.unwhiten(self.estimator.transport(noise, self.context, self.steps))
 
-    def guided_sample(self, tilt: LogWeight, n: int, strength: float) -> Tensor:
+    def guided_sample(self, rng: Generator, tilt: LogWeight, n: int, strength: float) -> Tensor:
         def of_residual(residual: Tensor) -> Tensor:
             return tilt(self.unwhiten(residual[None])[0])
 
-        residual = self.estimator.guided_sample(self.context, of_residual, n, strength, self.steps)
+        residual = self.estimator.guided_sample(rng, self.context, of_residual, n, strength, self.steps)
         return self.unwhiten(residual[None])
 
 
@@ -151,7 +152,7 @@ def student_log_prob(noise: Tensor, degrees: float, scale: float = 1.0) -> Tenso
     return constant - (degrees + size) / 2 * (noise.square().sum(-1) / (degrees * scale**2)).log1p()
 
 
-def heavy_noise(normal: Tensor, share: float) -> tuple[Tensor, Tensor]:
+def heavy_noise(rng: Generator, normal: Tensor, share: float) -> tuple[Tensor, Tensor]:
     """Turn standard normal noise, in place, into draws of a mixture with a Student-t; and give its density.
 
     Light tails make importance weights unbounded even when the guide is otherwise excellent.
@@ -159,8 +160,10 @@ def heavy_noise(normal: Tensor, share: float) -> tuple[Tensor, Tensor]:
     if not share:
         return normal, standard_normal_log_prob(normal)
     flat = normal.view(-1, normal.shape[-1])
-    chosen = (torch.rand(len(flat), device=flat.device) < share).nonzero()[:, 0]
-    chi_square = flat.new_empty(len(chosen), int(TAIL_DEGREES)).normal_().square().mean(1, keepdim=True)
+    chosen = (uniform(rng, len(flat)) < share).nonzero()[:, 0]
+    chi_square = (
+        flat.new_empty(len(chosen), int(TAIL_DEGREES)).normal_(generator=rng).square().mean(1, keepdim=True)
+    )
     flat[chosen] *= TAIL_SCALE * chi_square.clamp_min(1e-12).rsqrt()
     return normal, heavy_log_prob(normal, share)
 

@@ -80,6 +80,11 @@ class Call:
         bound = inspect.BoundArguments(self.signature, arguments)  # type: ignore[arg-type]
         return model(*bound.args, **bound.kwargs)
 
+    def as_arguments(self) -> Arguments:
+        """As the user would pass them."""
+        bound = inspect.BoundArguments(self.signature, self.values)  # type: ignore[arg-type]
+        return Arguments(*bound.args, **bound.kwargs)
+
     def hiding(self, frames: Collection[str]) -> "Call":
         call = copy.copy(self)
         call.hidden = frozenset(frames)

@@ -43,7 +43,6 @@ class Fingerprint:
         arrays: The shapes of the example's arrays.
         numbers: Its scalar covariates.
         observed: The shapes of its observed sites.
-        sums: What the first release measured, on positive arguments alone. Empty in later fingerprints.
         trials: The sums for each kind of argument on which the model ran.
         ranges: The coarse range of each covariate.
         simulations: Of a model with no density, on the arguments of the trial `simulated_on`.
@@ -56,7 +55,6 @@ class Fingerprint:
     arrays: dict[str, list[int]]
     numbers: dict[str, Any]
     observed: dict[str, list[int]]
-    sums: Sums = field(default_factory=dict)
     trials: dict[str, Sums] = field(default_factory=dict)
     ranges: dict[str, list[Any]] = field(default_factory=dict)
     simulations: Sample | None = None
@@ -98,7 +96,7 @@ class Fingerprint:
 
     def to_dict(self) -> dict[str, Any]:
         """Without the example's trial, and without any hash that the data could have entered."""
-        kept = ("arrays", "numbers", "observed", "sums", "ranges", "simulated_on", "volatile")
+        kept = ("arrays", "numbers", "observed", "ranges", "simulated_on", "volatile")
         is_made_up = self.simulations is not None and self.simulated_on != EXAMPLE
         trials = {name: sums for name, sums in self.trials.items() if name != EXAMPLE}
         known = [state for state in self.known[:1] if state.rest == "" or not trials]
@@ -108,17 +106,6 @@ class Fingerprint:
             "known": [[state.named, "" if trials else None] for state in known],
         }
 
-    @classmethod
-    def from_dict(cls, fields: dict[str, Any]) -> "Fingerprint":
-        """Earlier releases kept a hash of the example, and a trial on it. Both are dropped."""
-        parsed: dict[str, Any] = {
-            "trials": {name: sums for name, sums in fields.get("trials", {}).items() if name != EXAMPLE},
-            "simulations": Sample(**fields["simulations"]) if fields.get("simulations") else None,
-            "known": [Reach(*state) for state in fields.get("known", ())],
-            "example": {},
-        }
-        return cls(**fields | parsed)
-
     def changed_sites(self, program: Program, call: Call | None = None) -> list[str]:
         """The sites that were added or removed, or whose density, support or simulations are not the same.
 
@@ -126,8 +113,6 @@ class Fingerprint:
         and its scalar covariates, do not count.
         """
         call = call or program.example.call
-        if self.sums:
-            return self._changed_since_version_1(program, call)
         if not self.trials:  # the model ran on nothing that was made up, so only its code can tell
             is_same = not self.known or self.known[0].named == self._reach(program, call, {}).named
             return [] if is_same else list(self.observed or program.example.layout.sites)
@@ -142,7 +127,7 @@ class Fingerprint:
                 break  # one site's tail moves the sites after it, and would blame them too
             if trial != SCALED or EXAMPLE not in self.trials:
                 runs[trial] = self._trial(program, call, trial, generators)
-                differing = _differing(before, _sums(runs[trial]))
+                differing = differing_sites(before, _sums(runs[trial]))
                 changed |= {name: None for name in differing if name not in ignored}
         if changed or sample is None:
             return list(changed)
@@ -177,7 +162,7 @@ class Fingerprint:
             self.simulations = Sample.of(draw, generators)
         # A site whose noise no seed controls is known to the trials by its name alone.
         for trial, sums in self.trials.items():
-            noisy = _differing(sums, _sums(self._trial(program, call, trial, generators)))
+            noisy = differing_sites(sums, _sums(self._trial(program, call, trial, generators)))
             sums.update({name: [] for name in noisy + opaque * self.simulations.is_paired if name in sums})
         choice = self.simulations.is_paired
         after = reach.leaves(choices[choice])
@@ -230,24 +215,6 @@ class Fingerprint:
     def _trial(self, program: Program, call: Call, trial: str, generators: list[Any]) -> Terms:
         with seeded(0, generators):
             return self._run(program, call, trial, PATTERNS[trial])
-
-    def _changed_since_version_1(self, program: Program, call: Call) -> list[str]:
-        def measure(counts_all: bool) -> Sums:
-            with seeded(0):
-                runs = [
-                    self._run(program, call, "positive", Pattern(phase, 1.0), counts_all)
-                    for phase in (0.0, 2.0)
-                ]
-            return {name: [_total(run[name][1]) for run in runs] for name in runs[0] if name in runs[1]}
-
-        # That release counted deterministic sites in the phase, and this model may have gained some.
-        now = measure(True)
-        if not now or not (changed := _differing(self.sums, now)):
-            return []
-        noisy = _differing(now, measure(True))
-        return [
-            name for name in min(changed, _differing(self.sums, measure(False)), key=len) if name not in noisy
-        ]
 
     def _run(
         self, program: Program, call: Call, trial: str, pattern: Pattern, counts_all: bool = False
@@ -326,16 +293,16 @@ def _made_up_run(runs: dict[str, Terms]) -> Terms:
 
 def _sums(run: Terms) -> Sums:
     return {
-        name: [_total(terms), 0.0 if visit.kind is Kind.FACTOR else _total(visit.value)]
+        name: [finite_sum(terms), 0.0 if visit.kind is Kind.FACTOR else finite_sum(visit.value)]
         for name, (visit, terms) in run.items()
     }
 
 
-def _total(terms: Tensor) -> float:
+def finite_sum(terms: Tensor) -> float:
     return float(terms.double().nan_to_num(0, 0, 0).sum())
 
 
-def _differing(before: Sums, now: Sums) -> list[str]:
+def differing_sites(before: Sums, now: Sums) -> list[str]:
     return [
         name
         for name in before | now

@@ -35,11 +35,10 @@ class Float64Program(Program):
         sites = written.example.layout.latent.items()
         bounded = [name for name, site in sites if site.support is not constraints.real]
         dynamic = list(dict.fromkeys([*bounded, *written.structure.dynamic_support]))
-        self.structure = replace(written.structure, dynamic_support=dynamic)
         self.probe = copy.copy(written.probe)
-        self.probe.instance = replace(self.probe.instance, model=self.model, structure=self.structure)
+        self.probe.instance = replace(self.probe.instance, model=self.model)
+        self.probe.note(dynamic_support=dynamic)
         self.example = widened(written.example)
-        self._loop = self._own(written._loop)
 
     @cached_property
     def evaluation(self) -> Batching:

@@ -12,7 +12,6 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from pyro_amortize import internals
 from pyro_amortize.devices import placed
-from pyro_amortize.program import stand_ins
 from pyro_amortize.program.arithmetic import Arithmetic, AsWritten
 from pyro_amortize.program.calls import Call, signature_of
 from pyro_amortize.program.guards import Guards, assuming
@@ -88,7 +87,6 @@ class Model:
             stack.enter_context(assuming(self.guards))
             if not self._is_isolated:
                 stack.enter_context(internals.patched(self, "_is_isolated", True))
-                stack.enter_context(internals.patched(torch, "from_numpy", stand_ins.from_numpy))
                 stack.enter_context(placed(self.device))
                 if initialises:
                     stack.enter_context(self._initialising())

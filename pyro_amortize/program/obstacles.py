@@ -19,10 +19,8 @@ SAMPLER_TEST_DRAWS = 400
 
 def find_simulator(probe: Probe, layout: Layout, feeds: dict[str, set[str]]) -> None:
     """Decide whether running the model forward gives draws from its joint, and how."""
-    structure = probe.instance.structure
-    structure.no_prior_draws = _why_no_prior_draws(probe)
-    structure.no_simulator = _why_no_simulator(probe, feeds)
-    if structure.no_simulator:
+    probe.note(no_prior_draws=_why_no_prior_draws(probe), no_simulator=_why_no_simulator(probe, feeds))
+    if (structure := probe.structure).no_simulator:
         return
     # A series reads its own past, so its simulated values must be written back into the argument.
     pure = [name for name in feeds if name not in structure.covariates]
@@ -32,17 +30,16 @@ def find_simulator(probe: Probe, layout: Layout, feeds: dict[str, set[str]]) -> 
     sequences = [name for name in pure if len(feeds[name]) >= SITES_OF_A_SEQUENCE and name in holders]
     if not read_back and not sequences:
         return
-    structure.carried = read_back + sequences
-    for structure.stepwise in (0, 1, -1):
+    carried = read_back + sequences
+    for stepwise in (0, 1, -1):
+        probe.note(carried=carried, stepwise=stepwise)
         if _writing_back_is_faithful(probe, layout):
-            structure.covariates = [name for name in structure.covariates if name not in structure.carried]
-            structure.observed = [
-                name for name in structure.observed if layout.sites[name].holder not in structure.carried
-            ]
-            return
-    structure.carried, structure.stepwise = [], 0
-    if read_back:
-        structure.no_simulator = f"the model also reads its data '{read_back[0]}' as an input"
+            return probe.note(
+                covariates=[name for name in structure.covariates if name not in carried],
+                observed=[name for name in structure.observed if layout.sites[name].holder not in carried],
+            )
+    obstacle = f"the model also reads its data '{read_back[0]}' as an input" if read_back else None
+    probe.note(carried=[], stepwise=0, no_simulator=obstacle)
 
 
 def _why_no_prior_draws(probe: Probe) -> str | None:

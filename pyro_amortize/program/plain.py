@@ -28,7 +28,7 @@ def agrees_with_plain(
 ) -> Tensor:
     """Whether each data set's log densities `log_p` (B, k) at draws `z` (B, k, d) are the plain model's.
 
-    Every data set is compared, unless vmap ran them all on bare numbers and arrays, which it computes with
+    Every data set is compared, unless vmap ran them all on bare numbers and tensors, which it computes with
     as a plain run does. Then a sample is, and one that differs in it has all the rest compared at every draw.
 
     Args:
@@ -38,7 +38,10 @@ def agrees_with_plain(
     if program.structure.no_density:
         return agrees
     sampled = _sample(data)
-    is_bare = program.evaluation.batches(data) and not (data.call.labels or program.structure.imputed)
+    has_stand_ins = any(name in data.call.foreign - set(data.call.varying) for name in data.leaves)
+    is_bare = program.evaluation.batches(data) and not (
+        has_stand_ins or data.call.labels or program.structure.imputed
+    )
     allowed = (torch.zeros(len(data)) if rounding is None else 4 * rounding).tolist()
     validates = program.passes_validation
     with seeded(0), program.model.isolated():
@@ -83,11 +86,11 @@ def reread(program: Program, data: Datasets, row: int) -> tuple[Program, Dataset
         call = call.replace(take(data.leaves, row))
     with model.isolated():  # a worker has the parameters only there
         fresh = Program(model.function, call, program.structure.declared, device=model.device)
+        latent = fresh.example.layout.latent
+        fresh = fresh.restructured(
+            dynamic_support=[n for n, s in latent.items() if supports.ends(s.support).numel()]
+        )
     fresh.model.writes_sites = True
-    latent = fresh.example.layout.latent
-    fresh.structure.dynamic_support = [
-        name for name, site in latent.items() if supports.ends(site.support).numel()
-    ]
     if data.as_given:
         return fresh, replace(fresh.example, as_given=True)
     return fresh, replace(fresh.example, observed=take(data.observed, slice(row, row + 1)))

@@ -21,8 +21,9 @@ from pyro_amortize.program.simulated import Simulated, fold
 from pyro_amortize.program.structure import Structure
 from pyro_amortize.randomness import seeded
 
-NUM_SURVEYS = 12
-NUM_POINTS = 3
+NUM_SURVEYS = 12  # first runs, of which a simulator may fail many
+NUM_POINTS = 3  # of those, at which the experiments are made
+ROUNDING = 1e-5  # of a term of the log joint in float32, as a share of its size
 REPEATS_WITH_NOISE = 300  # for a model that draws random numbers: they show a coin that falls once in 100
 
 ATTEMPTS = 4  # the model may reject some values
@@ -36,15 +37,6 @@ class Response:
     observed: Values
     masks: Values
     visits: Visits
-
-    @property
-    def total(self) -> float:
-        return sum(float(term.double().sum()) for term in self.terms.values())
-
-    @property
-    def tolerance(self) -> float:
-        """The rounding error that `total` may carry."""
-        return 1e-6 + 2e-6 * sum(float(term.double().abs().sum()) for term in self.terms.values())
 
 
 class Probe:
@@ -73,7 +65,17 @@ class Probe:
         self.surveys = surveys
         self.visits = surveys[0]
 
+    @property
+    def structure(self) -> Structure:
+        """What has been found so far."""
+        return self.instance.structure
+
+    def note(self, **findings: Any) -> None:
+        """Go on with a structure that has these fields, since later experiments depend on earlier ones."""
+        self.instance = replace(self.instance, structure=replace(self.structure, **findings))
+
     def choose_points(self) -> None:
+        """Keep the surveys whose density is most moderate."""
         ranked = sorted(self.surveys, key=_implausibility)[:NUM_POINTS]
         self.visits = ranked[0]
         self.points = [values_of(visits, *UNKNOWN) for visits in ranked]
@@ -100,6 +102,45 @@ class Probe:
                 return self.respond(point, leaves, observed)
         except Exception:
             return None
+
+
+def groups_are_independent(
+    probe: Probe, local: Mapping[str, int], observed: Values | None = None, random_splits: int = 3
+) -> bool:
+    """Whether every term of the log joint is a sum over groups, so that no group alters another's effect.
+
+    Some groups are moved, then the others, then all. If they are independent, the changes add up.
+
+    Args:
+        local: The latent sites that belong to the groups, each with the dimension that runs over them.
+    """
+    sites = {name: probe.visits[name] for name in local}
+    if len(probe.points) < 2 or any(
+        dim >= sites[n].value.dim() - sites[n].support.event_dim for n, dim in local.items()
+    ):
+        return False
+    (first, second), observed = probe.points[:2], probe.observed if observed is None else observed
+    count = next(first[name].shape[dim] for name, dim in local.items())
+
+    def terms(is_moved: Tensor) -> Tensor | None:
+        mixed = {
+            name: second[name].where(is_moved.reshape(-1, *[1] * (first[name].dim() - dim - 1)), first[name])
+            for name, dim in local.items()
+        }
+        response = probe.attempt(first | mixed, None, observed)
+        return torch.cat([term.double().flatten() for term in response.terms.values()]) if response else None
+
+    alternate = torch.arange(count) % 2 == 0
+    ends = [terms(alternate & ~alternate), terms(alternate | ~alternate)]
+    for some in [alternate, *(torch.rand(random_splits, count) < 0.5)]:
+        corners = [found for found in (*ends, terms(some), terms(~some)) if found is not None]
+        if len(corners) < 4:
+            return False
+        neither, both, these, those = corners
+        rounding = ROUNDING * (1 + torch.stack(corners).abs().sum(0))
+        if not ((neither + both - these - those).abs() <= rounding).all():
+            return False
+    return True
 
 
 def moved(before: Values, after: Values) -> set[str]:

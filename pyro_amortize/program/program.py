@@ -12,18 +12,17 @@ from torch import Tensor
 from pyro_amortize import internals
 from pyro_amortize.arguments import Arguments, Copier
 from pyro_amortize.errors import UnsupportedModelError, unless_invalid
-from pyro_amortize.program import enumeration, forward, obstacles, roles, supports, verification
-from pyro_amortize.program.arithmetic import Float64
+from pyro_amortize.program import enumeration, forward, supports, verification
+from pyro_amortize.program.analysis import analyse
 from pyro_amortize.program.batching import AllRunsFailedError, Batching, Outputs
 from pyro_amortize.program.calls import Call
 from pyro_amortize.program.execution import UNKNOWN, Instance, Kind, Values, log_probs, values_of
 from pyro_amortize.program.guards import Guards, find_guards
 from pyro_amortize.program.layout import Datasets, Layout, Survey, take
 from pyro_amortize.program.model import Model
-from pyro_amortize.program.probing import Probe, scout
+from pyro_amortize.program.probing import scout
 from pyro_amortize.program.simulated import Simulated
 from pyro_amortize.program.structure import Structure
-from pyro_amortize.program.symmetry import Symmetries
 from pyro_amortize.randomness import seeded
 
 
@@ -46,55 +45,29 @@ class Program:
         max_elements: float = math.inf,
     ) -> None:
         self.model = Model(model, device or torch.device("cpu"))
-        self.structure = structure or Structure(declared=list(observed))
+        known = structure or Structure(declared=list(observed))
         # A copy, since the experiments must tell arguments apart by their memory and may write into them.
         call = example if isinstance(example, Call) else self.bind(example)
         call = Call(self.model.signature, Copier()(call.values), call.named)
         self.model.writes_arguments = False
-        call = scout(self.model, self.structure, call, structure is None, max_elements)
+        call = scout(self.model, known, call, structure is None, max_elements)
         with seeded(0), torch.no_grad(), self.model.isolated():
-            self.probe = probe = self._probed(call)
-            if for_inference:
-                roles.require_latents_and_data(probe)
-            if structure is None:
-                roles.find_derived(probe)
-            probe.choose_points()
-            if structure is None:
-                self._find_structure()
+            self.probe = probe = analyse(self.model, call, known, structure is not None, for_inference)
             layout = Layout(probe.visits, call, self.structure)
         self.has_data = all(probe.visits[name].argument is not None for name in probe.observed)
         masks = {
             name: probe.visits[name].spread_mask() for name in self.structure.masked if name in probe.visits
         }
         self.example = Datasets(call, layout, 1, {}, take(probe.observed, None), take(masks, None))
-        self._loop = Batching(self.model, self.structure, "loop")
 
-    def _probed(self, call: Call) -> Probe:
-        try:
-            return Probe(Instance(self.model, self.structure, call))
-        except torch.linalg.LinAlgError:  # in every run, as for a large kernel matrix with little jitter
-            self.model.arithmetic = Float64
-        return Probe(Instance(self.model, self.structure, call))
+    @property
+    def structure(self) -> Structure:
+        return self.probe.structure
 
-    def _find_structure(self) -> None:
-        probe, structure = self.probe, self.structure
-        roles.find_density(probe)
-        if structure.no_density:
-            probe.generators = self.model.generators(probe.instance.call)
-        roles.find_latents(probe)
-        layout = Layout(probe.visits, probe.instance.call, structure)
-        feeds = roles.find_arguments(probe, layout)
-        obstacles.find_simulator(probe, layout, feeds)
-        obstacle = structure.no_simulator or structure.no_prior_draws
-        if structure.no_density and obstacle:
-            raise UnsupportedModelError(
-                f"The model can be neither simulated ({obstacle}) nor evaluated ({structure.no_density}). "
-                "Change it so that one of the two is possible."
-            )
-        Symmetries(probe, layout, feeds).find()
-        counts = {name for axis in structure.axes for name in axis.counts}
-        structure.covariates = [name for name in structure.covariates if name not in counts]
-        structure.declared = list(probe.observed)  # later calls may leave their data out
+    def restructured(self, **fields: Any) -> "Program":
+        """The same model on the same example, with these fields of its structure set."""
+        structure, model = replace(self.structure, **fields), self.model
+        return Program(model.function, self.example.call, structure=structure, device=model.device)
 
     def bind(self, arguments: Arguments) -> Call:
         """The arguments by name, with their tensors on the model's device, and no minibatches.
@@ -153,7 +126,7 @@ class Program:
 
         agrees = partial(verification.evaluation_agrees, task, self.probe)
         with seeded(0), torch.no_grad(), self.model.isolated():
-            return verification.with_scalars(self._fastest(agrees), self.example, agrees)
+            return verification.with_scalars(self._fastest(agrees, may_stand_in=True), self.example, agrees)
 
     @cached_property
     def simulation(self) -> Batching:
@@ -172,12 +145,19 @@ class Program:
             return self.simulation
         return self._fastest(partial(verification.simulation_agrees, _draw_latents, self.probe))
 
-    def _fastest(self, agrees: Callable[[Batching, Datasets], bool]) -> Batching:
+    def _fastest(self, agrees: Callable[[Batching, Datasets], bool], may_stand_in: bool = False) -> Batching:
+        """With no density, nothing would show that a simulation had computed with a stand-in's memory."""
         structure = self.structure
         plate = not (structure.no_density or structure.sums_discrete or structure.carried)
         self.model.guards = self._guards
         with seeded(0), torch.no_grad(), self.model.isolated():
-            return verification.fastest(self._loop, self.example, agrees, plate)
+            return verification.fastest(
+                Batching(self.model, structure, "loop"),
+                self.example,
+                agrees,
+                plate,
+                may_stand_in or not structure.no_density,
+            )
 
     @cached_property
     def _guards(self) -> Guards:
@@ -332,10 +312,7 @@ class Program:
                 f"The model has the latent sites {other.structure.latent}, but the guide has "
                 f"{self.structure.latent}. Use the same sites in the same order, or train a new guide."
             )
-        other.structure.axes, other.structure.group_axis = self.structure.axes, self.structure.group_axis
-        layout = Layout(other.probe.visits, other.example.call, other.structure)
-        other.example = replace(other.example, layout=layout)
-        return other
+        return other.restructured(axes=self.structure.axes, group_axis=self.structure.group_axis)
 
 
 def sum_by_draw(terms: Tensor) -> Tensor:

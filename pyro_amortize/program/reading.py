@@ -15,6 +15,7 @@ from pyro_amortize.program.calls import Call, same_labels
 from pyro_amortize.program.checks import check_arguments, faults, trial_points
 from pyro_amortize.program.execution import Instance, Values
 from pyro_amortize.program.layout import Datasets, join, take
+from pyro_amortize.program.probing import moved
 from pyro_amortize.program.program import Program
 
 Batch = tuple[torch.Tensor, Datasets]  # the positions of the data sets in the user's list, and the data sets
@@ -194,6 +195,8 @@ class _Grouping:
             return data
         outputs = take(outputs, (slice(None), 0))
         observed = {name: outputs["value", name].contiguous() for name in names}
+        if moved(take(observed, 0), take(first.observed, 0)):  # which a plain run gave
+            return None
         return replace(data, observed=observed, masks={name: outputs["mask", name] for name in data.masks})
 
 

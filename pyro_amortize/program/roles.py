@@ -45,16 +45,17 @@ def find_derived(probe: Probe) -> None:
     structure = probe.instance.structure
     given = [{n: v.argument for n, v in visits.items() if v.argument is not None} for visits in probe.surveys]
     following = set().union(*(moved(given[0], other) for other in given[1:]))
-    structure.computed = [
+    computed = [
         name
         for name in given[0]
         if name not in structure.declared and all(_observes_itself(visits[name]) for visits in probe.surveys)
     ]
-    structure.derived = [name for name in given[0] if name in following and name not in structure.computed]
+    derived = [name for name in given[0] if name in following and name not in computed]
+    probe.note(computed=computed, derived=derived)
     for visits in probe.surveys:
-        for name in structure.derived:
+        for name in derived:
             visits[name].kind = Kind.FACTOR
-        for name in structure.computed:
+        for name in computed:
             visits[name].kind, visits[name].argument = Kind.DETERMINISTIC, None
 
 
@@ -64,13 +65,11 @@ def _observes_itself(visit: Visit) -> bool:
 
 def find_density(probe: Probe) -> None:
     """Set `no_density` where the model has no log joint that can be evaluated."""
-    structure = probe.instance.structure
     for name, visit in probe.visits.items():
         if visit.kind is not Kind.DETERMINISTIC and not has_log_prob(visit):
-            structure.no_density = f"the site '{name}' has no density"
-            return
+            return probe.note(no_density=f"the site '{name}' has no density")
     if noisy := _noisy_sites(probe):
-        structure.no_density = f"the site '{min(noisy)}' depends on noise drawn outside pyro.sample"
+        probe.note(no_density=f"the site '{min(noisy)}' depends on noise drawn outside pyro.sample")
 
 
 def _noisy_sites(probe: Probe, repeats: int = 6) -> set[str]:
@@ -91,7 +90,7 @@ def _noisy_sites(probe: Probe, repeats: int = 6) -> set[str]:
 
 def find_latents(probe: Probe) -> None:
     """Sort the unknowns into latents, gaps that are filled in afterwards, and discrete ones to sum out."""
-    structure, point = probe.instance.structure, probe.points[0]
+    point = probe.points[0]
     before = probe.respond(point, observed=probe.observed)
     for name, visit in probe.visits.items():
         if visit.kind not in UNKNOWN or not isinstance(visit.mask, Tensor):
@@ -109,28 +108,28 @@ def find_latents(probe: Probe) -> None:
             after = probe.attempt({**point, name: value}, None, observed)
             is_read |= after is None or bool(moved(before.terms, after.terms) - {name, twin})
         if is_gap and not is_read:
-            structure.imputed.append(name)
+            probe.note(imputed=[*probe.structure.imputed, name])
         elif is_read and not is_gap:
             raise UnsupportedModelError(
                 f"The latent site '{name}' is masked in part, and the masked entries are used, so their "
                 "prior is flat. Give them a site of their own."
             )
 
-    unknown = [name for name in point if name not in structure.imputed]
+    unknown = [name for name in point if name not in probe.structure.imputed]
     continuous = [
         name for name in unknown if not getattr(probe.visits[name].base, "has_enumerate_support", 0)
     ]
-    if not structure.no_density and 0 < len(continuous) < len(unknown):
-        structure.sums_discrete = True
+    if not probe.structure.no_density and 0 < len(continuous) < len(unknown):
+        probe.note(sums_discrete=True)
         sites = [visit for visit in probe.visits.values() if visit.kind is not Kind.DETERMINISTIC]
         nesting = max(visit.value.dim() - visit.event_dim for visit in sites)
         try:
-            structure.sums_discrete = can_enumerate(
-                replace(probe.instance, observed=probe.observed), point, nesting
+            probe.note(
+                sums_discrete=can_enumerate(replace(probe.instance, observed=probe.observed), point, nesting)
             )
         except Exception:  # the model was not written for enumeration
-            structure.sums_discrete = False
-    structure.latent = continuous if structure.sums_discrete else unknown
+            probe.note(sums_discrete=False)
+    probe.note(latent=continuous if probe.structure.sums_discrete else unknown)
     probe.visits = probe.respond(point).visits
 
 
@@ -144,9 +143,8 @@ def find_arguments(probe: Probe, layout: Layout) -> dict[str, set[str]]:
     noisy = moved(plain.terms, probe.respond(probe.points[0]).terms) if structure.no_density else set()
     dynamic = _moved_supports(pinned[0].visits, probe.surveys) | _supports_with_gradients(probe)
     observed = layout.of_kind(Kind.OBSERVED)
-    structure.bounded = [
-        n for n, s in observed.items() if supports.has_tensor_bounds(s.support) and n not in dynamic
-    ]
+    covariates, masks = [], []
+    bounded = [n for n, s in observed.items() if supports.has_tensor_bounds(s.support) and n not in dynamic]
     for name, leaf in {**instance.call.arrays, **instance.call.numbers}.items():
         if isinstance(leaf, Tensor) and not leaf.numel():
             continue
@@ -164,21 +162,26 @@ def find_arguments(probe: Probe, layout: Layout) -> dict[str, set[str]]:
         if fed and isinstance(leaf, Tensor) and leaf.is_floating_point() and plain.masks:
             holed = probe.attempt(probe.points[0], {name: torch.full_like(leaf, math.nan)}, probe.observed)
             if holed and moved(plain.masks, holed.masks) and not is_input:
-                structure.mask_arguments.append(name)
+                masks.append(name)
         if fed and (isinstance(leaf, Tensor) or not is_input):
-            structure.data.append(name)
             feeds[name] = fed
         elif is_mask and isinstance(leaf, Tensor) and is_whole(leaf) and leaf.min() >= 0 and leaf.max() <= 1:
-            structure.mask_arguments.append(name)
+            masks.append(name)
             is_input = False
         if is_input:
-            structure.covariates.append(name)
-    structure.dynamic_support = [name for name in structure.latent if name in dynamic]
-    structure.observed = list(observed)
+            covariates.append(name)
     mask_follows_latents = set().union(*(moved(pinned[0].masks, other.masks) for other in pinned[1:]))
-    structure.masked = [
-        name for name, site in layout.sites.items() if site.masked and name not in mask_follows_latents
-    ]
+    probe.note(
+        observed=list(observed),
+        masked=[
+            name for name, site in layout.sites.items() if site.masked and name not in mask_follows_latents
+        ],
+        bounded=bounded,
+        dynamic_support=[name for name in structure.latent if name in dynamic],
+        data=list(feeds),
+        covariates=covariates,
+        mask_arguments=masks,
+    )
     return feeds
 
 

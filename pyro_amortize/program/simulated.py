@@ -12,6 +12,7 @@ from pyro.distributions import TorchDistribution, constraints
 from torch import Tensor
 
 from pyro_amortize.errors import DataError, is_invalid_draw, unless_invalid, warn_of_crash
+from pyro_amortize.program.stand_ins import ArrayStandIn
 
 
 class Simulated(TorchDistribution):
@@ -40,8 +41,9 @@ class Simulated(TorchDistribution):
         if not callable(fn):
             raise TypeError(f"Simulated takes a function fn(rng, *params) first, not {type(fn).__name__}.")
         self.fn, self.batched = fn, batched
+        given = [param.tensor if isinstance(param, ArrayStandIn) else param for param in params]
         self.params = [
-            torch.tensor(np.asarray(p)) if isinstance(p, np.ndarray | pd.Series) else p for p in params
+            torch.tensor(np.asarray(p)) if isinstance(p, np.ndarray | pd.Series) else p for p in given
         ]
         self._elements = torch.Size()
         self._kept: list[int] | None = None  # how many of each tensor's dimensions belong to one element

@@ -7,11 +7,14 @@ data set.
 import operator
 from collections.abc import Callable
 from functools import reduce
-from typing import Any
+from typing import Any, NoReturn, Self
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from pyro_amortize.internals import is_batched
 
 BATCHED_NUMBERS = (int, float, np.int64, np.float64)
 _DTYPES = {"b": torch.bool, "i": torch.int64, "f": torch.float64}
@@ -19,18 +22,36 @@ _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
 
 
-class ArrayStandIn:
-    """A batched tensor in the place of a NumPy array, a list or a Series."""
+_BY_ADDRESS: "WeakValueDictionary[int, ArrayStandIn]" = WeakValueDictionary()
 
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor = tensor
-        self.shape = tuple(tensor.shape)
 
-    def __len__(self) -> int:
-        return self.shape[0]
+class ArrayStandIn(np.ndarray):
+    """A batched tensor in the place of a NumPy array, a list or a Series.
 
-    def __eq__(self, other: object) -> bool:
-        raise TypeError("A stand-in has no values to compare.")  # the default would quietly say False
+    It is an array only so that `torch.from_numpy` takes it, which no function mode can see. Its memory is one
+    meaningless value, by whose address `resolved` knows the tensor that results.
+    """
+
+    tensor: Tensor
+    __array_ufunc__ = None  # type: ignore[assignment]
+
+    def __new__(cls, tensor: Tensor) -> Self:
+        dtype = np.dtype(str(tensor.dtype).removeprefix("torch."))
+        memory = np.full(1, np.iinfo(dtype).max if dtype.kind in "iu" else np.nan, dtype)
+        stand_in = super().__new__(cls, tensor.shape, dtype, memory, strides=[0] * tensor.dim())
+        stand_in.tensor, _BY_ADDRESS[memory.ctypes.data] = tensor, stand_in
+        return stand_in
+
+    def __getattribute__(self, name: str) -> Any:
+        if not name.startswith("__") and name not in ("tensor", "shape", "values", "to_numpy", "astype"):
+            raise AttributeError(f"A stand-in has no {name}.")
+        return super().__getattribute__(name)
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError("A stand-in has no values to read.")
+
+    __getitem__ = __setitem__ = __iter__ = __contains__ = __eq__ = __ne__ = __array_function__ = _refuse
+    __bool__ = __int__ = __float__ = __index__ = __copy__ = __deepcopy__ = _refuse
 
     @property
     def values(self) -> "ArrayStandIn":
@@ -39,8 +60,21 @@ class ArrayStandIn:
     def to_numpy(self, dtype: Any = None) -> "ArrayStandIn":
         return self if dtype is None else self.astype(dtype)
 
-    def astype(self, dtype: Any) -> "ArrayStandIn":
+    def astype(self, dtype: Any) -> "ArrayStandIn":  # type: ignore[override]
         return ArrayStandIn(self.tensor.to(torch.as_tensor(np.zeros(0, dtype)).dtype))
+
+
+def has_array_stand_ins() -> bool:
+    """Whether any is in use, so that a tensor may need to be `resolved`."""
+    return bool(_BY_ADDRESS)
+
+
+def resolved(tensor: Tensor) -> Tensor:
+    """The batch, if `torch.from_numpy` made this tensor of a stand-in. Otherwise the tensor itself."""
+    if is_batched(tensor) or tensor.layout is not torch.strided or any(tensor.stride()):
+        return tensor
+    stand_in = _BY_ADDRESS.get(tensor.data_ptr())
+    return tensor if stand_in is None else stand_in.tensor
 
 
 class FrameStandIn:
@@ -64,14 +98,6 @@ class FrameStandIn:
         if name not in self._columns:
             raise AttributeError(name)
         return self._columns[name]
-
-
-_from_numpy = torch.from_numpy
-
-
-def from_numpy(array: Any) -> Tensor:
-    """Takes the place of torch's, which no function mode can see, and which ignores the default device."""
-    return array.tensor if isinstance(array, ArrayStandIn) else torch.as_tensor(_from_numpy(array))
 
 
 class NumberStandIn:

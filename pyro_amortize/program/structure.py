@@ -1,6 +1,6 @@
 """What was found out about a model. It holds names and no data, so it can be saved with a guide."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 # What is said of an axis that is ordered, and of one that is exchangeable.
@@ -15,7 +15,7 @@ BASES = {
 }
 
 
-@dataclass
+@dataclass(frozen=True)
 class Axis:
     """A dimension that several sites and arguments share, such as the rows of a table."""
 
@@ -35,7 +35,7 @@ class Axis:
         return BASES[self.basis][self.exchangeable]
 
 
-@dataclass
+@dataclass(frozen=True)
 class Structure:
     """Roles of the sites and of the arguments' leaves, and the symmetries between them."""
 
@@ -81,7 +81,5 @@ class Structure:
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "Structure":
-        basis = "nothing" if fields.get("no_density") else "density"  # version 1 kept none
-        renamed = {"moving": "dynamic_support", "gaps": "mask_arguments"}
-        fields = {renamed.get(name, name): value for name, value in fields.items()}
-        return cls(**{**fields, "axes": [Axis(**{"basis": basis} | axis) for axis in fields["axes"]]})
+        """The inverse of `dataclasses.asdict`."""
+        return replace(cls(**fields), axes=[Axis(**axis) for axis in fields["axes"]])

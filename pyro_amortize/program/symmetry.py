@@ -12,7 +12,7 @@ from pyro_amortize.errors import unless_invalid
 from pyro_amortize.program.execution import UNKNOWN, Kind, Values, values_of
 from pyro_amortize.program.forward import Forward
 from pyro_amortize.program.layout import Layout
-from pyro_amortize.program.probing import Probe, Response, is_whole
+from pyro_amortize.program.probing import Probe, Response, groups_are_independent, is_whole
 from pyro_amortize.program.structure import Axis
 
 MAX_SUBSETS = 64
@@ -38,8 +38,10 @@ class Symmetries:
         self.observed = self._distinct_data()
         self.responses = [probe.respond(point, None, self.observed) for point in probe.points]
         self.taken: set[Member] = set()
+        self.axes: list[Axis] = []
 
     def find(self) -> None:
+        """Note the axes and the groups on the probe."""
         structure = self.structure
         anchors = [*self._dims(True, structure.observed), *self._dims(False, structure.carried)]
         if not anchors:
@@ -56,11 +58,10 @@ class Symmetries:
                 members = self._invariant_members(anchor)
                 if members and any(member.dim is None for member in members):
                     self._add_axis(anchor, members)
-        candidates = [axis for axis in structure.axes if axis.exchangeable and self._local(axis)]
-        for axis in sorted(candidates, key=lambda axis: -axis.length):
-            if self._groups_are_independent(axis):
-                structure.group_axis = axis.name
-                break
+        longest_first = sorted(self.axes, key=lambda axis: -axis.length)
+        self.probe.note(
+            axes=self.axes, group_axis=next((a.name for a in longest_first if self._is_of_groups(a)), None)
+        )
 
     def _distinct_data(self) -> Values:
         """Simulated data where the example's have ties, which would hide an asymmetry."""
@@ -222,10 +223,10 @@ class Symmetries:
             if member.dim is not None and dims.setdefault(member[:2], member.dim) == member.dim:
                 self.taken.add(member)
         plate = next(filter(None, map(self._plate, members)), None)
-        names = {axis.name for axis in self.structure.axes}
+        names = {axis.name for axis in self.axes}
         numbers = self.probe.instance.call.numbers
         counts = [name for name, value in numbers.items() if value == length and float(value) is not value]
-        self.structure.axes.append(
+        self.axes.append(
             Axis(
                 name=plate if plate and plate not in names else f"{anchor.name}_dim_{anchor.dim}",
                 length=length,
@@ -251,40 +252,20 @@ class Symmetries:
     def _local(self, axis: Axis) -> dict[str, int]:
         return {name: dim for name, dim in axis.sites.items() if name in self.structure.latent}
 
-    def _groups_are_independent(self, axis: Axis) -> bool:
-        """Whether the log joint is a sum over groups, so that no group alters another's effect."""
-        local, sites = self._local(axis), self.layout.sites
-        others = [other for other in self.structure.axes if other is not axis and other.exchangeable]
-        if (
-            axis.length < 2
-            or len(local) == len(self.structure.latent)
-            or any(name in self.probe.unsampled or self.probe.visits[name].mask is False for name in local)
-            or len(axis.labels) > 1
-            or len(self.probe.points) < 2
-            or any(self._local(other) for other in others)
-            or any(
-                dim >= len(sites[name].shape) - sites[name].support.event_dim for name, dim in local.items()
-            )
-            or any(sites[name].support.is_discrete for name in local)
-        ):
-            return False
-        first, second = self.probe.points[:2]
-        half = torch.arange(axis.length) % 2 == 0
-
-        def response(changed: Tensor) -> Response | None:
-            mixed = {
-                name: torch.where(
-                    changed.reshape(-1, *[1] * (first[name].dim() - dim - 1)), second[name], first[name]
-                )
-                for name, dim in local.items()
-            }
-            return self.probe.attempt({**first, **mixed}, None, self.observed)
-
-        corners = [response(changed) for changed in (half & ~half, half | ~half, half, ~half)]
-        if not all(corners):
-            return False
-        neither, both, even, odd = (corner.total for corner in corners if corner)
-        return abs(neither + both - even - odd) <= sum(corner.tolerance for corner in corners if corner)
+    def _is_of_groups(self, axis: Axis) -> bool:
+        """Whether its latents are independent groups, which one network can serve in any number."""
+        local, visits = self._local(axis), self.probe.visits
+        others = [other for other in self.axes if other is not axis and other.exchangeable]
+        return (
+            axis.exchangeable
+            and axis.length > 1
+            and 0 < len(local) < len(self.structure.latent)
+            and len(axis.labels) <= 1
+            and not any(name in self.probe.unsampled or visits[name].mask is False for name in local)
+            and not any(visits[name].support.is_discrete for name in local)
+            and not any(map(self._local, others))
+            and groups_are_independent(self.probe, local, self.observed)
+        )
 
 
 def _same_terms(first: Response, second: Response) -> bool:

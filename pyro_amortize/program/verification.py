@@ -25,7 +25,11 @@ def _batch_size(data: Datasets, structure: Structure) -> int:
 
 
 def fastest(
-    loop: Batching, data: Datasets, agrees: Callable[[Batching, Datasets], bool], plate: bool
+    loop: Batching,
+    data: Datasets,
+    agrees: Callable[[Batching, Datasets], bool],
+    plate: bool,
+    may_stand_in: bool,
 ) -> Batching:
     """Try vmap, then a plate; else keep the loop. Under vmap, batch all the arguments that allow it."""
     holds = partial(_holds, data, agrees)
@@ -34,6 +38,8 @@ def fastest(
     if found.method != "vmap":
         return found
     arrays, foreign, inputs = frozenset(data.call.arrays), data.call.foreign, loop.structure.inputs
+    if not may_stand_in:
+        arrays -= foreign
     wider = [
         replace(found, writable=writable, tensors=names - foreign, stand_ins=names & foreign)
         for names in dict.fromkeys([arrays, arrays & inputs])

@@ -14,9 +14,10 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from pyro_amortize.internals import IS_ALL_TRUE, is_batched, set_batch_shape
+from pyro_amortize.program.calls import map_tensors
 from pyro_amortize.program.guards import guard_at
 from pyro_amortize.program.simulated import batch_first
-from pyro_amortize.program.stand_ins import ArrayStandIn, NumberStandIn
+from pyro_amortize.program.stand_ins import ArrayStandIn, NumberStandIn, has_array_stand_ins, resolved
 
 RANDOM_FILLS = {
     getattr(Tensor, name)
@@ -123,6 +124,8 @@ class BatchedOperations(TorchFunctionMode):
             )
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if has_array_stand_ins():
+            args, kwargs = map_tensors(resolved, (args, kwargs))
         if func is Tensor.__bool__ and args[0].numel() == 1 and (guard := guard_at(sys._getframe(1))):
             if guard.raises:
                 holds = args[0].reshape(()).bool() == guard.passing

@@ -7,12 +7,10 @@ once, in coordinates that the draws whiten. So one unit is about one posterior s
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from inspect import BoundArguments
 
 import torch
 from torch import Tensor
 
-from pyro_amortize.arguments import Arguments
 from pyro_amortize.density.padding import read_padded
 from pyro_amortize.errors import UnsupportedModelError
 from pyro_amortize.program.execution import Kind, Values
@@ -50,8 +48,7 @@ def _padded(parts: list[Draws]) -> Iterator[Draws]:
     for program in dict.fromkeys(part.program for part in parts):
         rows = [(part, row) for part in parts if part.program is program for row in range(len(part.data))]
         calls = [part.data.own_call(row) for part, row in rows]
-        bound = [BoundArguments(call.signature, call.values) for call in calls]  # type: ignore[arg-type]
-        for places, data in read_padded(program, [Arguments(*b.args, **b.kwargs) for b in bound], True):
+        for places, data in read_padded(program, [call.as_arguments() for call in calls], True):
             members = [rows[place] for place in places.tolist()]
             names = members[0][0].values
             values = {name: torch.stack([part.values[name][row] for part, row in members]) for name in names}

@@ -15,7 +15,7 @@ from pyro_amortize.errors import DataError
 from pyro_amortize.program.execution import UNKNOWN, Values
 from pyro_amortize.program.layout import Datasets, Site, take
 from pyro_amortize.program.program import Program
-from pyro_amortize.results.padding import Checks, gather_datasets
+from pyro_amortize.results.padding import Checks, gather_checks, gather_datasets
 
 T = TypeVar("T")
 
@@ -29,6 +29,10 @@ class Draws:
     Attributes:
         stats: The sampler's statistics of each draw, under ArviZ's names, such as `energy`. They are
             NaN, or -1 for a count, for a data set whose sampler has none.
+        checks: The verdicts and their diagnostics.
+        summaries: What the guide made of the data. It has no columns where no guide was used.
+        work: What the samplers spent on all of them, in the unit of `LogDensity.cost`.
+        interrupted: Whether Ctrl-C cut the sampling short.
     """
 
     program: Program
@@ -36,10 +40,21 @@ class Draws:
     data: Datasets
     values: Values
     stats: Values = field(default_factory=dict)
+    checks: Checks = field(default_factory=dict)
+    summaries: Tensor = field(default_factory=lambda: torch.empty(0, 0))
+    work: float = 0.0
+    interrupted: bool = False
 
     def __getitem__(self, rows: slice) -> "Draws":
-        values, stats = take(self.values, rows), take(self.stats, rows)
-        return Draws(self.program, self.positions[rows], self.data[rows], values, stats)
+        return replace(
+            self,
+            positions=self.positions[rows],
+            data=self.data[rows],
+            values=take(self.values, rows),
+            stats=take(self.stats, rows),
+            checks={name: values[rows] for name, values in self.checks.items()},
+            summaries=self.summaries[rows],
+        )
 
     @property
     def num_draws(self) -> int:
@@ -76,6 +91,21 @@ class Run:
     statistics: Values | None = None
     store: os.PathLike[str] | None = None
     interrupted: bool = False
+
+    @classmethod
+    def of(cls, parts: list[Draws], errors: Mapping[int, str], many: bool, **others: Any) -> "Run":
+        """From the answered data sets, and the reason why each other one was skipped."""
+        positions = [part.positions for part in parts]
+        skipped = {"verdict": np.repeat("error", len(errors)), "reason": np.array([*errors.values()], object)}
+        checks = gather_checks(
+            [*(part.checks for part in parts), skipped],
+            [*positions, torch.tensor(list(errors), dtype=torch.long, device="cpu")],
+        )
+        if len({part.summaries.shape[1:] for part in parts}) == 1:
+            summaries = torch.cat([part.summaries for part in parts])[torch.cat(positions).argsort()]
+        else:  # no one guide has read them all
+            summaries = torch.empty(sum(map(len, positions)), 0)
+        return cls(parts, checks, many, summaries=summaries, **others)
 
     def __len__(self) -> int:
         return len(self.checks["verdict"]) if self.many else 1

@@ -18,7 +18,6 @@ from pyro_amortize.errors import PosteriorWarning
 from pyro_amortize.guides.guide import Guide
 from pyro_amortize.internals import exclusive
 from pyro_amortize.program.layout import take
-from pyro_amortize.program.reading import Batch
 from pyro_amortize.randomness import seeded
 from pyro_amortize.results import tables
 from pyro_amortize.results.groups import Wanted, to_arviz
@@ -27,10 +26,9 @@ from pyro_amortize.results.run import Run, chosen
 from pyro_amortize.results.statistics import mixing, summary_table
 from pyro_amortize.results.store import open_store
 from pyro_amortize.results.verdicts import describe_checks, describe_failure
-from pyro_amortize.run.driver import Runner
+from pyro_amortize.run.driver import Driver, Given
 from pyro_amortize.run.inputs import Inputs
-from pyro_amortize.run.resuming import Window
-from pyro_amortize.run.streaming import Collector
+from pyro_amortize.run.streaming import run_streamed
 from pyro_amortize.settings import Settings
 
 # MCMC's keywords that have no meaning here, and why. Each is accepted at MCMC's own default.
@@ -110,7 +108,7 @@ class Amortized:
                 raise TypeError(f"Amortized does not take MCMC's {name}=, because {_ONLY_FOR_MCMC[name]}.")
         if isinstance(guide, MCMCKernel):
             raise TypeError("Amortized takes the model itself, or a guide, where MCMC takes a kernel.")
-        self._runner = Runner(guide)  # type: ignore[arg-type]
+        self._driver = Driver(guide)  # type: ignore[arg-type]
         counts = {
             "num_samples": num_samples,
             "num_chains": num_chains,
@@ -141,16 +139,16 @@ class Amortized:
         self.n_jobs, self.compile, self.budget = n_jobs, compile, budget
         self.fit_options = dict(fit_options or {})
         self._last: Run | None = None
-        self._runner.require_usable(self._settings())
+        self._driver.chooser.require_usable(self._settings())
 
     @property
     def guide(self) -> Any:
         """The guide that was given, or the one that has been trained for the model so far, if any."""
-        return self._runner.guide
+        return self._driver.chooser.guide
 
     def run(self, /, *args: Any, **kwargs: Any) -> None:
         """Fit one data set, given as the model's arguments."""
-        self._keep(self._collector(many=False).whole(Inputs.of([Arguments(*args, **kwargs)])))
+        self._keep(self._driver.run(Given([Arguments(*args, **kwargs)], many=False), self._settings()))
 
     def run_many(
         self,
@@ -174,10 +172,11 @@ class Amortized:
             raise ValueError(f'errors must be "raise" or "skip", not {errors!r}.')
         if store is not None and not keep_draws:
             raise ValueError("store= saves the draws, and keep_draws=False drops them. Choose one.")
-        collector, inputs = self._collector(many=True, skip=errors == "skip"), Inputs.of(datasets)
-        self._keep(
-            collector.whole(inputs) if keep_draws and store is None else collector.streamed(inputs, store)
-        )
+        inputs, settings, skips = Inputs.of(datasets), self._settings(), errors == "skip"
+        if keep_draws and store is None:
+            self._keep(self._driver.run(Given(list(inputs.datasets), True, skips, inputs.labels), settings))
+        else:
+            self._keep(run_streamed(self._driver, inputs, settings, skips, store))
 
     def __getitem__(self, label: Any) -> "Amortized":
         """One data set's result after `run_many`, by its label or else its position, as if from `run`."""
@@ -286,11 +285,7 @@ class Amortized:
             return to_arviz(last, Wanted(log_likelihood, posterior_predictive, prior), dims, coords, {})
 
     def _settings(self) -> Settings:
-        shared = {f.name: getattr(self, f.name) for f in fields(Settings) if f.name in vars(self)}
-        return Settings(self.num_samples * self.num_chains, **shared)
-
-    def _collector(self, many: bool, skip: bool = False) -> Collector:
-        return Collector(self._runner, self._settings(), self.num_chains, self.save_params, many, skip)
+        return Settings(**{option.name: getattr(self, option.name) for option in fields(Settings)})
 
     def _keep(self, run: Run) -> None:
         self._last = run
@@ -302,14 +297,9 @@ class Amortized:
             warnings.warn(message, PosteriorWarning, stacklevel=3)
 
 
-def runner_of(amortized: Amortized) -> tuple[Runner, Settings]:
+def driver_of(amortized: Amortized) -> tuple[Driver, Settings]:
     """What answers an `Amortized`'s data sets, and its options as they now stand."""
-    return amortized._runner, amortized._settings()
-
-
-def collect(amortized: Amortized, sampler: Any, batches: list[Batch]) -> Run:
-    """Answer the batches as `run_many` would, and leave the last run as it is."""
-    return amortized._collector(many=True).answer(Window(sampler, batches, {}))
+    return amortized._driver, amortized._settings()
 
 
 def last_run(amortized: Amortized) -> Run:

@@ -1,184 +1,272 @@
-"""Cutting data sets into chunks, and spreading them over workers."""
+"""The driver of a run: read the data sets, train if need be, answer them in chunks, and gather the draws."""
 
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
-import numpy as np
-from torch import Tensor
+import torch
+from torch import Generator, Tensor
 
-from pyro_amortize.arguments import Arguments, as_arguments
+from pyro_amortize.arguments import Arguments, Copier, as_arguments
 from pyro_amortize.density.padding import read_padded
+from pyro_amortize.devices import one_torch_thread
 from pyro_amortize.errors import DataError, UnsupportedModelError
 from pyro_amortize.guides.guide import Guide
-from pyro_amortize.program.execution import Values
-from pyro_amortize.program.layout import Datasets, take
-from pyro_amortize.program.program import Program
-from pyro_amortize.program.reading import Batch, OnError, read
+from pyro_amortize.guides.proposing import Proposer
+from pyro_amortize.internals import exclusive
+from pyro_amortize.program.layout import Datasets
+from pyro_amortize.program.reading import Batch, read
 from pyro_amortize.program.unfitted import warn_of_unfitted
-from pyro_amortize.randomness import chunk_seed, draw_seed
-from pyro_amortize.run.answering import Answers, PosteriorSampler
-from pyro_amortize.run.automatic import AutomaticGuide
-from pyro_amortize.run.named import NamedGuide, Policy
+from pyro_amortize.progress import progress_bar, silenced
+from pyro_amortize.randomness import chunk_seed, draw_seed, generator
+from pyro_amortize.results.run import Draws, Run, quoted, require_memory
+from pyro_amortize.run.answering import answer
+from pyro_amortize.run.choosing import PILOT, Chooser
+from pyro_amortize.samplers.tensors import indices
 from pyro_amortize.settings import Settings
 from pyro_amortize.workers import spread
 
 CHUNK_VALUES, GPU_CHUNK_VALUES = 2**22, 2**26  # drawn values, over all data sets, that are refined together
 
+Advance = Callable[[int], None]  # it is told of finished data sets
 
-@dataclass
-class Piece:
-    """The answers for some data sets of one shape. Every array has one leading row for each of them.
+
+@dataclass(frozen=True)
+class Given:
+    """Some data sets as the user gave them: all those of a call, or the next few of a stream.
 
     Attributes:
-        program: The model that the draws are meant for.
-        positions: Of these data sets, among those that were given.
-        data: The data sets.
-        values: Draws by site, (data sets, draws, *site).
-        checks: The verdicts and their diagnostics.
-        summaries: What the guide made of the data. It has no columns where no guide was used.
-        sample_stats: What the sampler tells of each draw, (data sets, draws).
+        many: Whether the call is `run_many`.
+        skips: Whether a bad data set is left out, or raises.
+        labels: Those of the whole call, if it has any.
+        start: The position of the first in the whole call.
+        upcoming: About how many more the call will bring.
     """
 
-    program: Program
-    positions: Tensor
-    data: Datasets
-    values: Values
-    checks: dict[str, np.ndarray]
-    summaries: Tensor
-    sample_stats: Values
+    datasets: Sequence[Any]
+    many: bool = True
+    skips: bool = False
+    labels: list[Any] | None = None
+    start: int = 0
+    upcoming: int = 0
 
 
-class Runner:
-    """Answers data sets with the guide that the user named, or for a plain model with one of its own."""
+@dataclass(frozen=True)
+class Window:
+    """Data sets that have been read.
+
+    Attributes:
+        proposer: What will answer them.
+        example: The first good one.
+        batches: The good ones, grouped by shape.
+        errors: Why each other one is bad, by its position.
+    """
+
+    given: Given
+    proposer: Proposer
+    example: Arguments
+    batches: list[Batch]
+    errors: dict[int, str] = field(default_factory=dict)
+
+
+class NoUsableDataError(DataError):
+    """Every data set was skipped. `errors` has the reasons."""
+
+    def __init__(self, errors: dict[int, str]) -> None:
+        super().__init__(f"None of {len(errors):,} data sets can be used. The first: {errors[0]}")
+        self.errors = errors
+
+
+class Driver:
+    """Takes data sets to a `Run`."""
 
     def __init__(self, guide: Guide | Callable[..., Any]) -> None:
-        if not callable(guide):
-            raise TypeError(
-                "Amortized takes a Pyro model, or a guide such as pa.FlowGuide(model), not "
-                f"{type(guide).__name__}."
-            )
-        self.policy: Policy = NamedGuide(guide) if isinstance(guide, Guide) else AutomaticGuide(guide)
-        self._windows = 1  # about how many times as many data sets as were last read the run has left
+        self.chooser = Chooser(guide)
         self._has_warned = False  # of parameters that nothing has fitted
 
-    @property
-    def guide(self) -> Guide | None:
-        return self.policy.guide
+    def run(self, given: Given, settings: Settings) -> Run:
+        """Read and check every data set first, and keep all the draws. Ctrl-C gives those made so far."""
+        with exclusive(), one_torch_thread(), silenced(settings.disable_progbar):
+            window = self.prepared(given, settings)
+            with counting(len(given.datasets), given.many) as advance:
+                run = self.answer(generator(settings.seed), window, advance, keeps_interrupted=True)
+        return replace(run, labels=given.labels)
 
-    def require_usable(self, settings: Settings) -> None:
-        self.policy.require_usable(settings)
-
-    def read(
-        self,
-        datasets: Sequence[Any],
-        many: bool,
-        settings: Settings,
-        on_error: OnError | None = None,
-        upcoming: int = 0,
-    ) -> tuple[PosteriorSampler, list[Batch]]:
-        """What will answer these data sets, trained if need be; and the data sets, checked and grouped.
-
-        Args:
-            on_error: It is handed each bad data set, which is then left out.
-            upcoming: How many more data sets the same call will bring.
-        """
-        self._windows = 1 + upcoming // max(len(datasets), 1)
-        example, program = self._first_readable(datasets, settings, on_error)
-        batches = self._batches(program, datasets, many, settings, on_error)
-        if not batches:
-            raise DataError("None of the data sets can be used.")
+    def prepared(self, given: Given, settings: Settings) -> Window:
+        """The data sets, read, and with the guide trained if they cannot be answered without."""
+        window = self._read(given, settings)
+        proposer, chooser = window.proposer, self.chooser
         if not self._has_warned:
             self._has_warned = True
-            warn_of_unfitted(program)
-        # A bad data set must not cost a training run first.
-        if self.policy.prepare(
-            as_arguments(datasets[min(int(p.min()) for p, _ in batches)]), batches, settings, upcoming
-        ):
-            program = self.policy.program(example, settings)
-            batches = self._batches(program, datasets, many, settings, on_error)
-        return self.policy.sampler(program, settings), batches
+            warn_of_unfitted(proposer.target)
+        if chooser.must_train(proposer):  # only now, since a bad data set must not cost a training first
+            if not given.upcoming and not chooser.serves_any_size:
+                _require_memory(window)
+            window = self._trained(window)
+        drawn = list(window.proposer.returned(window.batches[0][1]))
+        if settings.save_params is not None and not set() < set(settings.save_params) <= set(drawn):
+            raise ValueError(
+                f"save_params is {list(settings.save_params)}, but the latent sites are {drawn}."
+            )
+        return window
 
-    def sampler(self, example: Arguments, settings: Settings) -> PosteriorSampler:
-        """What would answer data sets like `example`, which need not hold data itself."""
-        program = self.policy.program(example, settings)
-        if self.policy.prepare(example, [], settings, 0):
-            program = self.policy.program(example, settings)
-        return self.policy.sampler(program, settings)
-
-    def answer(self, sampler: PosteriorSampler, batches: list[Batch], n_jobs: int | None) -> Iterator[Piece]:
-        """The answers, a chunk at a time. The policy may train between rounds of chunks."""
-        pending = deque(batches)
-        while pending:
-            sampler, count = self.policy.next_round(sampler, list(pending))
-            chunks: list[tuple[Tensor, PosteriorSampler, Datasets]] = []
-            while pending and count > 0:
-                positions, data = pending.popleft()
-                own, taken = self.policy.adapted(sampler, data), int(min(count, len(data)))
-                step, count = _chunk_size(data, own), count - taken
-                rows = [slice(start, min(start + step, taken)) for start in range(0, taken, step)]
-                own = replace(own, chunks_ahead=len(rows) * self._windows)
-                chunks += [(positions[some], own, data[some]) for some in rows]
-                pending.extendleft([(positions[taken:], data[taken:])] if taken < len(data) else [])
-            seed = draw_seed()
-            tasks = [(chunk_seed(seed, index), chunk[1:]) for index, chunk in enumerate(chunks)]
-            for (positions, own, data), parts in zip(chunks, spread(_answer, tasks, n_jobs), strict=True):
-                for part in parts:
-                    self.policy.note(part)
-                    program, rows_data = part.reread or (own.target, data[part.rows])
-                    yield from _pieces(program, positions[part.rows.cpu()], rows_data, part)
-                if any(part.interrupted for part in parts):
-                    raise KeyboardInterrupt
-
-    def _batches(
+    def answer(
         self,
-        program: Program,
-        datasets: Sequence[Any],
-        many: bool,
-        settings: Settings,
-        on_error: OnError | None,
-    ) -> list[Batch]:
-        # Padding is checked against the model's own density, and says nothing of a tilt or a second model.
-        if settings.tilt is None and settings.model is None and self.policy.may_pad:
-            return read_padded(program, datasets, many, on_error, self.policy.padded_axes)
-        return read(program, datasets, many, on_error)
+        rng: Generator,
+        window: Window,
+        advance: Advance,
+        *,
+        keeps_interrupted: bool = False,
+        may_train: bool = True,
+    ) -> Run:
+        """The draws for the window's batches, and the verdict "error" for its bad data sets."""
+        parts: list[Draws] = []
+        errors, settings, is_interrupted = dict(window.errors), window.proposer.settings, False
+        _require_memory(window)
+        advance(len(errors))
+        try:
+            for part in (
+                self._answers(rng, window) if may_train else self._in_chunks(rng, window, window.batches)
+            ):
+                parts += [replace(part[rows], data=own) for rows, own in part.data.unpadded()]
+                advance(len(part.data))
+        except KeyboardInterrupt:
+            if not (keeps_interrupted and parts):
+                raise
+            is_interrupted = True
+        done = {position for part in parts for position in part.positions.tolist()} | errors.keys()
+        reason = "The run was interrupted first." if is_interrupted else "The trained guide cannot read it."
+        errors |= {position: reason for position in range(len(window.given.datasets)) if position not in done}
+        options: Any = {"num_chains": settings.num_chains, "sites": settings.save_params}
+        return Run.of(parts, errors, window.given.many, interrupted=is_interrupted, **options)
 
-    def _first_readable(
-        self, datasets: Sequence[Any], settings: Settings, on_error: OnError | None
-    ) -> tuple[Arguments, Program]:
+    def _answers(self, rng: Generator, window: Window) -> Iterator[Draws]:
+        """A few data sets of a plain model show what each costs, and so whether training is worth it."""
+        chooser, settings, done = self.chooser, window.proposer.settings, torch.empty(0, dtype=torch.long)
+        count = sum(len(data) for _, data in window.batches)
+        is_piloted = chooser.may_train and count > 2 * PILOT
+        expected = 0.0
+        if is_piloted:
+            done = torch.cat([positions for positions, _ in window.batches])[:: count // PILOT][:PILOT]
+            pilot = []
+            for part in self._in_chunks(rng, window, _selected(window.batches, done, True)):
+                pilot.append(part)
+                yield part
+            expected = chooser.note(pilot) * (count - PILOT + window.given.upcoming)
+        if chooser.pays(expected, settings):
+            window = self._trained(window)
+        for part in self._in_chunks(rng, window, _selected(window.batches, done, False)):
+            chooser.note([part])
+            yield part
+
+    def _in_chunks(self, rng: Generator, window: Window, batches: list[Batch]) -> Iterator[Draws]:
+        given, chunks = window.given, []
+        windows = 1 + given.upcoming // len(given.datasets)
+        for positions, data in batches:
+            proposer = self.chooser.for_batch(window.proposer, window.example, data)
+            starts = range(0, len(data), size := _chunk_size(data, proposer))
+            proposer = replace(proposer, chunks_ahead=len(starts) * windows)
+            chunks += [(positions[at : at + size], proposer, data[at : at + size]) for at in starts]
+        seed, n_jobs = draw_seed(rng), window.proposer.settings.n_jobs if given.many else 1
+        tasks = [(chunk_seed(seed, index), chunk[1:]) for index, chunk in enumerate(chunks)]
+        answers = spread(_answer_chunk, tasks, n_jobs, window.proposer.target.model.device)
+        for (positions, proposer, data), parts in zip(chunks, answers, strict=True):
+            for part in parts:
+                if part.program is None:
+                    part = replace(part, program=proposer.target, data=data[part.positions])
+                yield replace(part, positions=positions[part.positions])
+            if any(part.interrupted for part in parts):
+                raise KeyboardInterrupt
+
+    def _trained(self, window: Window) -> Window:
+        """The same data sets after training, read again only if the guide lays them out otherwise."""
+        before, settings = window.proposer, window.proposer.settings
+        self.chooser.train(before, window.example, [data for _, data in window.batches])
+        proposer = self.chooser.proposer(window.example, settings)
+        if proposer.target.structure == before.target.structure and settings.model is None:
+            return replace(window, proposer=proposer)
+        return self._read(window.given, settings)
+
+    def _read(self, given: Given, settings: Settings) -> Window:
+        datasets, errors = given.datasets, dict[int, str]()
+        if not datasets:
+            raise DataError("run_many was given no data sets. Pass a list of pa.Arguments.")
+        on_error = partial(_note_error, given, errors)
         for index, dataset in enumerate(datasets):
             try:
-                example = as_arguments(dataset)
-                return example, self.policy.program(example, settings)
+                proposer = self.chooser.proposer(as_arguments(dataset), settings)
+                break
+            except (UnsupportedModelError, Warning):
+                raise
             except Exception as error:
-                if on_error is None or isinstance(error, UnsupportedModelError | Warning):
-                    raise
                 on_error(index, error)
-        raise DataError("None of the data sets can be used.")
+        else:
+            raise NoUsableDataError(errors)
+        if (axes := self.chooser.paddable_axes(proposer)) is None:
+            batches = read(proposer.target, datasets, given.many, on_error)
+        else:
+            batches = read_padded(proposer.target, datasets, given.many, on_error, axes)
+        if not batches:
+            raise NoUsableDataError(errors)
+        self.chooser.example = Copier()(as_arguments(datasets[min(int(at.min()) for at, _ in batches)]))
+        return Window(given, proposer, self.chooser.example, batches, errors)
 
 
-def _pieces(program: Program, positions: Tensor, data: Datasets, found: Answers) -> Iterator[Piece]:
-    for rows, own in data.unpadded():
-        values, checks = take(found.values, rows), {name: x[rows] for name, x in found.checks.items()}
-        yield Piece(
-            program,
-            positions[rows],
-            own,
-            values,
-            checks,
-            found.summaries[rows],
-            take(found.sample_stats, rows),
-        )
+@contextmanager
+def counting(total: int | None, is_shown: bool = True) -> Iterator[Advance]:
+    """A function that counts finished data sets on a progress bar."""
+    with silenced(not is_shown):
+        bar = progress_bar("Fitting data sets", total)
+
+    def advance(count: int) -> None:
+        bar.set_postfix_str(f"{bar.n + count:,} done", refresh=False)
+        bar.update(count)
+
+    with bar:
+        yield advance
 
 
-def _answer(task: tuple[PosteriorSampler, Datasets]) -> list[Answers]:
-    return task[0](task[1])
+def _answer_chunk(rng: Generator, task: tuple[Proposer, Datasets]) -> list[Draws]:
+    """A worker does not send back the model and the data, which the caller has."""
+    left_out: Any = {"program": None, "data": None}
+    return [
+        replace(part, **left_out) if part.program is task[0].target else part for part in answer(rng, *task)
+    ]
 
 
-def _chunk_size(data: Datasets, sampler: PosteriorSampler) -> int:
-    budget = CHUNK_VALUES if sampler.target.model.device.type == "cpu" else GPU_CHUNK_VALUES
-    if not sampler.target.evaluation.is_vectorised and sampler.has_density:
+def _note_error(given: Given, errors: dict[int, str], index: int, error: Exception) -> None:
+    is_ours = isinstance(error, DataError)
+    if given.skips:
+        errors[index] = str(error) if is_ours else f"The model raised {error!r}."
+        return
+    if given.many:
+        label = quoted(given.start + index if given.labels is None else given.labels[given.start + index])
+        if is_ours:
+            raise DataError(f"Data set {label}: {error}") from None
+        error.add_note(f"The model raised this on data set {label}.")
+    raise error
+
+
+def _selected(batches: list[Batch], positions: Tensor, is_among: bool) -> list[Batch]:
+    """The data sets that are among these positions, or those that are not."""
+    rows = [indices(torch.isin(own, positions) == is_among) for own, _ in batches]
+    return [
+        (own, data) if len(kept) == len(own) else (own[kept], data[kept])
+        for (own, data), kept in zip(batches, rows, strict=True)
+        if len(kept)
+    ]
+
+
+def _require_memory(window: Window) -> None:
+    drawn = [(len(data), window.proposer.returned(data)) for _, data in window.batches]
+    require_memory(drawn, window.proposer.settings.num_draws)
+
+
+def _chunk_size(data: Datasets, proposer: Proposer) -> int:
+    budget = CHUNK_VALUES if proposer.target.model.device.type == "cpu" else GPU_CHUNK_VALUES
+    if proposer.serves_any_size or (proposer.has_density and not proposer.target.evaluation.is_vectorised):
         return 1  # a batch would save nothing, and workers need pieces to share
-    by_draws = budget // (max(sampler.num_draws, 1000) * (data.layout.size + 1))
+    by_draws = budget // (max(proposer.settings.num_draws, 1000) * (data.layout.size + 1))
     return max(1, min(by_draws, budget // 4 // data.elements))

@@ -1,7 +1,7 @@
 """Going on from a store, whose draws are reused only once the present call is shown to be theirs."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -11,10 +11,10 @@ from pyro_amortize.program.calls import Call
 from pyro_amortize.program.execution import Values
 from pyro_amortize.program.fingerprint import unread
 from pyro_amortize.program.program import Program
-from pyro_amortize.program.reading import Batch
 from pyro_amortize.results.padding import Checks
 from pyro_amortize.results.run import Run, quoted
 from pyro_amortize.results.store import Store
+from pyro_amortize.run.driver import Window
 from pyro_amortize.run.witnesses import Witnesses
 
 OTHER_DATA = "the draws for other data sets"
@@ -24,14 +24,6 @@ REFUSALS = {
     "tilt": "the draws under another tilt",
     "deterministic sites": "the table of a model with other deterministic sites, for {}",
 }
-
-
-class Window(NamedTuple):
-    """Data sets that have been read: what will answer them, the good ones, and why each other one is bad."""
-
-    sampler: Any
-    batches: list[Batch]
-    errors: dict[int, str]
 
 
 class Resumption:
@@ -54,18 +46,17 @@ class Resumption:
 
     def require_draws(
         self,
-        start: int,
-        given: list[Any],
-        labels: np.ndarray,
         window: Window,
+        labels: np.ndarray,
         note: Any,
         answer: Callable[[Window], Run],
     ) -> None:
         """For one stored window. A store of the first format has no witnesses, so it is fitted again."""
+        start, given = window.given.start, list(window.given.datasets)
         rows = slice(start, start + len(given))
         if not self.store.is_old:
             stored = self.store.group("witnesses", rows)["values"]
-            if found := Witnesses(window.sampler, window.batches, note).first_difference(stored):
+            if found := Witnesses(window.proposer, window.batches, note).first_difference(stored):
                 raise self.store.refusal(REFUSALS[found[1]].format(self._named(start + found[0])))
             return self._require_simulator(rows, window)
         if store_v1.digest([given, labels.tolist()]) != note:
@@ -77,7 +68,7 @@ class Resumption:
             raise self.store.refusal(
                 f"draws that are unlike the posterior of {self._named(start + position)}"
             )
-        self._new_witnesses.append(Witnesses(window.sampler, window.batches, []).of(fresh))
+        self._new_witnesses.append(Witnesses(window.proposer, window.batches, []).of(fresh))
 
     def accept(self, program: Program) -> list[tuple[Checks, Values]]:
         """Make the store ready for more. Returns the checks and statistics that it has, if any."""
@@ -92,7 +83,7 @@ class Resumption:
     def _require_simulator(self, rows: slice, window: Window) -> None:
         """With no density, only a data set's own simulations show what its strings and objects now mean."""
         for positions, data in window.batches:
-            program, call = window.sampler.target, data.own_call(0)
+            program, call = window.proposer.target, data.own_call(0)
             if program.structure.no_density and unread(program, call) != unread(
                 program, program.example.call
             ):

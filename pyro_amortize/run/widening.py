@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
 from pyro_amortize.density.tilt import TiltFunction
 from pyro_amortize.program.arithmetic import Float64
@@ -25,11 +25,11 @@ class WideApproximation:
     def __len__(self) -> int:
         return len(self.narrow)
 
-    def sample(self, n: int) -> Tensor:
-        return self.narrow.sample(n).double()
+    def sample(self, rng: Generator, n: int) -> Tensor:
+        return self.narrow.sample(rng, n).double()
 
-    def sample_and_log_prob(self, n: int) -> tuple[Tensor, Tensor]:
-        z, log_q = self.narrow.sample_and_log_prob(n)
+    def sample_and_log_prob(self, rng: Generator, n: int) -> tuple[Tensor, Tensor]:
+        z, log_q = self.narrow.sample_and_log_prob(rng, n)
         return z.double(), log_q.double()
 
     def log_prob(self, z: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from pyro_amortize.density.tilt import Tilt
+from pyro_amortize.guides.proposing import Proposer
 from pyro_amortize.program import supports
 from pyro_amortize.program.batching import Outputs
 from pyro_amortize.program.enumeration import sum_out
@@ -29,7 +30,6 @@ from pyro_amortize.program.sketches import ROUNDING, sketch, wave
 from pyro_amortize.randomness import seeded
 from pyro_amortize.results.padding import gather_datasets
 from pyro_amortize.results.run import Run
-from pyro_amortize.run.answering import PosteriorSampler
 from pyro_amortize.run.widening import wide_tilt
 
 KEPT_DRAWS, POINTS = 2, 6
@@ -47,7 +47,7 @@ class Witnesses:
         derived: The deterministic sites that the window's statistics describe.
     """
 
-    sampler: PosteriorSampler
+    proposer: Proposer
     batches: list[Batch]
     derived: Collection[str]
 
@@ -55,12 +55,12 @@ class Witnesses:
     def of(self, run: Run) -> np.ndarray:
         if not run.parts:
             return np.full((len(run), POINTS, HEAD), np.nan)
-        spaced = torch.linspace(0, self.sampler.num_draws - 1, SPREAD_DRAWS).long()
+        spaced = torch.linspace(0, self.proposer.settings.num_draws - 1, SPREAD_DRAWS).long()
         drawn = [take(part.values, (slice(None), spaced)) for part in run.parts]
         draws = gather_datasets(drawn, [part.positions for part in run.parts], len(run))
-        pieces = [(self.sampler.target, *batch) for batch in self.batches]
+        pieces = [(self.proposer.target, *batch) for batch in self.batches]
         pieces += [
-            (p.program, p.positions, p.data) for p in run.parts if p.program is not self.sampler.target
+            (p.program, p.positions, p.data) for p in run.parts if p.program is not self.proposer.target
         ]
         found = []
         with seeded(0):
@@ -92,7 +92,7 @@ class Witnesses:
                 if (is_resized := own[:, 0, HEAD - 1] != size).any():
                     return int(positions[is_resized][0]), "density"
                 # Only the model's twin in float64 gives points that the model's own dtypes cannot hold.
-                held = _side_by_side(self._unpacked(self.sampler.target, data, own).values())
+                held = _side_by_side(self._unpacked(self.proposer.target, data, own).values())
                 is_wide = ((held - own[..., HEAD : HEAD + size]).abs() > 0).flatten(1).any(1)
                 for in_float64 in is_wide.unique().tolist():
                     some = (is_wide == in_float64).nonzero()[:, 0]
@@ -104,19 +104,19 @@ class Witnesses:
         def as_answered(program: Program, data: Datasets) -> tuple[Program, Datasets]:
             return (Float64Program(program), widened(data)) if in_float64 else (program, data)
 
-        batch = as_answered(self.sampler.target, data)
+        batch = as_answered(self.proposer.target, data)
         differs = self._differing(*batch, rows)
         for row in (differs.any(1) | ~self._is_plain(*batch, rows)).nonzero()[:, 0].tolist():
             # Its draws may have come from the model as it was read for this data set alone.
-            if not differs[row, 0] and self.sampler.has_density:
-                alone = as_answered(*reread(self.sampler.target, data, row))
+            if not differs[row, 0] and self.proposer.has_density:
+                alone = as_answered(*reread(self.proposer.target, data, row))
                 differs[row] = self._differing(*alone, rows[row : row + 1])[0]
             if differs[row].any():
                 return row, FIGURES[int(differs[row].nonzero()[0])]
         return None
 
     def _sites(self, data: Datasets) -> dict[str, Site]:
-        return dict(sorted(self.sampler.returned(data).items()))
+        return dict(sorted(self.proposer.returned(data).items()))
 
     def _unpacked(self, program: Program, data: Datasets, rows: Tensor, jitter: float = 0.0) -> Values:
         sites = self._sites(data)
@@ -158,7 +158,7 @@ class Witnesses:
     def _figures(self, program: Program, data: Datasets, points: Values) -> Tensor:
         """(data sets, points, figures, 2): the values and their tolerances. NaN says nothing."""
         figures = torch.zeros(len(data), POINTS, len(FIGURES), 2, dtype=torch.float64, device="cpu")
-        is_evaluable, tilt = self._is_evaluable(program, data), self.sampler.tilt
+        is_evaluable, tilt = self._is_evaluable(program, data), self.proposer.tilt
         if tilt and isinstance(program, Float64Program):
             tilt = Tilt(wide_tilt(tilt.function))
         figures[:, :, 0] = torch.cat([_data_figure(own, not is_evaluable) for _, own in data.unpadded()])

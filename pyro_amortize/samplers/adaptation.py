@@ -146,7 +146,7 @@ def learn(
         u, slopes = pooled.z, None if slopes is None else pooled.gradient.nan_to_num(0.0, 0.0, 0.0)
     if growth > 1:
         u, slopes = _winsorised(u), None if slopes is None else _winsorised(slopes)
-    metric = chains.metric.updated(u, slopes, growth, rank)
+    metric = chains.metric.updated(chains.target.rng, u, slopes, growth, rank)
     length = metric.whiten(u - u.mean(1, keepdim=True)).square().mean(1).amax(1, keepdim=True).sqrt()
     chains = replace(chains, metric=metric, length=length.nan_to_num(1.0).clamp(1.0, MAX_LENGTH))
     if is_new and kernel.uses_gradient:  # the step that suited a bad metric is far too short for a good one

@@ -4,9 +4,10 @@ import math
 from dataclasses import replace
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
 from pyro_amortize.criteria import CRITERIA
+from pyro_amortize.randomness import normal_like, permutation
 from pyro_amortize.samplers.adaptation import Chains
 from pyro_amortize.samplers.centring import from_original
 from pyro_amortize.samplers.chains import run_chains
@@ -62,7 +63,9 @@ def weigh_separate_modes(
     )
     values = _features(chains.target, found.draws)
     rows = indices(~is_light & _is_distinct(values, log_mass + 1e6 * found.passed))
-    return _mixed(found.select(rows), log_mass[rows], errors[rows], _leak(values[rows]), num_draws)
+    return _mixed(
+        target.rng, found.select(rows), log_mass[rows], errors[rows], _leak(values[rows]), num_draws
+    )
 
 
 def _leak(modes: Tensor) -> Tensor:
@@ -110,7 +113,10 @@ def _log_masses(chains: Chains, z: Tensor) -> tuple[Tensor, Tensor]:
     u = from_original(centring, z, chains.coordinates) if centring and target is not chains.target else z
     fitted, held = u[:, : u.shape[1] // SUPERCHAINS * SUPERCHAINS].chunk(2, 1)
     gradient = target.value_and_grad(fitted)[1].nan_to_num(0.0, 0.0, 0.0)
-    metric, mean = chains.metric.updated(fitted, gradient, 1.0, _MAX_RANK), fitted.mean(1, keepdim=True)
+    metric, mean = (
+        chains.metric.updated(target.rng, fitted, gradient, 1.0, _MAX_RANK),
+        fitted.mean(1, keepdim=True),
+    )
     # For a normal, the mean gradient tells how far the draws' mean is off.
     mean = mean + metric.unwhiten(metric.whiten_gradient(gradient.mean(1, keepdim=True)))
 
@@ -118,7 +124,7 @@ def _log_masses(chains: Chains, z: Tensor) -> tuple[Tensor, Tensor]:
         log_q = -metric.whiten(x - mean).square().sum(2) / 2 - metric.log_volume[:, None]
         return (target(x) - log_q).double() + x.shape[2] / 2 * math.log(2 * math.pi)
 
-    at_draws, at_normal = log_ratio(held), log_ratio(mean + metric.unwhiten(torch.randn_like(held)))
+    at_draws, at_normal = log_ratio(held), log_ratio(mean + metric.unwhiten(normal_like(target.rng, held)))
     log_mass = at_draws.median(1, keepdim=True).values
     for _ in range(_BRIDGE_ITERATIONS):
         inward, outward = (at_normal - log_mass).sigmoid(), (log_mass - at_draws).sigmoid()
@@ -131,11 +137,13 @@ def _log_masses(chains: Chains, z: Tensor) -> tuple[Tensor, Tensor]:
     return log_mass[:, 0].nan_to_num(-1e30, -1e30, -1e30), variance.sqrt().nan_to_num(1e3, 1e3)
 
 
-def _mixed(modes: Result, log_mass: Tensor, errors: Tensor, leak: Tensor, num_draws: int) -> Result:
+def _mixed(
+    rng: Generator, modes: Result, log_mass: Tensor, errors: Tensor, leak: Tensor, num_draws: int
+) -> Result:
     """Draws of all modes in random turns, as many from each as its weight asks."""
     weights, like = log_mass.softmax(0), modes.draws.new_empty(1)
-    counts = systematic_counts(weights[None], num_draws)[0].tolist()
-    turns = torch.repeat_interleave(torch.tensor(counts, device=weights.device))[torch.randperm(num_draws)]
+    counts = systematic_counts(rng, weights[None], num_draws)[0].tolist()
+    turns = torch.repeat_interleave(torch.tensor(counts, device=weights.device))[permutation(rng, num_draws)]
     places = turns.argsort(stable=True).argsort()
 
     def mixed(x: Tensor) -> Tensor:

@@ -10,7 +10,6 @@ from pyro_amortize.samplers.interfaces import Centring, Coordinates
 _MIN_GAIN = 0.02  # in the logarithm of a coordinate's condition, by which a weight is clearly better
 _MIN_EXPLAINED = 0.7  # of the variance of a scale's gradient, for which effects are multiplied by the scale
 _MAX_SWING = 0.6  # the sd of the log of that factor. With more, the product would have a funnel.
-_MAX_ENERGY_RATIO = 2.0  # it is at most 1 where the data fix each effect by itself
 _MAX_POINTS = 512
 
 
@@ -54,12 +53,17 @@ def best_weights(centring: Centring, z: Tensor, gradient: Tensor | None, old: Te
     return grid.gather(0, losses.argmin(0, keepdim=True))[0]
 
 
-def best_powers(centring: Centring, u: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor] | None:
+def best_powers(
+    centring: Centring, u: Tensor, gradient: Tensor, max_energy_ratio: float = 2.0
+) -> tuple[Tensor, Tensor] | None:
     """`Coordinates.powers` and `sources` that centre effects which were written as standard normals.
 
     If data fix `scale * effect`, the scale cannot move unless all its effects move against it. Then the
     gradient in the log scale follows `sum(c (effect * its gradient + 1))`, where c is the share of an
     effect's precision that comes from the data. Multiplying each effect by `scale^c` takes that part away.
+
+    Args:
+        max_energy_ratio: That ratio is at most 1 where the data fix each effect by itself.
     """
     blocks, scales = centring.effects, centring.scales
     if not (len(scales) and (count := int(blocks.max()) + 1)):
@@ -74,7 +78,7 @@ def best_powers(centring: Centring, u: Tensor, gradient: Tensor) -> tuple[Tensor
     swing = (exponents * u[..., scales].std(1).gather(1, best)).abs()
     # A new momentum changes the energy by about sqrt(d / 2). Crossing the scale's range must not take more.
     energy = swing * torch.zeros_like(swing).index_add_(1, blocks.clamp_min(0), shares)
-    is_safe = (swing < _MAX_SWING) & (energy < _MAX_ENERGY_RATIO * math.sqrt(u.shape[2] / 2))
+    is_safe = (swing < _MAX_SWING) & (energy < max_energy_ratio * math.sqrt(u.shape[2] / 2))
     exponents = exponents.where((explained > _MIN_EXPLAINED) & is_safe, 0.0)
     if not exponents.any():
         return None

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Self
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
 from pyro_amortize.samplers.interfaces import Approximation, LogDensity
 from pyro_amortize.samplers.tensors import or_impossible
@@ -28,7 +28,7 @@ class FunctionDensity(_Rows, LogDensity):
 
     Args:
         log_density: `(z (b, n, d), rows (b,)) -> (b, n)`.
-        dispersed: `(rows, n) -> (b, n, d)`, prior draws or other wide starts.
+        dispersed: `(rng, rows, n) -> (b, n, d)`, prior draws or other wide starts.
         cost: The work of a gradient at so many points.
     """
 
@@ -40,7 +40,7 @@ class FunctionDensity(_Rows, LogDensity):
         log_density: Callable[[Tensor, Tensor], Tensor],
         count: int,
         dim: int,
-        dispersed: Callable[[Tensor, int], Tensor],
+        dispersed: Callable[[Generator, Tensor, int], Tensor],
         *,
         is_differentiable: bool = True,
         cost: Callable[[int], float] = lambda points: 1e-3 + 2e-6 * points,
@@ -59,8 +59,8 @@ class FunctionDensity(_Rows, LogDensity):
             (gradient,) = torch.autograd.grad(value.sum().requires_grad_(), z, materialize_grads=True)
         return or_impossible(value.detach()).to(z.dtype), gradient
 
-    def dispersed(self, n: int) -> Tensor:
-        return self._dispersed(self.rows, n)
+    def dispersed(self, rng: Generator, n: int) -> Tensor:
+        return self._dispersed(rng, self.rows, n)
 
     def cost(self, points: int) -> float:
         return self._cost(points)
@@ -70,15 +70,15 @@ class FunctionApproximation(_Rows, Approximation):
     """Approximate posteriors of `count` data sets.
 
     Args:
-        draw: `(rows, n) -> (b, n, d)`.
+        draw: `(rng, rows, n) -> (b, n, d)`.
         draw_weighted: The same with the draws' log density `(b, n)`. Its tails should be heavy.
     """
 
     def __init__(
         self,
         count: int,
-        draw: Callable[[Tensor, int], Tensor],
-        draw_weighted: Callable[[Tensor, int], tuple[Tensor, Tensor]] | None = None,
+        draw: Callable[[Generator, Tensor, int], Tensor],
+        draw_weighted: Callable[[Generator, Tensor, int], tuple[Tensor, Tensor]] | None = None,
     ) -> None:
         self.rows, self._draw, self._draw_weighted = torch.arange(count), draw, draw_weighted
 
@@ -86,13 +86,13 @@ class FunctionApproximation(_Rows, Approximation):
     def has_density(self) -> bool:
         return self._draw_weighted is not None
 
-    def sample(self, n: int) -> Tensor:
-        return self._draw(self.rows, n)
+    def sample(self, rng: Generator, n: int) -> Tensor:
+        return self._draw(rng, self.rows, n)
 
-    def sample_and_log_prob(self, n: int) -> tuple[Tensor, Tensor]:
+    def sample_and_log_prob(self, rng: Generator, n: int) -> tuple[Tensor, Tensor]:
         if self._draw_weighted is None:
             raise NotImplementedError("This approximation has no density.")
-        return self._draw_weighted(self.rows, n)
+        return self._draw_weighted(rng, self.rows, n)
 
     def log_prob(self, z: Tensor) -> Tensor:
         """It has a density only at its own draws, so it can vouch for no other point."""

@@ -8,9 +8,10 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
 from pyro_amortize.criteria import CRITERIA
+from pyro_amortize.randomness import normal_like
 from pyro_amortize.samplers.functions import FunctionDensity
 from pyro_amortize.samplers.importance import importance_sample
 from pyro_amortize.samplers.interfaces import Approximation, Split
@@ -23,20 +24,22 @@ from pyro_amortize.samplers.target import Target
 _ADAPTATION_ROUNDS = 3
 
 
-def has_other_field_mode(fit: NestedLaplace, starts: int = 8) -> Tensor:
+def has_other_field_mode(rng: Generator, fit: NestedLaplace, starts: int = 8) -> Tensor:
     """(B,): whether any fit of the field, at the hyperparameters' mode, ends away from the known one."""
     owner = torch.arange(len(fit), device=fit.loc.device).repeat_interleave(starts)
     mode, sd = fit.mode[owner], fit.sd[owner]
     spread = (mode.square() + sd.square()).mean(1, keepdim=True).sqrt()
-    ends = fit_field(fit.target.select(owner), fit.split, fit.loc[owner], spread * torch.randn_like(mode))
+    ends = fit_field(fit.target.select(owner), fit.split, fit.loc[owner], spread * normal_like(rng, mode))
     return ~((ends.loc - mode).abs() <= CRITERIA.max_mode_gap * sd).view(len(fit), -1).all(1)
 
 
-def has_other_hyper_mode(fit: NestedLaplace, q: Approximation, starts: int = 8, reach: float = 8.0) -> Tensor:
+def has_other_hyper_mode(
+    rng: Generator, fit: NestedLaplace, q: Approximation, starts: int = 8, reach: float = 8.0
+) -> Tensor:
     """(B,): whether a fit of the hyperparameters, begun within `reach`, finds mass that `q` lacks."""
     target, split = fit.target, fit.split
     owner = torch.arange(len(fit), device=fit.loc.device).repeat_interleave(starts)
-    offsets = (split.part(candidates(Target.of(target), starts)[0])[0] - fit.loc[:, None]).clamp(
+    offsets = (split.part(candidates(Target.of(rng, target), starts)[0])[0] - fit.loc[:, None]).clamp(
         -reach, reach
     )
     start = split.join(fit.loc[owner] + offsets.flatten(0, 1).to(fit.loc), fit.mode[owner])
@@ -45,26 +48,26 @@ def has_other_hyper_mode(fit: NestedLaplace, q: Approximation, starts: int = 8, 
     is_heavy = masses > fit.log_marginal[:, :1] + fit.scale.logdet()[:, None] - CRITERIA.negligible_mode
 
     ends = split.join(loc, centre.loc).unflatten(0, masses.shape)
-    z, log_q = q.sample_and_log_prob(64)
+    z, log_q = q.sample_and_log_prob(rng, 64)
     log_evidence = (target(z) - log_q).nan_to_num(-math.inf).logsumexp(1, keepdim=True) - math.log(64)
     return (is_heavy & ~(target(ends) - q.log_prob(ends) <= log_evidence + CRITERIA.max_mode_weight)).any(1)
 
 
 def sample_hierarchy(target: Target, split: Split, start: Tensor, num_draws: int) -> Result:
     """From the points `start (B, d)`. Searches from dispersed starts must find no mode that the fit lacks."""
-    fit = NestedLaplace.fit(target.density, split, start)
+    rng, fit = target.rng, NestedLaplace.fit(target.density, split, start)
 
     def log_marginal(hyper: Tensor, rows: Tensor) -> Tensor:
         """The logarithm of an unbiased estimate."""
-        z, log_q = fit.select(rows).complete(hyper)
+        z, log_q = fit.select(rows).complete(rng, hyper)
         return target.select(rows)(z) - log_q
 
     marginal = FunctionDensity(
-        log_marginal, len(target), len(split.hyper), lambda rows, n: fit.loc[rows, None]
+        log_marginal, len(target), len(split.hyper), lambda rng, rows, n: fit.loc[rows, None]
     )
     top = StudentMixture(fit.loc[:, None], fit.scale[:, None], torch.ones_like(fit.loc[:, :1]))
-    proposal = _Nested(adapt(Target.of(marginal), top, _ADAPTATION_ROUNDS), fit).defensive()
-    has_other_mode = has_other_field_mode(fit) | has_other_hyper_mode(fit, proposal)
+    proposal = _Nested(adapt(Target.of(rng, marginal), top, _ADAPTATION_ROUNDS), fit).defensive()
+    has_other_mode = has_other_field_mode(rng, fit) | has_other_hyper_mode(rng, fit, proposal)
     return importance_sample(target, proposal, num_draws, "fit", has_other_mode=has_other_mode)
 
 
@@ -77,12 +80,12 @@ class _Nested:
     def __len__(self) -> int:
         return len(self.top)
 
-    def sample(self, n: int) -> Tensor:
-        return self.fit.complete(self.top.sample(n))[0]
+    def sample(self, rng: Generator, n: int) -> Tensor:
+        return self.fit.complete(rng, self.top.sample(rng, n))[0]
 
-    def sample_and_log_prob(self, n: int) -> tuple[Tensor, Tensor]:
-        hyper, log_top = self.top.sample_and_log_prob(n)
-        z, log_q = self.fit.complete(hyper)
+    def sample_and_log_prob(self, rng: Generator, n: int) -> tuple[Tensor, Tensor]:
+        hyper, log_top = self.top.sample_and_log_prob(rng, n)
+        z, log_q = self.fit.complete(rng, hyper)
         return z, log_top + log_q
 
     def log_prob(self, z: Tensor) -> Tensor:

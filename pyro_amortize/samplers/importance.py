@@ -3,9 +3,10 @@
 import math
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
 from pyro_amortize.criteria import CRITERIA
+from pyro_amortize.randomness import uniform_like
 from pyro_amortize.samplers.checks import check
 from pyro_amortize.samplers.interfaces import Approximation
 from pyro_amortize.samplers.pareto import psis
@@ -43,11 +44,11 @@ def importance_sample(
 
     def weigh(rows: Tensor, count: int) -> tuple[Tensor, Tensor]:
         is_all = len(rows) == len(target)
-        z, log_q = (proposal if is_all else proposal.select(rows)).sample_and_log_prob(count)
+        z, log_q = (proposal if is_all else proposal.select(rows)).sample_and_log_prob(target.rng, count)
         return z, or_impossible((target if is_all else target.select(rows))(z) - log_q)
 
     def settle(rows: Tensor, z: Tensor, log_weights: Tensor) -> Result:
-        (draws, found), count = _resample(z, log_weights, num_draws), z.shape[1]
+        (draws, found), count = _resample(target.rng, z, log_weights, num_draws), z.shape[1]
         found |= {name: value[rows] for name, value in known.items()}
         heaviest = found.pop("heaviest")
         if witnesses is not None:
@@ -76,21 +77,23 @@ def unseen_share(witnesses: Tensor, heaviest: Tensor) -> Tensor:
     return (witnesses > heaviest[:, None] + _UNSEEN_NATS).to(witnesses.dtype).mean(1)
 
 
-def systematic_counts(weights: Tensor, num_draws: int) -> Tensor:
+def systematic_counts(rng: Generator, weights: Tensor, num_draws: int) -> Tensor:
     """How often each proposal is kept: `num_draws * weight`, rounded at random (Kitagawa 1996)."""
     total = weights.cumsum(-1, dtype=torch.float64)
     total = total.mul_(num_draws / total[:, -1:])
     total[:, -1] = num_draws
-    edges = total.add_(torch.rand_like(total[:, :1])).long().clamp_max_(num_draws)
+    edges = total.add_(uniform_like(rng, total[:, :1])).long().clamp_max_(num_draws)
     return edges.diff(prepend=torch.zeros_like(edges[:, :1]))
 
 
-def _resample(z: Tensor, log_weights: Tensor, num_draws: int) -> tuple[Tensor, dict[str, Tensor]]:
+def _resample(
+    rng: Generator, z: Tensor, log_weights: Tensor, num_draws: int
+) -> tuple[Tensor, dict[str, Tensor]]:
     batch, count, dim = z.shape
     smoothed, pareto_k = psis(log_weights)
     heaviest = smoothed.amax(1) + (log_weights - smoothed).nanmedian(1).values  # smoothed, in the raw scale
     weights = smoothed.exp_()
-    counts = systematic_counts(weights, num_draws)
+    counts = systematic_counts(rng, weights, num_draws)
     kept = torch.repeat_interleave(counts.flatten(), output_size=batch * num_draws)
     draws = z.reshape(-1, dim).index_select(0, kept).view(batch, num_draws, dim)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol, Self
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
 from pyro_amortize.samplers.integrators import Leapfrog
 
@@ -147,7 +147,7 @@ class LogDensity(Protocol):
     def select(self, rows: Tensor) -> Self:
         """The posteriors of these data sets."""
 
-    def dispersed(self, n: int) -> Tensor:
+    def dispersed(self, rng: Generator, n: int) -> Tensor:
         """Prior draws (B, n, d), or other wide starting points. They may hold NaN."""
 
     def cost(self, points: int) -> float:
@@ -192,10 +192,10 @@ class Approximation(Protocol):
     def __len__(self) -> int:
         """The number of data sets, B."""
 
-    def sample(self, n: int) -> Tensor:
+    def sample(self, rng: Generator, n: int) -> Tensor:
         """Draws (B, n, d)."""
 
-    def sample_and_log_prob(self, n: int) -> tuple[Tensor, Tensor]:
+    def sample_and_log_prob(self, rng: Generator, n: int) -> tuple[Tensor, Tensor]:
         """Draws (B, n, d) and their log density (B, n)."""
 
     def log_prob(self, z: Tensor) -> Tensor:

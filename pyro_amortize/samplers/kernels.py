@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
 from pyro_amortize.criteria import CRITERIA
+from pyro_amortize.randomness import normal_like, uniform_like
 from pyro_amortize.samplers.integrators import Path, State
 from pyro_amortize.samplers.metrics import LowRank
 from pyro_amortize.samplers.mixture import StudentMixture
@@ -96,8 +97,10 @@ class HMC:
         return State(z, *target.value_and_grad(z))
 
     def step(self, state: State, target: Target, params: Params) -> tuple[State, Info]:
-        step_size = params.step_size * torch.empty_like(state.log_p).uniform_(0.75, 1.15)
-        params, momentum = params._replace(step_size=step_size), torch.randn_like(state.z)
+        step_size = params.step_size * torch.empty_like(state.log_p).uniform_(
+            0.75, 1.15, generator=target.rng
+        )
+        params, momentum = params._replace(step_size=step_size), normal_like(target.rng, state.z)
         path, was_rough = _integrate(target, state, momentum, params, 0)
         acceptance = final = _acceptance(path)
         if params.refinements and len(rows := indices((was_rough & state.log_p.isfinite()).any(1))):
@@ -113,7 +116,7 @@ class HMC:
                 whole[rows] = _chosen(was_rough[rows], part, whole[rows])
             final = _acceptance(path)
             final[rows] *= is_valid
-        moved = torch.rand_like(final) < final
+        moved = uniform_like(target.rng, final) < final
         energy = momentum.square().sum(-1) / 2 - state.log_p + path.error.where(moved, 0.0)
         # Leaving the support is a plain rejection.
         diverged = path.spread > CRITERIA.divergent_energy
@@ -190,18 +193,18 @@ class Metropolis:
     def step(self, state: State, target: Target, params: Params) -> tuple[State, Info]:
         total, count = torch.zeros_like(state.log_p), int(params.num_steps.max())
         for _ in range(count):
-            length = params.step_size * torch.empty_like(total).log_normal_(0.0, 0.4)
+            length = params.step_size * torch.empty_like(total).log_normal_(0.0, 0.4, generator=target.rng)
             new = self.init(
-                state.z + length[..., None] * params.metric.unwhiten(torch.randn_like(state.z)), target
+                state.z + length[..., None] * params.metric.unwhiten(normal_like(target.rng, state.z)), target
             )
-            state, acceptance = _accept(state, new, new.log_p - state.log_p)
+            state, acceptance = _accept(target.rng, state, new, new.log_p - state.log_p)
             total += acceptance
             if params.jumps is not None:
-                z, log_q = params.jumps.sample_and_log_prob(total.shape[1])
+                z, log_q = params.jumps.sample_and_log_prob(target.rng, total.shape[1])
                 new = self.init(z, target)
-                state = _accept(state, new, new.log_p - log_q - state.log_p + params.jumps.log_prob(state.z))[
-                    0
-                ]
+                state = _accept(
+                    target.rng, state, new, new.log_p - log_q - state.log_p + params.jumps.log_prob(state.z)
+                )[0]
         never = torch.zeros_like(total, dtype=torch.bool)
         return state, Info(total / count, never, never, torch.full_like(total, math.nan))
 
@@ -213,9 +216,9 @@ def _acceptance(path: Path) -> Tensor:
     return (-path.error).clamp_max(0).exp().nan_to_num(0.0) * path.state.z.sum(-1).isfinite()
 
 
-def _accept(old: State, new: State, log_ratio: Tensor) -> tuple[State, Tensor]:
+def _accept(rng: Generator, old: State, new: State, log_ratio: Tensor) -> tuple[State, Tensor]:
     acceptance = log_ratio.clamp_max(0).exp().nan_to_num(0.0) * new.z.sum(-1).isfinite()
-    return _either(torch.rand_like(acceptance) < acceptance, new, old), acceptance
+    return _either(uniform_like(rng, acceptance) < acceptance, new, old), acceptance
 
 
 def _either(chains: Tensor, new: State, old: State) -> State:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
 from pyro_amortize.samplers.interfaces import Labels
 from pyro_amortize.samplers.result import Result
@@ -31,12 +31,12 @@ class Ordering:
     direction: Tensor
 
     @classmethod
-    def at(cls, labels: Labels, loc: Tensor, sd: Tensor) -> Self:
+    def at(cls, rng: Generator, labels: Labels, loc: Tensor, sd: Tensor) -> Self:
         """Score along the coordinate, or random direction, that best parts the labels in a mode `(B, d)`."""
         coordinates = labels.coordinates
         sd = sd[:, coordinates].amax(2).clamp_min(1e-12)
         directions = torch.cat(
-            [torch.eye(sd.shape[1]).to(sd), sd.new_empty(_DIRECTIONS, sd.shape[1]).normal_()]
+            [torch.eye(sd.shape[1]).to(sd), sd.new_empty(_DIRECTIONS, sd.shape[1]).normal_(generator=rng)]
         )
         directions = directions / directions.norm(dim=1, keepdim=True) / sd[:, None]
         gaps = (directions @ loc[:, coordinates]).sort(2).values.diff().clamp_max(8).log().sum(2)
@@ -54,10 +54,10 @@ class Ordering:
         moved = self.labels.permuted(z, self._scores(z).argsort(2))
         return moved.where(moved.isfinite().all(2, keepdim=True), z)
 
-    def shuffled(self, result: Result) -> Result:
+    def shuffled(self, rng: Generator, result: Result) -> Result:
         """The draws relabelled at random, which must leave the density as it is."""
         z = result.draws
-        order = z.new_empty(*z.shape[:2], self.coordinates.shape[1]).uniform_().argsort(2)
+        order = z.new_empty(*z.shape[:2], self.coordinates.shape[1]).uniform_(generator=rng).argsort(2)
         result.require(self.labels.is_symmetric(spaced(z, _COMPARED), spaced(order, _COMPARED)), "labels")
         return replace(result, draws=self.labels.permuted(z, order))
 

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 from tqdm.auto import tqdm
 
 from pyro_amortize.budget import Budget
@@ -17,18 +17,42 @@ from pyro_amortize.criteria import CRITERIA
 from pyro_amortize.progress import progress_bar
 from pyro_amortize.samplers.checks import judge_raw, require_precision
 from pyro_amortize.samplers.interfaces import Approximation, LogDensity
-from pyro_amortize.samplers.plan import FEW_DIMENSIONS, Job, Sampler, plan
+from pyro_amortize.samplers.job import Job, Sampler
+from pyro_amortize.samplers.markov import FEW_DIMENSIONS, RunChains
 from pyro_amortize.samplers.result import Result
-from pyro_amortize.samplers.starts import candidates
 from pyro_amortize.samplers.target import Meter, Target
-from pyro_amortize.samplers.tensors import indices, take
+from pyro_amortize.samplers.tensors import indices
 from pyro_amortize.samplers.warmup import WARMUP_STEPS
+from pyro_amortize.samplers.weighing import WeighGuide, WeighHierarchy, WeighModes
+
+MAX_SEARCH_DIMENSIONS = 40  # beyond, or with a hierarchy's funnel beyond 12, chains are quicker than modes
 
 _UNLIMITED = Budget()
 _COMPARED_DRAWS = 2000  # of a guide's own, with as many corrected ones
-_EXPECTED_CALLS = 1000
+_EXPECTED_CALLS = 1000  # of the density by any sampler but a guide, which repay building it
 
 logger = logging.getLogger(__name__)
+
+
+def plan(target: Target, has_guide: bool) -> list[Sampler]:
+    """Each sampler takes the data sets that those before it could not pass."""
+    samplers: list[Sampler] = [WeighGuide()] if has_guide else []
+    if _is_searchable(target):
+        samplers.append(WeighModes())
+    if target.is_differentiable:
+        samplers += [RunChains(uses_gradient=True), WeighHierarchy()]
+    if target.dim <= FEW_DIMENSIONS or not target.is_differentiable:
+        samplers.append(RunChains(uses_gradient=False))
+    return samplers
+
+
+def _is_searchable(target: Target) -> bool:
+    """Newton's method takes a gradient for each coordinate, or with none a density for each pair."""
+    probes = (2 * target.dim + 1) ** (1 if target.is_differentiable else 2)
+    if target.dim > MAX_SEARCH_DIMENSIONS or probes > (64 if target.is_slow else 2500):
+        return False
+    centring = target.geometry.centring
+    return target.dim <= 12 or not (centring and centring.has_priors)
 
 
 class InterruptedRun(KeyboardInterrupt):
@@ -41,6 +65,7 @@ class InterruptedRun(KeyboardInterrupt):
 
 @torch.no_grad()
 def run_ladder(
+    rng: Generator,
     density: LogDensity,
     guide: Approximation | None,
     suspect: Tensor | None,
@@ -71,15 +96,13 @@ def run_ladder(
         suspect = torch.full((len(density),), guide is None)
     with progress_bar("Sampling", 1.0) as bar:
         meter, found = Meter(len(density), budget, partial(_show, bar)), None
-        target, steps = Target.of(density, meter), WARMUP_STEPS if warmup_steps is None else warmup_steps
+        target, steps = Target.of(rng, density, meter), WARMUP_STEPS if warmup_steps is None else warmup_steps
         job = Job(target, guide, suspect, num_draws, steps, min_acceptance)
         with meter.until_stopped():
             if guide is None:
                 density.expect(_EXPECTED_CALLS, len(density), gradient=False)
             found = _climb(job, plan(target, guide is not None) if samplers is None else samplers, None)
-    if found is None or found.has_failed("unfinished").all():
-        found = job.fallback() or found
-    result = found or _rough(density, num_draws)
+    result = job.unfinished() if found is None or found.has_failed("unfinished").all() else found
     if meter.stopped:
         result.require(result.passed & ~_is_doubtful(target, result), meter.stopped)
     if len(rows := indices(result.statistic("n_steps")[:, 0] >= 0)):  # those that chains answered
@@ -94,17 +117,22 @@ def run_ladder(
 
 @torch.no_grad()
 def check_raw(
-    density: LogDensity, guide: Approximation, suspect: Tensor | None, num_draws: int, **options: Any
+    rng: Generator,
+    density: LogDensity,
+    guide: Approximation,
+    suspect: Tensor | None,
+    num_draws: int,
+    **options: Any,
 ) -> Result:
     """The guide's own draws, which pass if they have the moments of the ladder's answer."""
     _require_sizes(len(density), num_draws, None)
     try:
-        reference = run_ladder(density, guide, suspect, _COMPARED_DRAWS, **options)
+        reference = run_ladder(rng, density, guide, suspect, _COMPARED_DRAWS, **options)
     except InterruptedRun as interrupt:
         raise InterruptedRun(
-            judge_raw(guide.sample(max(num_draws, _COMPARED_DRAWS)), interrupt.result, num_draws)
+            judge_raw(guide.sample(rng, max(num_draws, _COMPARED_DRAWS)), interrupt.result, num_draws)
         ) from None
-    return judge_raw(guide.sample(max(num_draws, _COMPARED_DRAWS)), reference, num_draws)
+    return judge_raw(guide.sample(rng, max(num_draws, _COMPARED_DRAWS)), reference, num_draws)
 
 
 def _climb(job: Job, samplers: Sequence[Sampler], best: Result | None) -> Result | None:
@@ -134,7 +162,7 @@ def _attempt(sampler: Sampler, job: Job, last: Result | None) -> Result:
     except torch.linalg.LinAlgError as error:  # type: ignore[attr-defined]
         logger.info("%s failed.", sampler.description, exc_info=True)
         if len(job.target) == 1:
-            result = _rough(job.target.density, job.num_draws)
+            result = job.unfinished()
             result.require(False, "numerical", str(error).partition("\n")[0])
             return result
     halves = torch.arange(len(job.target), device=job.suspect.device).tensor_split(2)
@@ -147,8 +175,7 @@ def _better(old: Result | None, rows: Tensor, new: Result, count: int) -> Result
     if old is None:
         if len(rows) == count:
             return new
-        old = Result.of(new.draws.new_zeros(count, *new.draws.shape[1:]), "none", "none")
-        old.require(False, "unfinished")
+        old = Result.unfinished(new.draws.new_zeros(count, *new.draws.shape[1:]))
     # Of failures, HMC's tells most. Its divergences show a narrow region that weights cannot have covered.
     has_chains, diverged = ~old.diagnostics["r_hat"][rows].isnan(), new.diagnostics["divergences"] > 0
     is_fuller = ~new.diagnostics["divergences"].isnan() | ~has_chains
@@ -162,16 +189,6 @@ def _is_doubtful(target: Target, result: Result) -> Tensor:
     is_low = result.diagnostics["efficiency"] < CRITERIA.doubtful_efficiency
     is_low &= result.passed.new_tensor([source == "guide" for source in result.proposal])
     return is_low & (bool(is_low.any()) and target.dim <= FEW_DIMENSIONS and not target.is_slow)
-
-
-def _rough(density: LogDensity, num_draws: int, pool: int = 256, kept: int = 16) -> Result:
-    """With no sampler's draws, points round the highest of a few wide ones stand in, and fail."""
-    z, log_p = candidates(Target.of(density), pool)
-    z = take(z, log_p.topk(kept).indices)
-    draws = z[:, torch.arange(num_draws) % kept]
-    result = Result.of(draws + (1e-3 + z.std(1, keepdim=True) / 2) * torch.randn_like(draws), "none", "none")
-    result.require(False, "unfinished")
-    return result
 
 
 def _show(bar: tqdm, description: str | None, share: float | None) -> None:

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple, Self
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
 from pyro_amortize.samplers.integrators import RANK_STEP
 
@@ -31,7 +31,9 @@ class LowRank(NamedTuple):
         scale = scale.where(scale.square().isfinite() & (scale > 0), old)
         return cls(scale, scale.mT[..., :0], scale[..., :0], scale.new_zeros(len(z), dtype=torch.long))
 
-    def updated(self, z: Tensor, gradient: Tensor | None, growth: float, rank: int) -> "LowRank":
+    def updated(
+        self, rng: Generator, z: Tensor, gradient: Tensor | None, growth: float, rank: int
+    ) -> "LowRank":
         """A better metric of up to `rank` directions, from draws `(B, n, d)` and their gradients.
 
         Its covariance is the geometric mean of the draws' covariance and the inverse of the gradients', which
@@ -45,7 +47,9 @@ class LowRank(NamedTuple):
         parts = [_centred(part).nan_to_num(0.0, 0.0, 0.0).clamp(-1e12, 1e12) for part in parts]
         basis, least = torch.eye(dim).to(z).expand(len(z), -1, -1), _MIN_STRETCH
         if rank < dim:
-            basis = torch.linalg.qr(torch.cat([_widest(part, -(-rank // len(parts))) for part in parts], 2)).Q
+            basis = torch.linalg.qr(
+                torch.cat([_widest(rng, part, -(-rank // len(parts))) for part in parts], 2)
+            ).Q
             parts, least = [part @ basis for part in parts], max(least, (2 + math.sqrt(dim / count)) ** 0.5)
         axes, stretch = _principal_axes(*(part.double() for part in parts), growth=growth)
         sizes, order = stretch.log().abs().sort(descending=True)
@@ -78,10 +82,10 @@ class LowRank(NamedTuple):
         return u.baddbmm(u.bmm(self.vectors) * (stretch - 1), self.vectors.mT) if stretch.shape[2] else u
 
 
-def _widest(values: Tensor, count: int) -> Tensor:
+def _widest(rng: Generator, values: Tensor, count: int) -> Tensor:
     """About the directions `(B, d, count)` of most spread, by subspace iteration (Halko et al. 2011)."""
     values = values / values.abs().amax((1, 2), keepdim=True).clamp_min(1e-30)
-    directions = values.mT @ values.new_empty(*values.shape[:2], count).normal_()
+    directions = values.mT @ values.new_empty(*values.shape[:2], count).normal_(generator=rng)
     for _ in range(2):
         directions = values.mT @ (values @ torch.linalg.qr(directions).Q)
     return torch.linalg.qr(directions).Q

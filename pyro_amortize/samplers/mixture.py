@@ -5,9 +5,11 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
 from pyro_amortize.criteria import CRITERIA
+from pyro_amortize.internals import standard_gamma
+from pyro_amortize.randomness import choices, uniform_like
 from pyro_amortize.samplers.interfaces import Approximation
 from pyro_amortize.samplers.laplace import keep_finite
 from pyro_amortize.samplers.target import Target
@@ -64,11 +66,11 @@ class StudentMixture(Approximation):
     def defensive(self) -> Self:
         return replace(self, wide_share=0.1)
 
-    def sample(self, n: int) -> Tensor:
-        return self._unwhiten(self._noise((len(self), 1, n)))
+    def sample(self, rng: Generator, n: int) -> Tensor:
+        return self._unwhiten(rng, self._noise(rng, (len(self), 1, n)))
 
-    def sample_and_log_prob(self, n: int) -> tuple[Tensor, Tensor]:
-        z = self.sample(n)
+    def sample_and_log_prob(self, rng: Generator, n: int) -> tuple[Tensor, Tensor]:
+        z = self.sample(rng, n)
         return z, self.log_prob(z)
 
     def log_prob(self, z: Tensor) -> Tensor:
@@ -78,9 +80,9 @@ class StudentMixture(Approximation):
         """The log density `(B, K, n)` of whitened points together with each component."""
         return self._log_student(white) + self.weight.log()[..., None]
 
-    def sample_each(self, n: int) -> tuple[Tensor, Tensor]:
+    def sample_each(self, rng: Generator, n: int) -> tuple[Tensor, Tensor]:
         """Draws `(B, K, n, d)` from each component, with their log density under it."""
-        noise = self._noise((*self.weight.shape, n))
+        noise = self._noise(rng, (*self.weight.shape, n))
         return self.loc[:, :, None] + noise @ self.scale.mT, self._log_student(noise)
 
     def components(self, index: Tensor) -> "StudentMixture":
@@ -98,21 +100,21 @@ class StudentMixture(Approximation):
         offsets = z[:, None] - self.loc[:, :, None]
         return torch.linalg.solve_triangular(self.scale, offsets.mT, upper=False).mT
 
-    def _unwhiten(self, noise: Tensor) -> Tensor:
+    def _unwhiten(self, rng: Generator, noise: Tensor) -> Tensor:
         z = self.loc[:, :, None] + noise @ self.scale.mT
         if z.shape[1] > 1:
-            chosen = torch.multinomial(self.weight, z.shape[2], replacement=True)
+            chosen = choices(rng, self.weight, z.shape[2])
             z = z.take_along_dim(chosen[:, None, :, None], 1)
         return z[:, 0]
 
-    def _noise(self, shape: tuple[int, ...]) -> Tensor:
-        half = self.loc.new_tensor(self.degrees_of_freedom / 2)
-        precision = torch.distributions.Gamma(half, half, validate_args=False).sample((*shape, 1))
+    def _noise(self, rng: Generator, shape: tuple[int, ...]) -> Tensor:
+        half = self.degrees_of_freedom / 2
+        precision = standard_gamma(self.loc.new_full((*shape, 1), half), rng) / half
         if self.wide_share:
             precision = precision.where(
-                torch.rand_like(precision) > self.wide_share, precision / self._stretch**2
+                uniform_like(rng, precision) > self.wide_share, precision / self._stretch**2
             )
-        return self.loc.new_empty((*shape, self.loc.shape[-1])).normal_() * precision.rsqrt()
+        return self.loc.new_empty((*shape, self.loc.shape[-1])).normal_(generator=rng) * precision.rsqrt()
 
     @property
     def _stretch(self) -> float:
@@ -156,7 +158,7 @@ def adapt(target: Target, mixture: StudentMixture, rounds: int, enough: float = 
     identity = torch.eye(dim, dtype=used.dtype, device=used.device)
     mixture, mass = replace(mixture, weight=even), even
     for _ in range(rounds):
-        z = mixture.sample(count)
+        z = mixture.sample(target.rng, count)
         white = mixture.whiten(z)
         log_joint = mixture.log_joint(white)
         log_shares = or_impossible(target(z)[:, None] + log_joint - 2 * log_joint.logsumexp(1, keepdim=True))

@@ -76,7 +76,7 @@ class Modes(NamedTuple):
 
 def _log_masses(target: Target, fits: StudentMixture) -> Tensor:
     """Mass, not height: the neck of a funnel is high and empty."""
-    z, log_q = fits.sample_each(_MASS_DRAWS)
+    z, log_q = fits.sample_each(target.rng, _MASS_DRAWS)
     log_weights = or_impossible(target(z.flatten(1, 2)).view_as(log_q) - log_q)
     heaviest = z.take_along_dim(log_weights.argmax(2)[..., None, None], 2)[:, :, 0]
     log_mass = log_weights.logsumexp(2) - math.log(_MASS_DRAWS)

@@ -6,14 +6,15 @@ they make a conditional density q(x | t) that can be drawn from and weighed.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 from torch.nn import functional
 
+from pyro_amortize.randomness import normal_like
 from pyro_amortize.samplers.arrow import ArrowFactor, BlendedFactor
 from pyro_amortize.samplers.conditional import CHUNK, ConditionalFit, fit_conditionals
 from pyro_amortize.samplers.interfaces import LogDensity, Split
@@ -186,11 +187,18 @@ class NestedLaplace:
     def whiten(self, hyper: Tensor) -> Tensor:
         return torch.linalg.solve_triangular(self.scale.mT, hyper - self.loc[:, None], upper=True, left=False)
 
-    def complete(self, hyper: Tensor, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Whole draws z (B, n, d) and log q(x | t), for `hyper` (B, n, k) and standard normal `noise`."""
+    def complete(self, rng: Generator, hyper: Tensor) -> tuple[Tensor, Tensor]:
+        """Whole draws z (B, n, d) and log q(x | t), for `hyper` (B, n, k)."""
+        return self._completed(hyper, lambda block, loc: normal_like(rng, loc))
+
+    def transport(self, hyper: Tensor, noise: Tensor) -> Tensor:
+        """The same draws as a function of the field's standard normal `noise`."""
+        return self._completed(hyper, lambda block, loc: noise[block])[0]
+
+    def _completed(self, hyper: Tensor, noise: Callable[[Any, Tensor], Tensor]) -> tuple[Tensor, Tensor]:
         z, log_q = hyper.new_empty(*hyper.shape[:2], self.target.dim), torch.empty_like(hyper[..., 0])
         for block, at in self._blocks(hyper, 1):
-            own = torch.randn_like(at.loc) if noise is None else noise[block]
+            own = noise(block, at.loc)
             root = own.square().add_(KNEE**2).sqrt_()
             log_q[block] = at.log_density(own, root)
             skewed = torch.addcmul(at.shift, at.slant, root.sub_(MEAN_ROOT)).add_(own)

@@ -59,6 +59,13 @@ class Result:
             draws, [method] * count, [proposal] * count, found, {}, torch.zeros_like(absent), [()] * count
         )
 
+    @classmethod
+    def unfinished(cls, draws: Tensor, method: str = "none") -> "Result":
+        """Draws that stand in until a sampler has finished. They fail."""
+        result = cls.of(draws, method, "none")
+        result.require(False, "unfinished")
+        return result
+
     @property
     def passed(self) -> Tensor:
         return torch.tensor([not own for own in self.failures], dtype=torch.bool, device=self.draws.device)

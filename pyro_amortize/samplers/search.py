@@ -2,9 +2,9 @@
 
 import math
 
-import torch
 from torch import Tensor
 
+from pyro_amortize.randomness import uniform_like
 from pyro_amortize.samplers.importance import importance_sample
 from pyro_amortize.samplers.mixture import StudentMixture, adapt
 from pyro_amortize.samplers.modes import Modes
@@ -43,7 +43,7 @@ def _followed_up(
     if len(rows := indices(again)):
         own, known = target.select(rows), modes.select(rows)
         count = min(counts[0], target.affordable(0.02 / target.dim, 2, counts[0]), int(is_new.sum(1).max()))
-        chosen = (is_new[rows] + torch.rand_like(log_p[rows])).topk(count).indices
+        chosen = (is_new[rows] + uniform_like(target.rng, log_p[rows])).topk(count).indices
         more = known.joined(Modes.above(own, take(scouts[rows], chosen), scale[rows]))
         # Another round is for data sets whose scouts led to new modes, and not to long tails of the old.
         gains = (more.excess(scouts[rows], log_p[rows])[0] < excess[rows] - _UNEXPLAINED_NATS) & is_new[rows]

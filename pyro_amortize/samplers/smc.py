@@ -7,8 +7,9 @@ import math
 from collections.abc import Callable
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
+from pyro_amortize.randomness import normal_like, uniform_like
 from pyro_amortize.samplers.importance import systematic_counts
 from pyro_amortize.samplers.tensors import or_impossible
 
@@ -22,14 +23,14 @@ _MOVES, _MAX_LAST_MOVES = 3, 30
 _MAX_FULL_DIM = 32
 
 
-def temper(tilt: LogWeight, noise: Tensor) -> tuple[Tensor, Tensor] | None:
+def temper(rng: Generator, tilt: LogWeight, noise: Tensor) -> tuple[Tensor, Tensor] | None:
     """Particles like `noise (n, d)` and their families, or `None` if the tilt is out of reach.
 
     The path is N(0, I / p) exp(b tilt), with b going from 0 to 1 and p from its start to 1. The start is wide
     if the tilt is minus infinity at most of N(0, I). Each stage halves the effective sample size.
     """
     count = len(noise)
-    x, height, spread = _survivors(tilt, noise)
+    x, height, spread = _survivors(rng, tilt, noise)
     if len(x) < _MIN_FAMILIES:
         return None
     family = torch.arange(count, device=x.device) % len(x)
@@ -39,10 +40,10 @@ def temper(tilt: LogWeight, noise: Tensor) -> tuple[Tensor, Tensor] | None:
         gain = (height - (1 - first) / 2 * x.square().sum(1)).double()
         rise = _largest_rise(gain, 1 - power)
         is_last, power = rise == 1 - power, power + rise
-        kept = torch.repeat_interleave(systematic_counts((rise * gain).softmax(0)[None], count)[0])
+        kept = torch.repeat_interleave(systematic_counts(rng, (rise * gain).softmax(0)[None], count)[0])
         x, height, family = x[kept], height[kept], family[kept]
         for move in range(_MAX_LAST_MOVES if is_last else _MOVES):
-            x, height, accepted = _move(tilt, x, height, power, first + (1 - first) * power, step)
+            x, height, accepted = _move(rng, tilt, x, height, power, first + (1 - first) * power, step)
             step = min(1.0, step * math.exp(2 * (accepted - 0.3)))
             if is_last and move >= _MOVES and family_ess(x, family) > count / 2:
                 break
@@ -66,10 +67,10 @@ def family_ess(z: Tensor, family: Tensor) -> float:
     return len(z) * min(float(ratio.min()), 1.0)
 
 
-def _survivors(tilt: LogWeight, noise: Tensor) -> tuple[Tensor, Tensor, float]:
+def _survivors(rng: Generator, tilt: LogWeight, noise: Tensor) -> tuple[Tensor, Tensor, float]:
     found: dict[float, tuple[Tensor, Tensor]] = {}
     for spread in _SPREADS:
-        x = spread * torch.randn_like(noise)
+        x = spread * normal_like(rng, noise)
         height = or_impossible(tilt(x))
         inside = height.isfinite()
         earlier, heights = found.get(spread, (x[:0], height[:0]))
@@ -87,7 +88,7 @@ def _largest_rise(gain: Tensor, most: float) -> float:
 
 
 def _move(
-    tilt: LogWeight, x: Tensor, height: Tensor, power: float, precision: float, step: float
+    rng: Generator, tilt: LogWeight, x: Tensor, height: Tensor, power: float, precision: float, step: float
 ) -> tuple[Tensor, Tensor, float]:
     """A Metropolis step that leaves a Gaussian fitted to the particles as it is (Cotter et al. 2013)."""
     loc, dim = x.mean(0), x.shape[1]
@@ -98,10 +99,10 @@ def _move(
         vectors, sd = None, x.std(0).clamp_min(1e-5)
     old = (x - loc if vectors is None else (x - loc) @ vectors) / sd
     # A fifth of the proposals are independent, which lets particles change modes.
-    length = torch.full_like(x[:, :1], step).masked_fill(torch.rand_like(x[:, :1]) < 0.2, 1.0)
-    new = (1 - length.square()).sqrt() * old + length * torch.randn_like(old)
+    length = torch.full_like(x[:, :1], step).masked_fill(uniform_like(rng, x[:, :1]) < 0.2, 1.0)
+    new = (1 - length.square()).sqrt() * old + length * normal_like(rng, old)
     moved = loc + (new * sd if vectors is None else (new * sd) @ vectors.T)
     moved_height = or_impossible(tilt(moved))
     squares = new.square() - old.square() - precision * (moved.square() - x.square())
-    accept = torch.rand_like(height).log() < power * (moved_height - height) + squares.sum(1) / 2
+    accept = uniform_like(rng, height).log() < power * (moved_height - height) + squares.sum(1) / 2
     return moved.where(accept[:, None], x), moved_height.where(accept, height), float(accept.float().mean())

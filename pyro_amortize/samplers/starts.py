@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from pyro_amortize.criteria import CRITERIA
+from pyro_amortize.randomness import normal_like, uniform_like
 from pyro_amortize.samplers.target import Target
 from pyro_amortize.samplers.tensors import furthest_apart, take
 
@@ -20,11 +21,13 @@ def candidates(target: Target, count: int, max_shrinks: int = 8) -> tuple[Tensor
     Data in conflict with the prior put modes in its tails, and a vague prior puts its draws at overflow. With
     unscaled covariates nearly all points overflow, so then those are shrunk towards zero until some do not.
     """
-    pool = target.density.dispersed(count)
+    pool = target.density.dispersed(target.rng, count)
     middle = pool[:, :256].nanmedian(1, keepdim=True).values
     stretch = pool.new_tensor([1.0, math.nan, 1.0, 3.0]).repeat(math.ceil(count / 4))[:count, None]
     pool = middle + stretch * (pool - middle)
-    pool = pool.where(pool.isfinite(), 2 * torch.rand_like(pool[..., :1]) * torch.randn_like(pool))
+    pool = pool.where(
+        pool.isfinite(), 2 * uniform_like(target.rng, pool[..., :1]) * normal_like(target.rng, pool)
+    )
     log_p = target(pool)
     for shrinks in range(1, max_shrinks + 1):
         is_lost = ~log_p.isfinite() & (log_p.isfinite().sum(1, keepdim=True) < count / 4)
@@ -79,7 +82,9 @@ def diverse_starts(target: Target, count: int, size: int) -> Tensor:
     """
     pool, log_p = candidates(target, size)
     few = log_p[:, : CANDIDATES_EACH * count].unflatten(1, (count, -1))[:, : count - count // 4 * 2].clone()
-    few[:, ::2] = few[:, ::2].isfinite() * torch.rand_like(few[:, ::2])  # the rest help under a vague prior
+    few[:, ::2] = few[:, ::2].isfinite() * uniform_like(
+        target.rng, few[:, ::2]
+    )  # the rest help under a vague prior
     starts = [take(pool, few.argmax(2) + CANDIDATES_EACH * torch.arange(few.shape[1], device=few.device))]
 
     centring, features = target.geometry.centring, []
@@ -92,7 +97,7 @@ def diverse_starts(target: Target, count: int, size: int) -> Tensor:
         shortlist = merit.topk(min(length, _SHORTLIST)).indices
         starts.append(take(pool, shortlist.gather(1, furthest_apart(take(places, shortlist), count // 4))))
     z = torch.cat(starts, 1)
-    return z.where(~is_artefact(target, z)[..., None], torch.randn_like(z))
+    return z.where(~is_artefact(target, z)[..., None], normal_like(target.rng, z))
 
 
 def _climbed(target: Target, z: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Protocol, Self
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
 from pyro_amortize.budget import Budget
 from pyro_amortize.samplers.integrators import Metric, Path, State, leapfrog
@@ -76,10 +76,12 @@ class Target:
     """`B` posteriors. A variant is `replace(target, ...)`, so nothing is lost by accident.
 
     Attributes:
+        rng: What every sampler draws from.
         rows: Which of the meter's data sets these are.
         log_weight: A further term of the log density. The density's geometry does not hold with it.
     """
 
+    rng: Generator
     density: LogDensity
     meter: Meter
     rows: Tensor
@@ -87,8 +89,10 @@ class Target:
     _plain: Geometry = field(default_factory=Geometry, repr=False)
 
     @classmethod
-    def of(cls, density: LogDensity, meter: Meter | None = None) -> Self:
-        return cls(density, meter or Meter(len(density), Budget()), torch.arange(len(density), device="cpu"))
+    def of(cls, rng: Generator, density: LogDensity, meter: Meter | None = None) -> Self:
+        return cls(
+            rng, density, meter or Meter(len(density), Budget()), torch.arange(len(density), device="cpu")
+        )
 
     @property
     def dim(self) -> int:

@@ -3,18 +3,19 @@
 import math
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
 from pyro_amortize.budget import Budget
 from pyro_amortize.criteria import CRITERIA
+from pyro_amortize.randomness import permutation
 from pyro_amortize.samplers.interfaces import Approximation, LogDensity
 from pyro_amortize.samplers.kernels import HMC, Metropolis
 from pyro_amortize.samplers.ladder import run_ladder
-from pyro_amortize.samplers.plan import proposal_of
 from pyro_amortize.samplers.scouts import Scouts
 from pyro_amortize.samplers.target import Target
 from pyro_amortize.samplers.tensors import indices, or_impossible, spaced
 from pyro_amortize.samplers.warmup import WARMUP_STEPS
+from pyro_amortize.samplers.weighing import proposal_of
 
 SCOUTS = 32  # for each simulation. What they miss in one they find in another.
 _DRAWS = 256
@@ -23,13 +24,13 @@ _MAX_CONFIRMED, _CONFIRMING_WORK = 12, 1.0
 
 
 @torch.no_grad()
-def loses_mass(density: LogDensity, guide: Approximation) -> bool:
+def loses_mass(rng: Generator, density: LogDensity, guide: Approximation) -> bool:
     """True if the guide looks efficient for some data set, yet lacks over `max_lost_mass` of its mass.
 
     Scouts point out the data sets to look at, and the ladder with no guide gives their posteriors.
     """
-    target, proposal = Target.of(density), proposal_of(guide)
-    z, log_q = proposal.sample_and_log_prob(_DRAWS)
+    target, proposal = Target.of(rng, density), proposal_of(rng, guide)
+    z, log_q = proposal.sample_and_log_prob(rng, _DRAWS)
     log_weights = or_impossible(target(z) - log_q).sort(1).values[:, :-1]  # one lucky hit would hide the loss
     total = log_weights.logsumexp(1)
     is_efficient = 2 * total - (2 * log_weights).logsumexp(1) > math.log(_DRAWS * CRITERIA.min_ess / 16000)
@@ -46,8 +47,8 @@ def loses_mass(density: LogDensity, guide: Approximation) -> bool:
         return False
     # At random, since a mode with no mass can draw as many scouts as one with much.
     most = max(min(int(3 * _CONFIRMING_WORK / (1e5 * target.point_cost)), _MAX_CONFIRMED), 1)
-    rows = rows[torch.randperm(len(rows))[:most]]
+    rows = rows[permutation(rng, len(rows))[:most]]
     result = run_ladder(
-        density.select(rows), None, None, 1000, budget=Budget(_CONFIRMING_WORK + 1e5 * target.point_cost)
+        rng, density.select(rows), None, None, 1000, budget=Budget(_CONFIRMING_WORK + 1e5 * target.point_cost)
     )
     return bool((lost_share(rows, spaced(result.draws, _DRAWS)) > CRITERIA.max_lost_mass).any())

@@ -11,6 +11,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from pyro_amortize.randomness import choices
 from pyro_amortize.samplers.adaptation import MAX_STEP_SIZE, REFINEMENTS, Chains, learn, tune, with_jumps
 from pyro_amortize.samplers.integrators import State
 from pyro_amortize.samplers.starts import is_artefact, is_deep_in_funnel
@@ -143,6 +144,6 @@ def _without(chains: Chains, window: list[State], is_lost: Tensor) -> tuple[Chai
     """Each lost chain, with its past, becomes a copy of another, unless all of its data set's are lost."""
     if not (is_lost := is_lost & ~is_lost.all(1, keepdim=True)).any():
         return chains, window
-    donors = torch.multinomial((~is_lost).to(chains.length), is_lost.shape[1], replacement=True)
+    donors = choices(chains.target.rng, (~is_lost).to(chains.length), is_lost.shape[1])
     sources = donors.where(is_lost, torch.arange(is_lost.shape[1], device=donors.device))
     return chains.copied(sources), [State(*(take(part, sources) for part in state)) for state in window]

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
 from pyro_amortize.arguments import as_arguments
 from pyro_amortize.errors import DataError, UnsupportedModelError
@@ -15,6 +15,7 @@ from pyro_amortize.program.layout import Datasets, require_size, take
 from pyro_amortize.program.program import Program
 from pyro_amortize.program.reading import group, read
 from pyro_amortize.program.structure import Axis
+from pyro_amortize.randomness import choices, integers, uniform, uniform_like
 from pyro_amortize.simulation import variation
 
 Sizes = tuple[int, int] | Mapping[str, tuple[int, int]]
@@ -59,7 +60,7 @@ class Design:
         )
         require_size(covariates, MAX_COVARIATE_ELEMENTS, "covariates")
 
-    def draw(self, count: int) -> list[tuple[Datasets, int]]:
+    def draw(self, rng: Generator, count: int) -> list[tuple[Datasets, int]]:
         """Designs, and how often to simulate on each, for at most `count` simulations in all."""
         example, batching = self.program.example, self.program.simulation
         if self.function:
@@ -70,7 +71,7 @@ class Design:
             return [(example, count)]
         probe = replace(example, leaves={name: example.leaf(name) for name in self.varied})
         repeats = 1 if not batching.is_vectorised or batching.batches(probe) else min(REPEATS_WHEN_NOT, count)
-        return [(self._from_example(count // repeats), repeats)]
+        return [(self._from_example(rng, count // repeats), repeats)]
 
     def with_data(self, count: int) -> list[Datasets]:
         """Draws of the user's function as data sets in their own right."""
@@ -85,22 +86,23 @@ class Design:
         except DataError as error:
             raise DataError(f"design= drew arguments that cannot be used. {error}") from error
 
-    def _from_example(self, count: int) -> Datasets:
+    def _from_example(self, rng: Generator, count: int) -> Datasets:
         example, structure = self.program.example, self.structure
-        lengths = self._draw_lengths()
+        lengths = self._draw_lengths(rng)
         resized = any(lengths[axis.name] != axis.length for axis in structure.axes)
-        picks, labels = self._draw_rows(count, lengths)
-        labels |= self._draw_factors(count, lengths)
+        picks, labels = self._draw_rows(rng, count, lengths)
+        labels |= self._draw_factors(rng, count, lengths)
         names = [name for axis in structure.axes for name in axis.arguments] if resized else self.varied
         leaves = {name: labels.get(name, None) for name in dict.fromkeys(names)}
         drawn: Values = {
-            name: self._leaf(name, picks, count) if leaf is None else leaf for name, leaf in leaves.items()
+            name: self._leaf(rng, name, picks, count) if leaf is None else leaf
+            for name, leaf in leaves.items()
         }
         if resized:
             counts = {name: lengths[axis.name] for axis in structure.axes for name in axis.counts}
             example = self._survey(take(drawn, 0) | counts, lengths)
         else:
-            own = torch.rand(count, device=self.program.model.device) < EXAMPLE_SHARE
+            own = uniform(rng, count) < EXAMPLE_SHARE
             for name, leaf in drawn.items():
                 leaf[own] = example.call.arrays[name].to(leaf.device)
         rows = example[torch.zeros(count, dtype=torch.long)]
@@ -120,15 +122,15 @@ class Design:
                     raise UnsupportedModelError(f"The site '{name}' does not follow sizes=. {remedy}")
         return data
 
-    def _draw_lengths(self) -> dict[str, int]:
+    def _draw_lengths(self, rng: Generator) -> dict[str, int]:
         lengths = {axis.name: axis.length for axis in self.structure.axes}
         for name, (least, most) in self.sizes.items():
             # Uniform in the logarithm, as a posterior changes; and a little extra at the two ends.
-            share = float(torch.empty(()).uniform_(-0.04, 1.04).clamp(0, 1))
+            share = float((1.08 * uniform(rng) - 0.04).clamp(0, 1))
             lengths[name] = round(least * (most / least) ** share)
         groups, rows = self._long_form()
         if groups and rows and groups.name in self.sizes and rows.name not in self.sizes:
-            per_group = rows.length / groups.length * math.exp(float(torch.empty(()).uniform_(-0.8, 0.8)))
+            per_group = rows.length / groups.length * math.exp(1.6 * float(uniform(rng)) - 0.8)
             lengths[rows.name] = max(1, round(per_group * lengths[groups.name]))
         if groups and rows and not groups.counts and not groups.arguments:
             lengths[rows.name] = max(lengths[rows.name], lengths[groups.name])
@@ -140,16 +142,16 @@ class Design:
         rows = (axis for axis in self.structure.axes if groups and set(groups.labels) & set(axis.arguments))
         return groups, next(rows, None)
 
-    def _draw_rows(self, count: int, lengths: dict[str, int]) -> tuple[Values, Values]:
+    def _draw_rows(self, rng: Generator, count: int, lengths: dict[str, int]) -> tuple[Values, Values]:
         """For each axis, which of the example's rows each new row starts from; and new group indices."""
         device, picks = self.program.model.device, {}
         for axis in self.structure.axes:
             length = lengths[axis.name]
             if axis.exchangeable:
-                picks[axis.name] = torch.randint(axis.length, (count, length), device=device)
+                picks[axis.name] = integers(rng, axis.length, (count, length))
             else:
                 picks[axis.name] = (torch.arange(length, device=device) % axis.length).expand(count, -1)
-                picks[f"{axis.name} in runs"] = variation.block_rows(count, length, axis.length, device)
+                picks[f"{axis.name} in runs"] = variation.block_rows(rng, count, length, axis.length)
         groups, rows = self._long_form()
         if not groups or not rows or not rows.exchangeable:
             return picks, {}
@@ -161,20 +163,18 @@ class Design:
         labels = example.long() - first
         members = torch.bincount(labels, minlength=groups.length)
         num_groups, num_rows = lengths[groups.name], lengths[rows.name]
-        parent = torch.multinomial((members > 0).float().expand(count, -1), num_groups, replacement=True)
-        unevenness = torch.rand(count, 1, device=device) * torch.randn(parent.shape, device=device)
-        drawn = torch.multinomial(members[parent] * unevenness.exp(), num_rows, replacement=True)
+        parent = choices(rng, (members > 0).float().expand(count, -1), num_groups)
+        unevenness = uniform(rng, count, 1) * torch.randn(parent.shape, generator=rng, device=device)
+        drawn = choices(rng, members[parent] * unevenness.exp(), num_rows)
         if not groups.counts and not groups.arguments:  # the model counts the groups that it sees
             drawn[:, :num_groups] = torch.arange(num_groups, device=device)
         source = parent.gather(1, drawn)
-        within = (
-            (torch.rand(drawn.shape, device=device) * members[source]).long().minimum(members[source] - 1)
-        )
+        within = (uniform(rng, *drawn.shape) * members[source]).long().minimum(members[source] - 1)
         picks[groups.name] = parent
         picks[rows.name] = labels.argsort()[(members.cumsum(0) - members)[source] + within]
         return picks, {name: (drawn + first).to(example.dtype)}
 
-    def _draw_factors(self, count: int, lengths: dict[str, int]) -> Values:
+    def _draw_factors(self, rng: Generator, count: int, lengths: dict[str, int]) -> Values:
         """New indices into the resized factors of a crossed or nested design, some commoner than others."""
         axes, arrays, drawn = self.structure.axes, self.program.example.call.arrays, {}
         for factor in (
@@ -184,13 +184,13 @@ class Design:
                 rows = next(
                     (lengths[axis.name] for axis in axes if name in axis.arguments), arrays[name].numel()
                 )
-                weights = torch.randn(count, lengths[factor.name], device=self.program.model.device)
-                picked = torch.multinomial((torch.rand_like(weights[:, :1]) * weights).exp(), rows, True)
+                weights = torch.randn(count, lengths[factor.name], generator=rng, device=rng.device)
+                picked = choices(rng, (uniform_like(rng, weights[:, :1]) * weights).exp(), rows)
                 picked[:, -1] = lengths[factor.name] - 1  # the model may count the levels that it sees
                 drawn[name] = (picked + first).to(arrays[name].dtype)
         return drawn
 
-    def _leaf(self, name: str, picks: Values, count: int) -> Tensor:
+    def _leaf(self, rng: Generator, name: str, picks: Values, count: int) -> Tensor:
         example = self.program.example.call.arrays[name].to(self.program.model.device)
         axes = [axis for axis in self.structure.axes if name in axis.arguments]
         leaf = example.expand(count, *example.shape)
@@ -212,11 +212,11 @@ class Design:
                 moved.reshape(*moved.shape[:2], -1),
             )
         if name in self.structure.mask_arguments:
-            rows = variation.vary_masks(rows, name in self.structure.data)
+            rows = variation.vary_masks(rng, rows, name in self.structure.data)
         else:
-            rows = variation.vary_columns(known, rows)
+            rows = variation.vary_columns(rng, known, rows)
             if not axes[0].exchangeable and (times := variation.is_sorted(known)).any():
-                rows = torch.where(times, variation.vary_times(known, count, rows.shape[1]), rows)
+                rows = torch.where(times, variation.vary_times(rng, known, count, rows.shape[1]), rows)
             if not axes[0].exchangeable and not any(name in axis.labels for axis in self.structure.axes):
                 runs = picks[f"{axes[0].name} in runs"]
                 if known.shape == (axes[0].length, rows.shape[2]):

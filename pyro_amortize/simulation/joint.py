@@ -1,10 +1,11 @@
 """Batches of simulations, with the invalid ones dropped."""
 
+import warnings
 from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
 from pyro_amortize.errors import UnsupportedModelError
 from pyro_amortize.program import forward, supports
@@ -52,6 +53,15 @@ class Tally:
         self.dropped += other.dropped
         self.reason, self.cause = other.reason or self.reason, other.cause or self.cause
 
+    def warn_of_dropped(self, whose: str) -> None:
+        """For a network that nothing corrects."""
+        if self.share >= 0.01:
+            warnings.warn(
+                f"Dropped {self.share:.1%} of the simulations of {whose}: {self.reason}. What was learned "
+                "holds given that a simulation succeeds.",
+                stacklevel=3,
+            )
+
     def require_some(self, after: int = 0) -> None:
         if self.dropped == self.attempted >= after:
             raise UnsupportedModelError(
@@ -61,7 +71,7 @@ class Tally:
 
 
 def simulate(
-    program: Program, design: Datasets, repeats: int, given: Values, tally: Tally
+    rng: Generator, program: Program, design: Datasets, repeats: int, given: Values, tally: Tally
 ) -> list[JointDraws]:
     """Simulate `repeats` data sets on each design. `given` fixes sites, with one row for each simulation."""
     count = len(design) * repeats
@@ -73,7 +83,7 @@ def simulate(
     # Each worker has a copy of the model's own generators, and all would draw the same noise.
     generators = program.model.generators(design.call) if program.structure.no_density else []
     try:
-        with torch.no_grad(), seeded(draw_seed() if generators else None, generators):
+        with torch.no_grad(), seeded(draw_seed(rng), generators):
             outputs = batching.map(task, source, given, draws)
     except AllRunsFailedError as error:
         tally.dropped, tally.cause = tally.dropped + count, error.__cause__
@@ -82,12 +92,12 @@ def simulate(
     return _keep_valid(program, rows, {key: value.flatten(0, 1) for key, value in outputs.items()}, tally)
 
 
-def from_values(program: Program, values: Values, tally: Tally) -> list[JointDraws]:
+def from_values(rng: Generator, program: Program, values: Values, tally: Tally) -> list[JointDraws]:
     """Simulations that were made earlier on the example's arguments, given by site."""
     structure, example = program.structure, program.example
     count = len(next(iter(values.values())))
     if structure.carried or structure.masked or structure.dynamic_support:
-        return simulate(program, example, count, values, tally)
+        return simulate(rng, program, example, count, values, tally)
     tally.attempted += count
     outputs: Outputs = {("value", name): value for name, value in values.items()}
     for name, site in example.layout.of_kind(*UNKNOWN, Kind.OBSERVED).items():

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
 from pyro_amortize.arguments import Arguments, as_arguments
 from pyro_amortize.devices import as_device
@@ -71,7 +71,9 @@ class Simulator:
     def sample(self, n: int, seed: int | None = None) -> dict[str, Tensor]:
         """`n` valid simulations, as {site: (n, *site shape)}. Invalid ones are replaced, with a warning."""
         counts = dict(enumerate(self._chunks(n)))
-        values = join(list(self._simulate(draw_seed() if seed is None else seed, counts)))
+        values = join(
+            list(self._simulate(draw_seed(torch.default_generator) if seed is None else seed, counts))
+        )
         return {name: value.contiguous() for name, value in values.items()}
 
     def write(self, folder: str | Path, n: int, seed: int | None = None) -> Path:
@@ -92,7 +94,11 @@ class Simulator:
         program, folder = self._program, store.folder
         shapes = {name: list(site.shape) for name, site in program.example.layout.sites.items()}
         is_used = store.exists and any(map(store.has, range(len(store.read_plan().counts))))
-        plan = store.read_plan() if is_used else Plan(draw_seed() if seed is None else seed, shapes, [])
+        plan = (
+            store.read_plan()
+            if is_used
+            else Plan(draw_seed(torch.default_generator) if seed is None else seed, shapes, [])
+        )
         if plan.shapes != shapes or seed not in (None, plan.seed) or n < sum(plan.counts):
             raise ValueError(
                 f"{folder} already holds {sum(plan.counts):,} simulations with seed {plan.seed} and the "
@@ -124,7 +130,9 @@ class Simulator:
     def _simulate(self, seed: int, counts: dict[int, int]) -> Iterator[Values]:
         total = Tally()
         tasks = [(chunk_seed(seed, index), count) for index, count in counts.items()]
-        for values, tally in spread(partial(_valid_simulations, self._program), tasks, self._n_jobs):
+        for values, tally in spread(
+            partial(_valid_simulations, self._program), tasks, self._n_jobs, self._program.model.device
+        ):
             total.add(tally)
             yield values
         self.dropped = total.share
@@ -132,9 +140,11 @@ class Simulator:
             warnings.warn(f"Dropped {total.share:.1%} of the simulations: {total.reason}.", stacklevel=3)
 
 
-def _valid_simulations(program: Program, count: int) -> tuple[Values, Tally]:
+def _valid_simulations(program: Program, rng: Generator, count: int) -> tuple[Values, Tally]:
     tally, parts = Tally(), []
     while (missing := count - tally.attempted + tally.dropped) > 0:
-        parts += simulate(program, program.example, math.ceil(missing / max(1 - tally.share, 0.1)), {}, tally)
+        parts += simulate(
+            rng, program, program.example, math.ceil(missing / max(1 - tally.share, 0.1)), {}, tally
+        )
         tally.require_some(after=PATIENCE)
     return take(join([part.values for part in parts]), slice(count)), tally

@@ -1,33 +1,35 @@
 """Sources of training examples: fresh simulations, or a fixed set of them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
+
+from torch import Generator
 
 from pyro_amortize.budget import Budget
 from pyro_amortize.program.execution import Values
 from pyro_amortize.program.program import Program
-from pyro_amortize.randomness import chunk_seed, draw_seed, generators_in
+from pyro_amortize.randomness import chunk_seed, draw_seed
 from pyro_amortize.simulation.designs import Design, length_ranges
 from pyro_amortize.simulation.joint import CHUNK_ELEMENTS, LOOP_CHUNK, PATIENCE, JointDraws, Tally, simulate
-from pyro_amortize.simulation.pacing import fits_in_time
 from pyro_amortize.workers import spread
 
-Proposal = Callable[[int], Values]  # draws some of the latent sites, in place of their prior
+Focus = Callable[[Generator, int], Values]  # draws some of the latent sites, in place of their prior
 
-HURRIED_CHUNK = 4096  # near a deadline, which is looked at between chunks
+FIRST_CHUNK, FIRST_LOOP_CHUNK = 256, 4  # chunks double from here, since a deadline is read only between them
 CHUNK_OF_ONE_SIZE = 192  # with sizes=, each chunk has one size
+MIN_SIZES = 24  # chunks that a draw with sizes= has, so that it spans their range
 MAX_HELD_OUT, MIN_SIMULATIONS = 2000, 10
-POOL, POOL_ELEMENTS, MIN_POOL = 8192, 2**22, 32
+POOL, POOL_ELEMENTS, MIN_POOL = 8192, 2**22, 32  # fresh simulations that are held at once
 
 
 @dataclass
 class Simulations:
-    """Fresh simulations of the model on a design, with some latents perhaps drawn from a proposal."""
+    """Fresh simulations of the model on a design, with some latents perhaps drawn by a `focus`."""
 
     program: Program
     design: Design
-    proposal: Proposal | None = None
+    focus: Focus | None = None
     n_jobs: int | None = None
     tally: Tally = field(default_factory=Tally)
 
@@ -35,36 +37,37 @@ class Simulations:
     def is_slow(self) -> bool:
         return not self.program.simulation.is_vectorised
 
-    def draw(self, attempts: int, budget: Budget | None = None) -> list[JointDraws]:
+    def draw(self, rng: Generator, attempts: int, budget: Budget | None = None) -> list[JointDraws]:
         """The valid ones among `attempts` simulations, or among as many as the deadline allows."""
-        budget = budget or Budget()
-        chunk = max(CHUNK_ELEMENTS // self.program.example.elements, 4)
-        if self.design.sizes:
-            chunk = min(chunk, CHUNK_OF_ONE_SIZE, max(attempts // 24, 8))
-        else:
-            chunk, hurried = (LOOP_CHUNK, LOOP_CHUNK // 8) if self.is_slow else (chunk, HURRIED_CHUNK)
-            chunk = min(chunk, attempts) or 1
-            own = generators_in(self.design.function, self.proposal) if budget.deadline else []
-            if chunk > hurried and not fits_in_time(self._chunk, chunk, budget, max(hurried // 16, 1), own):
-                chunk = hurried
-        seed, parts = draw_seed(), []
-        starts = enumerate(range(0, attempts, chunk))
-        tasks = [(chunk_seed(seed, index), min(chunk, attempts - start)) for index, start in starts]
-        for simulated, tally in spread(self._chunk, tasks, self.n_jobs if self.is_slow else 1):
+        seed, parts, n_jobs = draw_seed(rng), [], self.n_jobs if self.is_slow else 1
+        tasks = [(chunk_seed(seed, index), count) for index, count in enumerate(self._chunk_sizes(attempts))]
+        for simulated, tally in spread(self._chunk, tasks, n_jobs, self.program.model.device):
             parts += simulated
             self.tally.add(tally)
             self.tally.require_some(after=PATIENCE)
-            if budget.seconds_left < 0 and sum(map(len, parts)) >= MIN_SIMULATIONS:
+            if budget and budget.is_late and sum(map(len, parts)) >= MIN_SIMULATIONS:
                 break
         self.tally.require_some()
         return parts
 
-    def _chunk(self, attempts: int) -> tuple[list[JointDraws], Tally]:
+    def _chunk_sizes(self, attempts: int) -> Iterator[int]:
+        most = max(CHUNK_ELEMENTS // self.program.example.elements, 4)
+        if self.design.sizes:
+            size = most = min(most, CHUNK_OF_ONE_SIZE, max(attempts // MIN_SIZES, 8))
+        elif self.is_slow:
+            size, most = max(FIRST_LOOP_CHUNK, self.tally.attempted), LOOP_CHUNK
+        else:  # a series that is simulated step by step costs about the same for any number of simulations
+            size = most if self.program.structure.stepwise else max(FIRST_CHUNK, self.tally.attempted)
+        while attempts > 0:
+            yield (count := min(size, most, attempts))
+            size, attempts = 2 * count, attempts - count
+
+    def _chunk(self, rng: Generator, attempts: int) -> tuple[list[JointDraws], Tally]:
         tally, parts = Tally(), []
         while tally.attempted < attempts:
-            for design, repeats in self.design.draw(attempts - tally.attempted):
-                given = self.proposal(len(design) * repeats) if self.proposal else {}
-                parts += simulate(self.program, design, repeats, given, tally)
+            for design, repeats in self.design.draw(rng, attempts - tally.attempted):
+                given = self.focus(rng, len(design) * repeats) if self.focus else {}
+                parts += simulate(rng, self.program, design, repeats, given, tally)
         return parts, tally
 
 
@@ -90,6 +93,11 @@ class Source:
     design: Design | None = None
     epochs: int = 1
 
+    @property
+    def has_more(self) -> bool:
+        """Whether `next_pool` gives other examples than the pilot."""
+        return self.count is None
+
     @staticmethod
     def of(parts: list[JointDraws], tally: Tally) -> "Source":
         """These simulations, of which a tenth are held out."""
@@ -101,8 +109,8 @@ class Source:
         held_out, pilot = split(parts, max(min(count // 10, MAX_HELD_OUT), 2))
         return Source(pilot, held_out, tally, count)
 
-    def next_pool(self, budget: Budget, limit: int | None = None) -> list[JointDraws]:
-        """The examples to train on next. A fixed set gives the same list each time."""
+    def next_pool(self, rng: Generator, budget: Budget, limit: int | None = None) -> list[JointDraws]:
+        """The examples to train on next."""
         return self.pilot
 
     def lengths(self, program: Program) -> dict[str, list[int]]:
@@ -121,22 +129,22 @@ class Source:
 class FreshSource(Source):
     """New simulations without end, a pool at a time."""
 
-    def __init__(self, simulations: Simulations, budget: Budget) -> None:
+    def __init__(self, rng: Generator, simulations: Simulations, budget: Budget) -> None:
         self.simulations = simulations
         self.pool_size = max(min(POOL, POOL_ELEMENTS // simulations.program.example.elements), MIN_POOL)
         # A series that is simulated step by step costs about the same for any number of simulations.
         is_stepwise, count = simulations.program.structure.stepwise, min(MAX_HELD_OUT, self.pool_size // 2)
         self._least, self._spare = (self.pool_size + count if is_stepwise else 0), list[JointDraws]()
-        held_out = self._take(count, budget.share(0.03))
-        super().__init__(self.next_pool(budget), held_out, simulations.tally, None)
+        held_out = self._take(rng, count, budget.share(0.03))
+        super().__init__(self.next_pool(rng, budget), held_out, simulations.tally, None)
         self.epochs = 1 if simulations.design.shares_runs and not is_stepwise else 4
 
-    def next_pool(self, budget: Budget, limit: int | None = None) -> list[JointDraws]:
-        return self._take(limit or self.pool_size, budget.share(0.05))
+    def next_pool(self, rng: Generator, budget: Budget, limit: int | None = None) -> list[JointDraws]:
+        return self._take(rng, limit or self.pool_size, budget.share(0.05))
 
-    def _take(self, count: int, budget: Budget) -> list[JointDraws]:
+    def _take(self, rng: Generator, count: int, budget: Budget) -> list[JointDraws]:
         if 2 * sum(map(len, self._spare)) < count:
-            self._spare += self.simulations.draw(max(count, self._least), budget)
+            self._spare += self.simulations.draw(rng, max(count, self._least), budget)
         taken, self._spare = split(self._spare, count)
         return taken
 

@@ -5,12 +5,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Generator
 
 from pyro_amortize.budget import Budget
 from pyro_amortize.errors import DataError
 from pyro_amortize.program.execution import UNKNOWN, Kind, Values
 from pyro_amortize.program.layout import join, take
 from pyro_amortize.program.program import Program
+from pyro_amortize.randomness import permutation
 from pyro_amortize.simulation.joint import JointDraws, Tally, from_values
 from pyro_amortize.simulation.sources import Source
 from pyro_amortize.simulation.store import Store, require_simulations_of
@@ -23,7 +25,7 @@ class StoredSource(Source):
 
     _order: list[int]
 
-    def __init__(self, program: Program, source: Any, limit: int | None) -> None:
+    def __init__(self, rng: Generator, program: Program, source: Any, limit: int | None) -> None:
         self.program, tally = program, Tally()
         if isinstance(source, Mapping):
             values = self._checked(source)
@@ -50,21 +52,25 @@ class StoredSource(Source):
                 total += count
         if not total:
             raise DataError("simulations= holds no finished simulations.")
-        parts = self._window(0, tally)
+        parts = self._window(rng, 0, tally)
         tally.require_some()
         first, self._order = Source.of(parts, tally), []
         valid = first.count if len(self.windows) == 1 else total
         super().__init__(first.pilot, first.held_out, tally, valid, "stored", f"{total:,} stored simulations")
 
-    def next_pool(self, budget: Budget, limit: int | None = None) -> list[JointDraws]:
-        """The windows in random order. The pilot is the first, less what is held out."""
-        self._order = self._order or torch.randperm(len(self.windows)).tolist()
-        index = self._order.pop()
-        return self._window(index, Tally()) if index else self.pilot
+    @property
+    def has_more(self) -> bool:
+        return len(self.windows) > 1
 
-    def _window(self, index: int, tally: Tally) -> list[JointDraws]:
+    def next_pool(self, rng: Generator, budget: Budget, limit: int | None = None) -> list[JointDraws]:
+        """The windows in random order. The pilot is the first, less what is held out."""
+        self._order = self._order or permutation(rng, len(self.windows)).tolist()
+        index = self._order.pop()
+        return self._window(rng, index, Tally()) if index else self.pilot
+
+    def _window(self, rng: Generator, index: int, tally: Tally) -> list[JointDraws]:
         values = join([take(self._read(chunk), slice(count)) for chunk, count in self.windows[index].items()])
-        return from_values(self.program, values, tally)
+        return from_values(rng, self.program, values, tally)
 
     def _checked(self, stored: Mapping[str, Any]) -> Values:
         values: Values = {}

@@ -3,14 +3,16 @@
 import math
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
+
+from pyro_amortize.randomness import integers, normal_like, uniform
 
 RULE = "rows are resampled, and real columns are also blurred, shifted and stretched"
 SHIFT, LOG_STRETCH, MIN_PRESENT = 0.5, 0.3, 0.3
 MIN_SCHEDULE = 8  # rows; a shorter array is more likely a table of constants
 
 
-def vary_columns(example: Tensor, rows: Tensor) -> Tensor:
+def vary_columns(rng: Generator, example: Tensor, rows: Tensor) -> Tensor:
     """New values like `rows` (B, N, C), which were resampled from `example` (N0, C)."""
     if not example.is_floating_point():
         return rows
@@ -23,11 +25,11 @@ def vary_columns(example: Tensor, rows: Tensor) -> Tensor:
     standard = ((values - centre) / spread).nan_to_num(0, 0, 0)
 
     each = (len(rows), 1, rows.shape[2])
-    blend = values.new_empty(each).uniform_(-0.3, 1).clamp_min(0)
-    standard = (1 - blend.square()).sqrt() * standard + blend * torch.randn_like(standard)
+    blend = values.new_empty(each).uniform_(-0.3, 1, generator=rng).clamp_min(0)
+    standard = (1 - blend.square()).sqrt() * standard + blend * normal_like(rng, standard)
     stretch, shift = (
-        values.new_empty(each).normal_(0, LOG_STRETCH).exp(),
-        values.new_empty(each).normal_(0, SHIFT),
+        values.new_empty(each).normal_(0, LOG_STRETCH, generator=rng).exp(),
+        values.new_empty(each).normal_(0, SHIFT, generator=rng),
     )
     values = centre + spread * (stretch * standard + shift)
     values = torch.where(is_positive, values.exp(), torch.where((example >= 0).all(0), values.abs(), values))
@@ -39,10 +41,10 @@ def is_sorted(example: Tensor) -> Tensor:
     return (example[1:] > example[:-1]).all(0) & (len(example) > 2)
 
 
-def vary_times(example: Tensor, count: int, length: int) -> Tensor:
+def vary_times(rng: Generator, example: Tensor, count: int, length: int) -> Tensor:
     """Rising columns (count, length, C) that start where the example's do, with its gaps in a new order."""
     gaps = example.double().diff(dim=0)
-    picks = torch.randint(len(gaps), (count, length), device=example.device)
+    picks = integers(rng, len(gaps), (count, length))
     steps = gaps[picks]
     steps[:, 0] = 0
     return (example[0] + steps.cumsum(1)).to(example.dtype)
@@ -54,26 +56,26 @@ def is_schedule(example: Tensor) -> Tensor:
     return (steps % 1 == 0).all(0) & (steps > 0).any(0) & (steps < 0).any(0) & (len(example) >= MIN_SCHEDULE)
 
 
-def block_rows(count: int, length: int, rows: int, device: torch.device) -> Tensor:
+def block_rows(rng: Generator, count: int, length: int, rows: int) -> Tensor:
     """Row numbers (count, length) in runs: the stationary bootstrap (Politis and Romano 1994).
 
     Each series has its own mean length of a run, between one row and all of them. It is resampled twice,
     since new data differ from the example by their own chance and by the example's.
     """
-    rate = length ** -torch.rand(count, 1, device=device).square()
+    rate = length ** -uniform(rng, count, 1).square()
 
     def resampled(size: int) -> Tensor:
-        jumps = torch.rand(count, size, device=device) < rate
-        offsets = (jumps * torch.randint(rows, jumps.shape, device=device)).cumsum(1)
-        return (torch.arange(size, device=device) + offsets) % rows
+        jumps = uniform(rng, count, size) < rate
+        offsets = (jumps * integers(rng, rows, jumps.shape)).cumsum(1)
+        return (torch.arange(size, device=rng.device) + offsets) % rows
 
     return resampled(rows).gather(1, resampled(length))
 
 
-def vary_masks(rows: Tensor, is_data: bool) -> Tensor:
+def vary_masks(rng: Generator, rows: Tensor, is_data: bool) -> Tensor:
     """New flags in the form of `rows`, or, where the data mark their own gaps, NaN in new places."""
-    rate = torch.empty(len(rows), 1, 1, device=rows.device).uniform_(MIN_PRESENT, 1.1)
-    present = torch.rand(rows.shape, device=rows.device) < rate
+    rate = torch.empty(len(rows), 1, 1, device=rows.device).uniform_(MIN_PRESENT, 1.1, generator=rng)
+    present = uniform(rng, *rows.shape) < rate
     if is_data:
         return torch.where(present, torch.where(rows.isnan(), rows.nanmedian(), rows), math.nan)
     # The commoner flag is taken to mean "present". Were it the other way, the rates would still be wide.

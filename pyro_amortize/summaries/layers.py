@@ -25,9 +25,7 @@ class Scaler(nn.Module):
         """Fit to (rows, columns)."""
         if not values.numel():
             return
-        values = values.double()
-        if len(values) > MAX_ROWS:
-            values = values[torch.randint(len(values), (MAX_ROWS,), device=values.device)]
+        values = values[spread_rows(values, MAX_ROWS)].double()
         ordered = values.sort(0).values
         lower, centre, upper = (ordered[round(share * (len(values) - 1))] for share in (0.25, 0.5, 0.75))
         rounding = 1e-13 * centre.abs()
@@ -43,6 +41,12 @@ class Scaler(nn.Module):
 
     def forward(self, values: Tensor) -> Tensor:
         return (values.double() - self.centre) * self.factor
+
+
+def spread_rows(values: Tensor, most: int) -> Tensor:
+    """The indices of at most so many evenly spaced rows."""
+    count = min(most, len(values))
+    return torch.linspace(0, len(values) - 1, count, dtype=torch.float64, device=values.device).round().long()
 
 
 def squash(values: Tensor) -> Tensor:

@@ -1,6 +1,1 @@
-"""The one training loop."""
-
-from pyro_amortize.training.loop import train
-from pyro_amortize.training.schedule import Outcome, Plan, Record
-
-__all__ = ["Outcome", "Plan", "Record", "train"]
+"""The one training loop, its examples and its stages."""

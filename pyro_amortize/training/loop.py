@@ -8,22 +8,24 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Generator, Tensor, nn
 
 from pyro_amortize.devices import threads_for
 from pyro_amortize.progress import progress_bar, silenced
-from pyro_amortize.randomness import draw_seed, seeded
+from pyro_amortize.randomness import draw_seed, generator
 from pyro_amortize.training.ranks import Ranks
 from pyro_amortize.training.schedule import Outcome, Plan, Position, Record, Schedule
 from pyro_amortize.training.weights import Weights, read_checkpoint, write_checkpoint
 
-_MAX_SKIPS_IN_A_ROW = 25
-_WINSORISED_SHARE = 0.01
+_MAX_SKIPS_IN_A_ROW = 25  # steps with no finite gradient, after which training has diverged
+_WINSORISED_SHARE = 0.01  # of the validation losses, so that one wild example cannot choose the weights
 _VALIDATION_SEED = 7_340_033
 
 
-def train(objective: nn.Module, batches: Iterator[Any], validation: Sequence[Any], plan: Plan) -> Outcome:
-    """Minimise `objective.loss(batch, progress)`, a loss for each example, and keep the best weights.
+def train(
+    rng: Generator, objective: nn.Module, batches: Iterator[Any], validation: Sequence[Any], plan: Plan
+) -> Outcome:
+    """Minimise `objective.loss(rng, batch, progress)`, a loss for each example, and keep the best weights.
 
     `progress` runs from 0 to 1. Validation always passes 1, so that its losses can be compared. The weights
     that the run starts from are validated too, and stay if training only makes them worse.
@@ -38,14 +40,14 @@ def train(objective: nn.Module, batches: Iterator[Any], validation: Sequence[Any
         raise ValueError("The objective has no parameter to train.")
     if not len(validation):
         raise ValueError("Training needs at least one validation batch.")
-    run = _Run(objective, batches, validation, plan)
+    run = _Run(rng, objective, batches, validation, plan)
     modes = {module: module.training for module in objective.modules()}
     interrupted = False
     try:
         if not run.position.finished:
-            # A resumed run must not draw its first simulations over again.
-            fresh_seed = draw_seed() + run.position.step if run.position.step else None
-            with seeded(fresh_seed), run.ranks.deferring_interrupts():
+            if run.position.step:  # a resumed run must not draw its first simulations over again
+                rng.manual_seed(draw_seed(rng) + run.position.step)
+            with run.ranks.deferring_interrupts():
                 run.finish()
     except KeyboardInterrupt:
         interrupted = True
@@ -64,16 +66,21 @@ class _Loss(nn.Module):
         super().__init__()
         self.objective = objective
 
-    def forward(self, batch: Any, progress: float) -> Tensor:
-        return self.objective.loss(batch, progress)
+    def forward(self, rng: Generator, batch: Any, progress: float) -> Tensor:
+        return self.objective.loss(rng, batch, progress)
 
 
 class _Run:
     def __init__(
-        self, objective: nn.Module, batches: Iterator[Any], validation: Sequence[Any], plan: Plan
+        self,
+        rng: Generator,
+        objective: nn.Module,
+        batches: Iterator[Any],
+        validation: Sequence[Any],
+        plan: Plan,
     ) -> None:
         self.objective, self.batches, self.validation, self.plan = objective, batches, validation, plan
-        self.ranks = Ranks(next(objective.parameters()).device)
+        self.rng, self.ranks = rng, Ranks(next(objective.parameters()).device)
         self.loss = _Loss(objective)
         self.synchronised = self.ranks.wrap(self.loss)
         self.weights = Weights(objective, plan)
@@ -128,7 +135,7 @@ class _Run:
             raise ValueError(f"The training batches ran out after {position.step} steps.") from None
         self.weights.clear_gradients()
         with torch.enable_grad():
-            loss = self.synchronised(batch, position.progress).mean()
+            loss = self.synchronised(self.rng, batch, position.progress).mean()
             # A loss that is not finite makes the gradient NaN, so that every rank skips this step.
             (loss * (1 + 0 * loss.detach())).backward()
         is_taken = self.weights.update(self.schedule.learning_rate(), position.step)
@@ -200,8 +207,9 @@ class _Run:
     def _validate(self) -> Tensor:
         """Each example's winsorised loss, under the same noise every time."""
         self.objective.eval()
-        with seeded(_VALIDATION_SEED + self.ranks.rank), torch.no_grad():
-            parts = [self.loss(batch, 1.0).detach().flatten() for batch in self.validation]
+        rng = generator(_VALIDATION_SEED + self.ranks.rank, self.rng.device)
+        with torch.no_grad():
+            parts = [self.loss(rng, batch, 1.0).detach().flatten() for batch in self.validation]
         self.objective.train()
         return _winsorise(self.ranks.concatenate(torch.cat(parts).cpu().double()))
 

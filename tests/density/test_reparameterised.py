@@ -8,6 +8,7 @@ import torch
 from pyro_amortize.samplers.centring import best_powers, from_original
 from pyro_amortize.samplers.interfaces import Coordinates
 from tests.density.test_tracing import assert_same, density_of, kernel_of, normal, observe, pairs, regression
+from tests.helpers import RNG
 
 
 def scale():
@@ -84,7 +85,9 @@ def test_the_density_of_u_has_the_jacobian_of_its_map(model):
 @pytest.mark.parametrize("model", [funnel, walk, walk_in_a_loop, process])
 def test_weights_of_zero_make_a_normal_prior_standard(model):
     joint = density_of(model, pairs(1, rows=5))
-    u = from_original(joint.geometry.centring, joint.dispersed(3000), Coordinates(torch.zeros(1, joint.dim)))
+    u = from_original(
+        joint.geometry.centring, joint.dispersed(RNG, 3000), Coordinates(torch.zeros(1, joint.dim))
+    )
     assert (u[0].T.cov() - torch.eye(joint.dim)).abs().max() < 0.12
 
 

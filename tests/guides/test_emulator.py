@@ -5,7 +5,6 @@ import pyro.distributions as dist
 import torch
 
 import pyro_amortize as pa
-from pyro_amortize.guides.guide import learner_of
 from tests.helpers import assert_near, fitted, grid_moments, ran
 
 TIMES, NOISE = torch.linspace(0.2, 3, 12), 0.1
@@ -24,7 +23,7 @@ def model(y=None):
 def test_an_emulator_locates_a_posterior_that_a_short_training_cannot_and_is_saved(tmp_path):
     data = wave(torch.tensor([-1.0, 0.2, 1.2])) + NOISE * torch.randn(3, len(TIMES))
     guide = fitted(model, data[0], steps=150, num_simulations=2000)
-    report = learner_of(guide).trained.report
+    report = guide.trained.report
     assert report.whitening == "emulator" and "whitening by an emulator: +" in guide.explain()
     guide.save(tmp_path / "guide")
     loaded = pa.load(tmp_path / "guide", model)
@@ -34,4 +33,4 @@ def test_an_emulator_locates_a_posterior_that_a_short_training_cannot_and_is_sav
         assert_near(draws, *exact, 0.3, 0.2)
     assert torch.equal(draws, ran(guide, y).get_samples()["rate"])
     loaded.fit((y,), num_simulations=200, max_steps=2, resume=True, disable_progbar=True)
-    assert learner_of(loaded).trained.report.whitening == "emulator"
+    assert loaded.trained.report.whitening == "emulator"

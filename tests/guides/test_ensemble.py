@@ -10,7 +10,6 @@ from pyro.infer import Importance
 from torch import nn
 
 import pyro_amortize as pa
-from pyro_amortize.guides.guide import learner_of
 from tests.helpers import assert_near, exact_slope, fitted, normal_mean, ran
 
 Y = 0.7 + torch.arange(12.0).sin()
@@ -83,7 +82,7 @@ def test_members_share_their_simulations_and_are_saved_and_resumed(tmp_path):
 def test_after_rounds_each_member_knows_its_truncation():
     members = [pa.FlowGuide(hidden, **SMALL) for _ in range(2)]
     pa.EnsembleGuide(members).fit((Y,), num_simulations=400, rounds=2, max_steps=5, **QUIET)
-    assert all(learner_of(guide).trained.coverage.truncation for guide in members)
+    assert all(guide.trained.coverage.truncation for guide in members)
 
 
 def test_mistakes_are_named():

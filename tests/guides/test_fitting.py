@@ -1,7 +1,6 @@
 """What `fit` promises: its caps, resuming, and its warnings."""
 
 import time
-from dataclasses import replace
 
 import pyro
 import pyro.distributions as dist
@@ -9,13 +8,7 @@ import pytest
 import torch
 
 import pyro_amortize as pa
-from pyro_amortize.budget import Budget
-from pyro_amortize.guides.guide import learner_of
-from pyro_amortize.guides.npe.fit import Policy, PosteriorTrainer
 from pyro_amortize.guides.npe.network import PosteriorAmortizer
-from pyro_amortize.guides.options import FitOptions
-from pyro_amortize.guides.sourcing import choose_source
-from pyro_amortize.nn.estimators import FlowOptions
 from tests import released
 from tests.helpers import fitted, line, normal_mean
 
@@ -23,7 +16,7 @@ X, Y = released.X, released.Y
 
 
 def report(guide):
-    return learner_of(guide).trained.report
+    return guide.trained.report
 
 
 def bent(y):
@@ -52,18 +45,8 @@ def test_a_loaded_guide_resumes_over_the_sizes_that_it_knew(tmp_path):
 
 
 def test_training_stops_once_it_has_levelled_off():
-    def steps(min_gain):
-        program = learner_of(pa.FlowGuide(normal_mean)).read(pa.Arguments(Y))
-        policy = replace(Policy(), first_work=0.1, min_gain=min_gain)
-        flow = FlowOptions(spline_layers=0, affine_layers=1)
-        options = FitOptions(max_steps=200)
-        trainer = PosteriorTrainer(
-            program, options, choose_source(program, options), flow, None, False, policy=policy
-        )
-        trainer.advance(Budget())
-        return trainer.snapshot().history[-1].step
-
-    assert steps(0.02) < 100 and steps(-1.0) == 200
+    guide = fitted(normal_mean, Y, steps=100_000, guide={"spline_layers": 0})
+    assert guide.history[-1].step < 1600 and report(guide).efficiency > 0.9
 
 
 def test_max_seconds_is_a_cap_on_wide_covariates():

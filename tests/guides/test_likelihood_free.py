@@ -11,9 +11,9 @@ import torch
 
 import pyro_amortize as pa
 from examples import robot_arm
-from pyro_amortize.guides import assessment, trainer
-from pyro_amortize.guides.guide import learner_of
+from pyro_amortize.guides import assessment
 from pyro_amortize.nn.factors import EmbeddingFactor
+from pyro_amortize.training.loop import train
 from tests.helpers import fitted, ran
 
 Y = torch.tensor(1.5)
@@ -108,15 +108,13 @@ def test_only_a_posterior_that_stays_wide_is_also_tried_without_whitening():
 
 @pytest.mark.parametrize("untrained", ["moments", "unwhitened"])
 def test_the_better_rival_is_kept_and_can_be_saved(untrained, monkeypatch, tmp_path):
-    train = trainer.train
-    monkeypatch.setattr(
-        trainer,
-        "train",
-        lambda *given: train(*given[:3], replace(given[3], steps=1 if given[3].stage == untrained else 250)),
-    )
+    def briefly(*given):
+        return train(*given[:4], replace(given[4], steps=1 if given[4].stage == untrained else 250))
+
+    monkeypatch.setattr("pyro_amortize.training.stages.train", briefly)
     fit(pa.FlowMatchingGuide, on_a_ring, 2000).save(tmp_path / "ring")
     guide = pa.load(tmp_path / "ring", on_a_ring)
-    assert (learner_of(guide).trained.report.whitening == "none") == (untrained == "moments")
+    assert (guide.trained.report.whitening == "none") == (untrained == "moments")
     points = guide.posterior(Y).sample(2000, seed=0)["point"]
     assert (points.norm(dim=1) - Y).abs().median() < 0.15 and points.mean(0).abs().max() < 0.3
     assert ran(guide, Y).diagnostics()["verdict"] == "unchecked"
@@ -140,6 +138,6 @@ def test_a_rival_condenses_a_long_vector_first_and_can_be_saved(monkeypatch, tmp
     y = torch.tensor([2.0, -4.5, 7.0, -9.0])  # root is about 1.5, or -1.5
     fitted(spread_alone, y, steps=150, num_simulations=5000).save(tmp_path / "guide")
     guide = pa.load(tmp_path / "guide", spread_alone)
-    assert isinstance(learner_of(guide).trained.amortizer.main, EmbeddingFactor)
+    assert isinstance(guide.trained.amortizer.main, EmbeddingFactor)
     roots = guide.posterior(y).sample(2000, seed=0)["root"]
     assert roots.abs().median() == pytest.approx(1.55, abs=0.2) and 0.35 < (roots > 0).float().mean() < 0.65

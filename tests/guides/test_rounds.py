@@ -10,13 +10,12 @@ from scipy import stats
 
 import pyro_amortize as pa
 from pyro_amortize.budget import Budget
-from pyro_amortize.guides.guide import learner_of
 from pyro_amortize.guides.options import FitOptions
 from pyro_amortize.guides.rounds import Rounds
 from pyro_amortize.nn.truncation import Truncation
 from pyro_amortize.randomness import seeded
 from pyro_amortize.simulation.designs import Design
-from tests.helpers import assert_near, fitted, grid_moments, normal_mean, ran
+from tests.helpers import RNG, assert_near, fitted, grid_moments, normal_mean, ran
 
 Y, NOISE = torch.tensor(1.5), 0.25
 GRID = torch.linspace(-6, 6, 4001)
@@ -59,7 +58,7 @@ def test_other_data_are_answered_rightly_or_fail_also_after_loading(guide, tmp_p
     assert verdicts[0] == verdicts[-1] == "fail" and verdicts[9:12] == ["unchecked"] * 3
     assert any("truncated prior" in mcmc[index].diagnostics()["reason"] for index in range(len(values)))
     loaded.fit((Y,), num_simulations=200, max_steps=2, resume=True, disable_progbar=True)
-    assert learner_of(loaded).trained.coverage.truncation and "3,201 simulations" in loaded.explain()
+    assert loaded.trained.coverage.truncation and "3,201 simulations" in loaded.explain()
 
 
 def test_a_density_corrects_the_guide_beyond_its_truncation():
@@ -71,7 +70,7 @@ def test_a_density_corrects_the_guide_beyond_its_truncation():
 
 @pytest.mark.parametrize("last_count", [300, 3000])
 def test_reused_and_new_simulations_together_follow_the_truncated_prior(guide, last_count):
-    program, ends = learner_of(guide).program, [(-1.0, 0.3), (-0.2, 0.2), (-0.5, 2.0)]
+    program, ends = guide.reader.program, [(-1.0, 0.3), (-0.2, 0.2), (-0.5, 2.0)]
 
     class Moving(Rounds):
         def _truncation(self, trained):
@@ -81,7 +80,7 @@ def test_reused_and_new_simulations_together_follow_the_truncated_prior(guide, l
             region.radius += 3
             return region
 
-    rounds = Moving(program, Design(program, None, None), FitOptions())
+    rounds = Moving(RNG, program, Design(program, None, None), FitOptions())
     with seeded(0):
         for trained, count in [(None, 2000), (True, 2000), (True, 2000), (True, last_count)]:
             _, source, reused, _ = rounds._simulate(trained, count, Budget())

@@ -6,10 +6,9 @@ import pytest
 import torch
 
 import pyro_amortize as pa
-from pyro_amortize.guides.guide import learner_of
+from pyro_amortize.guides.npe import fit as npe
 from pyro_amortize.guides.npe.emulator import EmulatedAmortizer
 from pyro_amortize.guides.npe.surrogate import Surrogate
-from pyro_amortize.guides.npe.surrogate_trial import SurrogateTrial
 from tests.helpers import assert_near, fitted
 
 X = torch.linspace(-1.5, 1.5, 6)
@@ -27,7 +26,7 @@ def fit(model=line, args=(X, Y), **options):
 
 
 def gains(guide):
-    return learner_of(guide).trained.report.gains
+    return guide.trained.report.gains
 
 
 @pytest.fixture(autouse=True)
@@ -38,8 +37,8 @@ def no_emulator(monkeypatch):
 def test_it_follows_the_covariates_of_each_row_and_the_posterior_is_right(monkeypatch, tmp_path):
     simulate, moments = Surrogate.simulate, []
 
-    def recorded(surrogate, real, copies):
-        simulated = simulate(surrogate, real, copies)
+    def recorded(surrogate, rng, real, copies):
+        simulated = simulate(surrogate, rng, real, copies)
         for inputs in (simulated, surrogate.encoder.prepare(real.data) | {"z": real.z}):
             moments.append(torch.cat([inputs["z"][:, 0], inputs["features"]], 1).T.corrcoef()[0].nan_to_num())
         return simulated
@@ -63,7 +62,7 @@ def test_a_wrong_surrogate_leaves_the_guide_as_it_was(monkeypatch):
 
     monkeypatch.setattr(Surrogate, "simulate", mirrored)
     misled = fit()
-    monkeypatch.setattr(SurrogateTrial, "may_pay", lambda trial: False)
+    monkeypatch.setattr(npe, "try_surrogate", lambda training: None)
     assert gains(misled)["surrogate"] <= 0
     assert torch.equal(*(guide.posterior(X, Y).sample(50, seed=0)["slope"] for guide in (misled, fit())))
 
@@ -81,15 +80,13 @@ def test_it_never_runs_the_simulator_even_where_a_support_is_dynamic(monkeypatch
         return "surrogate" in gains(fit(nested, (Y[0],))), len(runs)
 
     is_tried, count = runs_of_a_fit()
-    monkeypatch.setattr(SurrogateTrial, "may_pay", lambda trial: False)
+    monkeypatch.setattr(npe, "try_surrogate", lambda training: None)
     assert is_tried and runs_of_a_fit() == (False, count)
 
 
-def test_only_the_last_round_tries_it(monkeypatch):
-    counts = []
-    monkeypatch.setattr(SurrogateTrial, "run", lambda trial: counts.append(trial.source.count))
-    fit(steps=220, num_simulations=2200, rounds=2)
-    assert len(counts) == 1 and counts[0] > 1100
+def test_only_the_last_round_tries_it():
+    stages = [record.stage for record in fit(steps=220, num_simulations=2200, rounds=2).history]
+    assert "moments" not in stages[stages.index("surrogate prior") :]
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from pyro_amortize.nn.estimators.base import in_chunks
 from pyro_amortize.nn.estimators.flow import spline
 from pyro_amortize.nn.estimators.score import SCHEDULES, TARGETS
 from pyro_amortize.nn.estimators.solvers import ODE_SOLVERS
-from tests.helpers import built
+from tests.helpers import RNG, built
 
 MEAN, SD = 0.7, 0.3
 CONTEXT = torch.zeros(1, 1)
@@ -76,7 +76,7 @@ def exact_for_a_normal(options):
 )
 def test_the_exact_velocity_gives_the_exact_distribution(options):
     estimator, denoised = exact_for_a_normal(options)
-    z = estimator.sample(CONTEXT, 5000)
+    z = estimator.sample(RNG, CONTEXT, 5000)
     assert z.mean().item() == pytest.approx(MEAN, abs=0.02)
     assert z.std().item() == pytest.approx(SD, rel=0.06)
     time = torch.tensor(0.4)
@@ -91,6 +91,6 @@ def test_the_exact_velocity_minimises_each_targets_loss(target):
     def loss(factor):
         estimator.velocity = lambda x, time, condition: factor * exact(x, time, condition)
         torch.manual_seed(1)
-        return estimator.loss(z, CONTEXT, 0.0)
+        return estimator.loss(RNG, z, CONTEXT, 0.0)
 
     assert loss(1.0) < min(loss(0.9), loss(1.1))

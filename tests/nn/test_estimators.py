@@ -11,7 +11,7 @@ import torch
 from pyro_amortize.errors import PosteriorWarning
 from pyro_amortize.nn.estimators import ConsistencyOptions, FlowMatchingOptions, FlowOptions, ScoreOptions
 from pyro_amortize.nn.estimators.base import standard_normal_log_prob
-from tests.helpers import built
+from tests.helpers import RNG, built
 
 WITH_DENSITY = [FlowOptions, ScoreOptions, FlowMatchingOptions]
 FAMILIES = [*WITH_DENSITY, ConsistencyOptions]
@@ -44,7 +44,9 @@ def trained(family):
         for step in range(steps):
             colour = torch.randint(2, (256,))
             optimiser.zero_grad()
-            estimator.loss(checkerboard(colour)[:, None], COLOURS[colour], step / steps).mean().backward()
+            estimator.loss(
+                RNG, checkerboard(colour)[:, None], COLOURS[colour], step / steps
+            ).mean().backward()
             optimiser.step()
             schedule.step()
     return estimator.eval().requires_grad_(False)
@@ -60,7 +62,7 @@ def perturbed(options, features):
 @pytest.mark.parametrize("family", FAMILIES)
 class TestEveryEstimator:
     def test_learns_a_checkerboard(self, family):
-        z = trained(family).sample(COLOURS, 2000)
+        z = trained(family).sample(RNG, COLOURS, 2000)
         # A normal distribution puts 46% on the board.
         assert on_board(z).float().mean() > 0.75
         assert on_board(z.flip(0)).float().mean() < 0.25
@@ -72,7 +74,7 @@ class TestEveryEstimator:
     @pytest.mark.parametrize("features", [1, 3])
     def test_starts_as_a_standard_normal(self, family, features):
         estimator = built(family(), features, 2).requires_grad_(False)
-        z = estimator.sample(COLOURS, 1500)
+        z = estimator.sample(RNG, COLOURS, 1500)
         assert z.shape == (2, 1500, features)
         assert z.mean(1).abs().max() < 0.1
         assert (z.std(1) - 1).abs().max() < 0.07
@@ -82,7 +84,7 @@ class TestEveryEstimator:
 
         def score(context, progress):
             torch.manual_seed(1)
-            return estimator.loss(z, context, progress)
+            return estimator.loss(RNG, z, context, progress)
 
         assert score(COLOURS, 0.0).shape == (2,)
         assert torch.equal(score(COLOURS, 0.0), score(COLOURS, 1.0))
@@ -96,7 +98,7 @@ class TestEveryEstimator:
         draws = []
         for estimator in restored, trained(family):
             torch.manual_seed(1)
-            draws.append(estimator.sample(COLOURS, 10))
+            draws.append(estimator.sample(RNG, COLOURS, 10))
         torch.testing.assert_close(*draws)
 
     def test_stays_float32_and_has_finite_gradients_at_extreme_values(self, family):
@@ -106,9 +108,9 @@ class TestEveryEstimator:
             estimator = perturbed(family(), 3).requires_grad_(True)
             for phase in range(len(estimator.settings.phases)):
                 estimator.begin_phase(phase)
-                loss = estimator.loss(z, COLOURS, 0.5)
+                loss = estimator.loss(RNG, z, COLOURS, 0.5)
                 loss.sum().backward()
-                assert loss.dtype == estimator.sample(COLOURS, 2).dtype == torch.float32
+                assert loss.dtype == estimator.sample(RNG, COLOURS, 2).dtype == torch.float32
                 gradients = [p.grad for p in estimator.parameters() if p.grad is not None]
                 assert gradients
                 assert all(gradient.isfinite().all() for gradient in gradients)
@@ -116,7 +118,7 @@ class TestEveryEstimator:
             torch.set_default_dtype(torch.float32)
 
     def test_ends_on_a_nan_context(self, family):
-        assert trained(family).sample(COLOURS * math.nan, 2).isnan().all()
+        assert trained(family).sample(RNG, COLOURS * math.nan, 2).isnan().all()
 
 
 @pytest.mark.parametrize("family", WITH_DENSITY)
@@ -146,7 +148,7 @@ class TestEveryDensity:
     def test_sample_is_push_of_normal_noise(self, family):
         estimator = trained(family)
         torch.manual_seed(1)
-        z = estimator.sample(COLOURS, 10)
+        z = estimator.sample(RNG, COLOURS, 10)
         torch.manual_seed(1)
         torch.testing.assert_close(z, estimator.push(torch.randn(2, 10, 2), COLOURS)[0])
 
@@ -170,10 +172,10 @@ def test_consistency_has_no_density_and_counts_its_calls():
     with estimator.student.register_forward_hook(lambda *_: calls.append(1)):
         for steps in 1, 2, 3, 4:
             calls.clear()
-            estimator.sample(COLOURS, 5, steps)
+            estimator.sample(RNG, COLOURS, 5, steps)
             assert len(calls) == steps
     with pytest.raises(ValueError, match="1, 2, 3 or 4"):
-        estimator.sample(COLOURS, 5, 5)
+        estimator.sample(RNG, COLOURS, 5, 5)
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from pyro_amortize.budget import Budget
 from pyro_amortize.nn.estimators import FlowOptions, Regime
 from pyro_amortize.nn.factors import FactorConfig
 from pyro_amortize.nn.preconditioners import SelectingPreconditioner, needs_selection
+from tests.helpers import RNG
 
 
 @torch.no_grad()
@@ -15,7 +16,7 @@ def test_the_loss_is_least_where_the_whitening_has_the_posteriors_width():
 
     def loss(log_scale):
         factor.head.bias[2:4] = log_scale
-        return factor.loss(features, features[:, :0].float(), z, 1.0).mean()
+        return factor.loss(RNG, features, features[:, :0].float(), z, 1.0).mean()
 
     assert loss(0.0) < min(loss(-0.25), loss(0.25))
 

@@ -15,6 +15,7 @@ import pyro_amortize as pa
 from pyro_amortize.io.identity import require_owner
 from pyro_amortize.program.fingerprint import Fingerprint
 from pyro_amortize.program.program import Program
+from pyro_amortize.program.reading import read
 from pyro_amortize.randomness import seeded
 from pyro_amortize.simulation.designs import Design
 from tests.helpers import line, normal_mean
@@ -142,11 +143,28 @@ def test_a_seed_reaches_a_gpu_that_is_not_yet_started():
         assert list(fork.call_args.args[0]) == [0]
 
 
-def test_from_numpy_follows_the_models_device():
-    model = Program(normal_mean, pa.Arguments(Y)).model
-    model.device = torch.device("meta")
-    with model.isolated():
-        assert torch.from_numpy(np.ones(2)).is_meta
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int64"])
+def test_from_numpy_is_torchs_own_and_its_data_sets_share_a_batch(dtype):
+    seen = set()
+
+    def model(y):
+        seen.add(torch.from_numpy)
+        normal_mean(torch.from_numpy(y).float())
+
+    datasets = [(np.arange(5).astype(dtype) + shift,) for shift in range(3)]
+    program = Program(model, pa.Arguments(*datasets[0]))
+    ((_, data),) = read(program, datasets, many=True)
+    assert program.evaluation.batches(data) and seen == {torch.from_numpy}
+    assert data.observed["y"][:, 0].tolist() == [0, 1, 2]
+
+
+def test_numpy_code_that_reads_a_stand_ins_memory_does_not_decide_a_posterior():
+    def model(y):
+        normal_mean(torch.from_numpy(y) + 3 * float(np.asarray(y).max() > 10))
+
+    mcmc, y = pa.Amortized(model, seed=0), np.arange(5, dtype="float32")
+    mcmc.run_many([(y,)] * 20 + [(y + 10,)] + [(y,)] * 20)
+    assert mcmc.get_samples()["mu"][:, 20].mean() == pytest.approx((y + 13).sum() / 5.25, abs=0.1)
 
 
 def test_too_many_rows_are_refused_after_one_run():

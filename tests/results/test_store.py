@@ -1,5 +1,7 @@
 """Runs that keep only their table, or write their draws to a store."""
 
+from unittest import mock
+
 import numpy as np
 import pandas as pd
 import pyro
@@ -10,9 +12,6 @@ import xarray as xr
 
 import pyro_amortize as pa
 from pyro_amortize.results.store import Store, open_store
-from pyro_amortize.run.amortized import runner_of
-from pyro_amortize.run.inputs import Inputs
-from pyro_amortize.run.streaming import Collector
 
 X = torch.linspace(-1.5, 1.5, 8)
 Y = torch.linspace(-2, 2, 600)[:, None] * X + torch.randn(600, 8, generator=torch.Generator().manual_seed(0))
@@ -68,7 +67,8 @@ def test_a_killed_run_goes_on_to_the_same_draws(guide, stored, tmp_path, monkeyp
     def dying(store, run, *rest):
         sizes.append(len(run))
         if len(sizes) == 2:  # after the arrays have grown, and before the window is listed
-            monkeypatch.setattr(store, "_commit", lambda: 1 / 0)
+            with mock.patch("pyro_amortize.results.store.write_atomically", side_effect=ZeroDivisionError):
+                append(store, run, *rest)
         append(store, run, *rest)
 
     monkeypatch.setattr(Store, "append", dying)
@@ -123,10 +123,8 @@ def test_later_and_larger_data_sets_widen_the_store(tmp_path):
             pyro.sample("y", dist.Normal(pyro.sample("effect", dist.Normal(0.0, 1.0)), 1.0), obs=y)
 
     y = torch.tensor([1.0, -1.0, 2.0])
-    mcmc = pa.Amortized(model, 200, seed=0)
-    collector = Collector(*runner_of(mcmc), num_chains=1, sites=None, many=True, min_window=1)
-    collector.streamed(Inputs.of([(y[:2],), (y,)]), tmp_path)
-    effect = open_store(tmp_path).posterior["effect"]
+    pa.Amortized(model, 200, seed=0).run_many([(y[:2],)] * 250 + [(y,)], store=tmp_path)  # two windows
+    effect = open_store(tmp_path).posterior["effect"][:, :, -2:]
     assert effect.dims == ("chain", "draw", "dataset", "groups")
     means = effect.mean(("chain", "draw")).values
     np.testing.assert_allclose(means, [[0.5, -0.5, np.nan], [0.5, -0.5, 1]], atol=0.3)

@@ -7,12 +7,8 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 import pyro_amortize as pa
-from pyro_amortize.run.amortized import runner_of
-from pyro_amortize.run.automatic import Account
 from tests.helpers import assert_near, exact_slope, line, normal_mean, ran
 
 X = torch.linspace(-1.3, 1.7, 10)
@@ -37,7 +33,7 @@ def test_both_modes_are_found_with_no_guide():
     assert (mcmc.get_samples()["a"] > 0).float().mean() == pytest.approx(0.5, abs=0.06)
 
 
-def test_it_trains_once_the_work_pays_and_forgets_the_guide_after_an_edit():
+def test_it_trains_once_that_pays_and_forgets_the_guide_after_an_edit():
     noise = [1.0]
 
     def model(y):
@@ -45,43 +41,30 @@ def test_it_trains_once_the_work_pays_and_forgets_the_guide_after_an_edit():
         with pyro.plate("rows", len(y)):
             pyro.sample("y", dist.Normal(mu, noise[0]), obs=y)
 
-    datasets = [(Y + shift,) for shift in torch.linspace(-2, 2, 40)]
-    mcmc = pa.Amortized(model, seed=0, fit_options={"max_steps": 60})
-    mcmc.run_many(datasets)
+    datasets = [(Y + shift,) for shift in torch.linspace(-2, 2, 1500)]
+    mcmc = pa.Amortized(model, 500, seed=0, fit_options={"max_steps": 30, "num_simulations": 2000})
+    mcmc.run_many(datasets[:70])
     assert mcmc.guide is None
-    runner_of(mcmc)[0].policy._account.lost = 1e3  # as after many such calls
     mcmc.run_many(datasets)
-    assert mcmc.guide.is_trained and proposals(mcmc).count("guide") > 30
-    assert_near(mcmc.get_samples()["mu"][:, 5], *exact_slope(1, datasets[5][0]), 0.2, 0.15)
+    assert mcmc.guide.is_trained and proposals(mcmc).count("guide") > 1400
+    for row in (0, 5):  # one from before the training, and one from after
+        assert_near(mcmc.get_samples()["mu"][:, row], *exact_slope(1, datasets[row][0]), 0.2, 0.15)
+    again = copy.deepcopy(mcmc)
+    again.run(Y + 1)
+    assert proposals(again) == ["guide"]
     noise[0] = 3.0
     mcmc.run(Y)
     assert mcmc.guide is None
     assert_near(mcmc.get_samples()["mu"], Y.sum() / 12.25, (12.25 / 9) ** -0.5, 0.2)
 
 
-def test_training_goes_on_in_stages_and_a_copy_keeps_the_guide():
-    mcmc = ran(normal_mean, Y, num_samples=100)
-    policy = runner_of(mcmc)[0].policy
-    policy._account.lost = policy._account.price
-    mcmc.run(Y)
-    assert proposals(mcmc) == ["guide"] and {record.stage for record in mcmc.guide.history} == {"moments"}
-    assert 0 < policy._account.price < np.inf
-    again = copy.deepcopy(mcmc)
-    again.run(Y + 1)
-    assert proposals(again) == ["guide"]
-
-
-@given(st.floats(1e-4, 1.0), st.integers(1, 20_000), st.booleans())
-def test_the_rule_costs_at_most_twice_the_best_choice(each, count, is_known):
-    account, spent, done = Account(), 0.0, 0
-    while done < count:
-        if account.pays(count - done if is_known else 1):
-            spent += account.price
-            break
-        step = min(max(done // 50, 1), count - done)
-        account.recent.append(torch.full((step,), each))
-        spent, done = spent + step * each, done + step
-    assert spent <= 2.03 * min(count * each, Account().price) + each
+def test_the_work_of_earlier_calls_counts_towards_training():
+    mcmc = pa.Amortized(normal_mean, 200, seed=0, fit_options={"max_steps": 10, "num_simulations": 2000})
+    calls = 0
+    while mcmc.guide is None and calls < 100:
+        mcmc.run_many([(Y + shift,) for shift in torch.linspace(-2, 2, 30)])
+        calls += 1
+    assert 1 < calls < 100 and "guide" in proposals(mcmc)
 
 
 def test_a_model_with_no_density_trains_at_once():

@@ -13,12 +13,13 @@ from pyro_amortize.samplers.mixture import StudentMixture
 from pyro_amortize.samplers.target import Target
 from tests import toys
 from tests.density.test_tracing import density_of, normal, observe, pairs, traced
+from tests.helpers import RNG
 from tests.toys import log_normal
 
 
 @pytest.mark.parametrize("kernel", [HMC(), Metropolis()], ids=lambda kernel: kernel.name)
 def test_a_kernel_keeps_a_skewed_target_as_it_is(kernel):
-    target = Target.of(toys.target(lambda z: (2 * z - z.exp()).sum(-1), 2))
+    target = Target.of(RNG, toys.target(lambda z: (2 * z - z.exp()).sum(-1), 2))
     start = torch.distributions.Gamma(2.0, 1.0).sample((1, 20_000, 2)).log()
     jumps, metric = StudentMixture.fit(1 + start[:, None]), LowRank.diagonal(start, None, 1.0)
     state, params = (
@@ -36,7 +37,8 @@ def test_a_kernel_keeps_a_skewed_target_as_it_is(kernel):
 def after_steps_in_a_funnel(refinements):
     """From exact draws: the neck's coordinate before and after, and the share that diverged."""
     target = Target.of(
-        toys.target(lambda z: log_normal(z[..., 0], 0, 1.0) + log_normal(z[..., 1], 0, z[..., 0].exp()), 2)
+        RNG,
+        toys.target(lambda z: log_normal(z[..., 0], 0, 1.0) + log_normal(z[..., 1], 0, z[..., 0].exp()), 2),
     )
     start = torch.randn(1, 20_000, 2)
     start[..., 1] *= start[..., 0].exp()
@@ -78,7 +80,7 @@ def test_the_trajectory_in_machine_code_is_torchs(dtype):
         State(z, *density.value_and_grad(z)),
         torch.randn(2, 200, density.dim, dtype=dtype).cumsum(2),
     )
-    metric = LowRank.diagonal(draws, None, 1.0).updated(0.3 * draws, None, 1.0, density.dim)
+    metric = LowRank.diagonal(draws, None, 1.0).updated(RNG, 0.3 * draws, None, 1.0, density.dim)
     step_size = torch.linspace(0, 1, 11, dtype=dtype).square().expand(2, -1)
     given = state, torch.randn_like(z), metric, step_size, torch.tensor([3, 6]), 20.0
     found, expected = density.leapfrog(*given), leapfrog(density.value_and_grad, *given)
@@ -96,7 +98,7 @@ def test_a_metric_whitens_a_gaussian_from_draws_that_are_far_too_narrow(rank):
     z = 0.2 * torch.randn(1, 2000, 60) @ root.T
     metric = LowRank.diagonal(z, -z @ precision, 10.0)
     assert torch.linalg.cond(metric.whiten(root.T[None])) > 10
-    metric = metric.updated(z, -z @ precision, 10.0, rank)
+    metric = metric.updated(RNG, z, -z @ precision, 10.0, rank)
     assert torch.linalg.cond(metric.whiten(root.T[None])) < 2
     u, gradient = torch.randn(2, 1, 5, 60)
     torch.testing.assert_close(metric.whiten(metric.unwhiten(u)), u, atol=0.01, rtol=0)

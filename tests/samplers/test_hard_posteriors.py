@@ -22,12 +22,14 @@ from pyro_amortize.samplers.chains import _History, _is_lost
 from pyro_amortize.samplers.kernels import HMC
 from pyro_amortize.samplers.labels import Ordering
 from pyro_amortize.samplers.ladder import run_ladder
-from pyro_amortize.samplers.plan import RunChains, WeighHierarchy, WeighModes
+from pyro_amortize.samplers.markov import RunChains
 from pyro_amortize.samplers.result import Result
 from pyro_amortize.samplers.scouts import Scouts
 from pyro_amortize.samplers.starts import is_deep_in_funnel
 from pyro_amortize.samplers.target import StoppedError, Target
 from pyro_amortize.samplers.warmup import WARMUP_STEPS, approach, warm_up
+from pyro_amortize.samplers.weighing import WeighHierarchy, WeighModes
+from tests.helpers import RNG
 from tests.toys import assert_right, codes
 
 
@@ -69,7 +71,7 @@ def test_each_coordinate_learns_its_own_centring():
         dist.Normal(0, (noise**2 + (2 * grid[..., None]).exp()).sqrt()).log_prob(y).sum(2) - grid**2 / 8
     )
     mean, sd = torch.tensor([moments(own, grid[:, 0]) for own in marginal.T]).T
-    result = run_ladder(density(model, y), None, None, 2000, samplers=HMC_ALONE)
+    result = run_ladder(RNG, density(model, y), None, None, 2000, samplers=HMC_ALONE)
     assert result.passed.all()
     assert result.work < 2
     assert_right(result.draws[..., :2], mean, sd, sd_error=0.1)
@@ -86,7 +88,7 @@ def test_a_plateau_of_rounding_far_in_the_prior_is_no_mode(stage):
     grid = torch.linspace(-1, 5, 500)
     heights = target(grid[None, :, None])[0]
     assert target(torch.tensor([[[46.0]]])) > heights.max() + 100
-    result = run_ladder(target, None, None, 1000, samplers=[stage])
+    result = run_ladder(RNG, target, None, None, 1000, samplers=[stage])
     assert result.passed.all()
     assert_right(result.draws, *moments(heights, grid))
 
@@ -103,7 +105,7 @@ def test_chains_do_not_start_where_the_search_ends_in_the_noisy_neck_of_a_funnel
     grid = torch.linspace(0, 20, 500, dtype=torch.float64)
     size = 1 + grid.exp()[:, None]
     marginal = dist.BetaBinomial(size / 4, 3 * size / 4, 45).log_prob(hits.double()).sum(1)
-    result = run_ladder(density(model, hits), None, None, 4000)
+    result = run_ladder(RNG, density(model, hits), None, None, 4000)
     assert result.passed.all()
     assert_right(result.draws[..., :1], *moments(marginal - 2.5 * size.log()[:, 0] + grid, grid))
 
@@ -116,7 +118,7 @@ def test_a_poisson_regression_on_incomes_finds_the_few_points_that_do_not_overfl
         pyro.sample("y", dist.Poisson((income @ slope).exp()).to_event(1), obs=y)
 
     rate = (income.double().sum(1) * 1e-5).exp()
-    result = run_ladder(density(model, rate.float().round()), None, None, 1000)
+    result = run_ladder(RNG, density(model, rate.float().round()), None, None, 1000)
     assert result.passed.all()
     assert_right(result.draws, 1e-5, (income.T * rate @ income.double()).inverse().diag().sqrt(), 0.4)
 
@@ -134,7 +136,7 @@ CLUSTERS = CENTRES.repeat_interleave(COUNTS)
 
 def test_all_24_labellings_of_a_mixture_are_weighed_rightly():
     target = density(mixture, CLUSTERS, torch.zeros(4))
-    result = run_ladder(target, None, None, 4000)
+    result = run_ladder(RNG, target, None, None, 4000)
     assert result.passed.all()
     values = target.program.complete(target.data, result.draws)
     centre, order = values["centre"].sort(2)
@@ -154,8 +156,8 @@ def test_labels_that_are_not_exchangeable_are_neither_found_nor_believed():
     symmetric, tilted = (density(mixture, CLUSTERS, loc) for loc in (torch.zeros(4), CENTRES))
     assert tilted.geometry.labels is None
     wrong = replace(symmetric.geometry.labels, program=tilted.program, data=tilted.data)
-    ordering = Ordering.at(wrong, torch.randn(1, 7), torch.ones(1, 7))
-    assert codes(ordering.shuffled(pa.base.Result.of(tilted.dispersed(100), "hmc", "none"))) == {"labels"}
+    ordering = Ordering.at(RNG, wrong, torch.randn(1, 7), torch.ones(1, 7))
+    assert codes(ordering.shuffled(RNG, Result.of(tilted.dispersed(RNG, 100), "hmc", "none"))) == {"labels"}
 
 
 def test_exchangeable_coordinates_lose_no_mode():
@@ -165,7 +167,7 @@ def test_exchangeable_coordinates_lose_no_mode():
         x = pyro.sample("x", dist.Normal(torch.full((2,), 0.2), 2.0).to_event(1))
         pyro.sample("y", dist.Normal(x.square(), 0.3).to_event(1), obs=y)
 
-    result = run_ladder(density(model, torch.full((2,), 9.0)), None, None, 4000)
+    result = run_ladder(RNG, density(model, torch.full((2,), 9.0)), None, None, 4000)
     assert result.passed.all()
     each = torch.tensor(0.3).sigmoid()
     shares = (result.draws[0] > 0).sum(1).bincount() / 4000
@@ -187,7 +189,7 @@ def test_a_continuous_change_point_gets_its_exact_posterior():
         0
     )
     target = density(model, counts)
-    result = run_ladder(target, None, None, 2000)
+    result = run_ladder(RNG, target, None, None, 2000)
     assert result.passed.all()
     found = target.program.complete(target.data, result.draws)["day"][0].long().bincount(minlength=60) / 2000
     assert (found.cumsum(0) - exact.cumsum(0)).abs().max() < 0.06
@@ -201,7 +203,7 @@ def test_a_nested_laplace_fit_answers_a_funnel_with_no_guide():
 
     y, grid = 1.2 * torch.randn(20), torch.linspace(-10, 10, 4001)
     heights = dist.Normal(0, (1 + (2 * grid[:, None]).exp()).sqrt()).log_prob(y).sum(1) - grid**2 / 8
-    result = run_ladder(density(model, y), None, None, 1000, samplers=[OnlyScouts(), WeighHierarchy()])
+    result = run_ladder(RNG, density(model, y), None, None, 1000, samplers=[OnlyScouts(), WeighHierarchy()])
     assert result.passed.all()
     assert_right(result.draws[..., :1], *moments(heights, grid))
     log_evidence = heights.logsumexp(0) + math.log(0.005 / math.sqrt(8 * math.pi))
@@ -217,7 +219,7 @@ def test_the_search_goes_on_until_it_has_all_the_aliases_of_a_frequency():
         pyro.sample("y", dist.Normal((2 * math.pi * frequency * t).cos(), 0.5).to_event(1), obs=y)
 
     target = density(model, (2 * math.pi * 0.3 * t).cos()).select(torch.zeros(30, dtype=torch.long))
-    result = run_ladder(target, None, None, 1000)
+    result = run_ladder(RNG, target, None, None, 1000)
     assert result.passed.all()
     peaks = (2 * target.program.complete(target.data, result.draws)["frequency"]).long()
     assert (torch.nn.functional.one_hot(peaks, 4).float().mean(1) - 0.25).abs().max() < 0.08
@@ -255,7 +257,7 @@ def binomial_after_all():
 )
 def test_a_failure_names_the_test_the_sites_and_a_remedy_that_fits(model, work, words):
     target = density(model)
-    result = run_ladder(target, None, None, 1000, budget=Budget(work), samplers=HMC_ALONE)
+    result = run_ladder(RNG, target, None, None, 1000, budget=Budget(work), samplers=HMC_ALONE)
     assert re.search(words, explain_failures(result, target.data.layout)[0])
 
 
@@ -267,7 +269,7 @@ def stuck_far_out(target):
 
 def test_chains_stop_where_rounding_swamps_a_tail():
     target = density(binomial_after_all)
-    result, chains = stuck_far_out(target), Chains.start(HMC(), Target.of(target), torch.zeros(1, 8, 1))
+    result, chains = stuck_far_out(target), Chains.start(HMC(), Target.of(RNG, target), torch.zeros(1, 8, 1))
     ones = torch.ones(1, 1)
     assert _is_lost(result, chains, ones, _History(ones, ones[0], ones[0], ones[0], retunings=1)).all()
     assert re.search(
@@ -292,13 +294,13 @@ def test_chains_leave_the_part_of_a_funnel_where_rounding_makes_all_groups_equal
     target = density(counts, torch.poisson((1 + 0.5 * torch.randn(100)).exp()))
     z = torch.cat([torch.tensor([1.0, -0.7]).expand(1, 32, 2), 1 + 0.5 * torch.randn(1, 32, 100)], 2)
     z[:, ::5, 1], z[:, ::5, 2:] = -22.0, 1.0
-    target = Target.of(target)
+    target = Target.of(RNG, target)
     assert is_deep_in_funnel(target, z)[0].nonzero().flatten().tolist() == list(range(0, 32, 5))
     chains = approach(Chains.start(HMC(), target, z), 64)[0]
     assert chains.original(chains.state.z)[..., 1].min() > -3 and chains.step_size.median() > 0.05
 
 
-@pytest.mark.parametrize(("limit", "is_centred"), [(None, False), (math.inf, True)])
+@pytest.mark.parametrize(("limit", "is_centred"), [({}, False), ({"max_energy_ratio": math.inf}, True)])
 def test_a_walk_that_the_data_fix_only_in_outline_stays_non_centred(monkeypatch, limit, is_centred):
     def model(y):
         step = pyro.sample("step", dist.HalfNormal(0.2))
@@ -306,12 +308,11 @@ def test_a_walk_that_the_data_fix_only_in_outline_stays_non_centred(monkeypatch,
         pyro.sample("y", dist.Normal(step * noise.cumsum(-1), 1.0).to_event(1), obs=y)
 
     found = []
-    monkeypatch.setattr(adaptation, "best_powers", lambda *x: found.append(centring.best_powers(*x)))
-    monkeypatch.setattr(centring, "_MAX_ENERGY_RATIO", limit or centring._MAX_ENERGY_RATIO)
+    monkeypatch.setattr(adaptation, "best_powers", lambda *x: found.append(centring.best_powers(*x, **limit)))
     torch.manual_seed(0)
     y = (0.1 * torch.randn(1000) + 0.02).cumsum(0) + torch.randn(1000)
     joint = density(model, y)
-    scouts = Scouts.sent(HMC(), Target.of(joint), None, WARMUP_STEPS)
+    scouts = Scouts.sent(HMC(), Target.of(RNG, joint), None, WARMUP_STEPS)
     warm_up(scouts.chains, WARMUP_STEPS)
     assert found and any(found) == is_centred
 
@@ -324,6 +325,6 @@ def test_when_time_runs_out_the_scouts_say_how_far_apart_they_are():
             raise StoppedError
 
     target = density(mirrored)
-    result = run_ladder(target, None, None, 1000, samplers=[Stopped()])
+    result = run_ladder(RNG, target, None, None, 1000, samplers=[Stopped()])
     assert explain_failures(result, target.data.layout)[0].startswith("The chains did not mix")
     assert result.diagnostics["r_hat"] > 5 and abs(result.draws[..., 1:].abs().mean() - 3) < 0.1

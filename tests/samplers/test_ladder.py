@@ -11,15 +11,16 @@ from pyro_amortize.samplers.functions import FunctionApproximation, FunctionDens
 from pyro_amortize.samplers.importance import importance_sample
 from pyro_amortize.samplers.ladder import check_raw, run_ladder
 from pyro_amortize.samplers.mixture import StudentMixture
-from pyro_amortize.samplers.plan import WeighModes
 from pyro_amortize.samplers.target import Target
 from pyro_amortize.samplers.trust import loses_mass
+from pyro_amortize.samplers.weighing import WeighModes
 from tests import toys
+from tests.helpers import RNG
 from tests.toys import assert_right, codes, log_normal
 
 
 def climb(target, start=None, suspect=False, num_draws=1000, **options):
-    return run_ladder(target, start, torch.full((len(target),), suspect), num_draws, **options)
+    return run_ladder(RNG, target, start, torch.full((len(target),), suspect), num_draws, **options)
 
 
 def awkward_regressions(differentiable=True):
@@ -37,7 +38,7 @@ def awkward_regressions(differentiable=True):
         line = beta[..., :1] + beta[..., 1:] * x[rows, None]
         return prior + log_normal(y[rows, None], line, log_sigma.exp()).sum(-1)
 
-    def dispersed(rows, count):
+    def dispersed(rng, rows, count):
         beta = prior_loc + prior_scale * torch.randn(len(rows), count, 2)
         return torch.cat([beta, torch.empty(len(rows), count, 1).exponential_().log()], -1)
 
@@ -158,8 +159,8 @@ def test_the_search_takes_few_calls_and_spares_the_other_data_sets():
         calls.append(rows.tolist())
         return hard.select(rows)(z) if rows.tolist() == [0] else -z.square().sum(-1) / 2
 
-    target = FunctionDensity(log_density, 50, 3, lambda rows, n: hard.select(rows).dispersed(n))
-    result = run_ladder(target, toys.guide(0, 1.1, 3, 50), torch.arange(50) == 0, 1000)
+    target = FunctionDensity(log_density, 50, 3, lambda rng, rows, n: hard.select(rows).dispersed(RNG, n))
+    result = run_ladder(RNG, target, toys.guide(0, 1.1, 3, 50), torch.arange(50) == 0, 1000)
     assert result.passed.all()
     assert result.proposal[0] != "guide" and result.proposal[1:] == 49 * ["guide"]
     assert len(calls) < 1000
@@ -243,7 +244,7 @@ def test_a_broken_data_set_fails_alone(dim):
         return values * torch.where(rows == row, math.nan, 1.0).view(-1, *[1] * (values.dim() - 1))
 
     def noise(row):
-        return lambda rows, n: broken(torch.randn(len(rows), n, dim), rows, row)
+        return lambda rng, rows, n: broken(torch.randn(len(rows), n, dim), rows, row)
 
     target = FunctionDensity(lambda z, rows: broken(log_normal(z, 5, 0.1).sum(-1), rows, 0), 4, dim, noise(1))
     result = climb(target, FunctionApproximation(4, noise(2)), budget=Budget(5.0))
@@ -276,7 +277,10 @@ def test_an_improper_posterior_fails(log_density):
 
 def test_float64_resolves_a_unit_spread_near_1e10():
     target = FunctionDensity(
-        lambda z, rows: log_normal(z, 1e10, 1.0).sum(-1), 1, 2, lambda rows, n: torch.randn(1, n, 2).double()
+        lambda z, rows: log_normal(z, 1e10, 1.0).sum(-1),
+        1,
+        2,
+        lambda rng, rows, n: torch.randn(1, n, 2).double(),
     )
     result = climb(target)
     assert result.passed.all()
@@ -322,7 +326,7 @@ def test_the_slab_round_a_spike_is_kept_although_it_has_no_peak_of_its_own(dim):
     def log_density(z):
         return torch.logaddexp(log_normal(z, 0, 0.01).sum(-1), log_normal(z, 0, 1.0).sum(-1))
 
-    def dispersed(rows, n):
+    def dispersed(rng, rows, n):
         return torch.randn(1, n, dim) * torch.where(torch.rand(1, n, 1) < 0.5, 0.01, 1.0)
 
     result = climb(FunctionDensity(lambda z, rows: log_density(z), 1, dim, dispersed))
@@ -334,7 +338,7 @@ def test_witnesses_show_a_tail_that_the_weights_do_not():
     def log_density(z):
         return torch.logaddexp(log_normal(z, 0, 1.0).sum(-1), log_normal(z, 9, 3.0).sum(-1) + math.log(0.1))
 
-    target, proposal = Target.of(toys.target(log_density, 8)), toys.guide(0, 1.1, 8)
+    target, proposal = Target.of(RNG, toys.target(log_density, 8)), toys.guide(0, 1.1, 8)
     exact = torch.cat([torch.randn(1, 100, 8), 9 + 3 * torch.randn(1, 10, 8)], 1)
     assert importance_sample(target, proposal, 1000, "guide").passed.all()
     witnesses = target(exact) - log_normal(exact, 0, 1.1).sum(-1)
@@ -354,7 +358,7 @@ def test_a_guide_that_drops_a_minor_mode_is_found_out(weights, loses):
         0.05 * torch.eye(2).expand(20, 2, 2, 2),
     )
     guide = StudentMixture(loc, scale, torch.tensor(weights).expand(20, 2))
-    assert loses_mass(toys.target(log_density, 2, 20), guide) == loses
+    assert loses_mass(RNG, toys.target(log_density, 2, 20), guide) == loses
 
 
 def test_a_seed_repeats():
@@ -370,7 +374,9 @@ def test_a_seed_repeats():
     ("loc", "scale", "fault"), [(0.05, 1.03, ""), (0.35, 1.0, "means"), (0, 0.73, "sds"), (0, 1.35, "sds")]
 )
 def test_raw_draws_pass_only_if_their_moments_are_right(density, loc, scale, fault):
-    result = check_raw(toys.normal_target(0, 1.0, 3, 20), toys.guide(loc, scale, 3, 20, density), None, 3)
+    result = check_raw(
+        RNG, toys.normal_target(0, 1.0, 3, 20), toys.guide(loc, scale, 3, 20, density), None, 3
+    )
     assert result.draws.shape == (20, 3, 3)
     assert set(result.method) == {"guide"}
     assert (result.passed == (not fault)).all()
@@ -379,9 +385,9 @@ def test_raw_draws_pass_only_if_their_moments_are_right(density, loc, scale, fau
 
 def test_raw_draws_fail_for_a_missing_correlation_or_mode():
     correlated = torch.distributions.MultivariateNormal(torch.zeros(2), torch.tensor([[1, 0.8], [0.8, 1]]))
-    result = check_raw(toys.target(correlated.log_prob, 2), toys.guide(0, 1.0, 2), None, 1000)
+    result = check_raw(RNG, toys.target(correlated.log_prob, 2), toys.guide(0, 1.0, 2), None, 1000)
     assert result.failures[0][0].values == ("correlations",)
-    result = check_raw(two_modes(2), toys.guide(-4, 0.2, 2), torch.tensor([True]), 1000)
+    result = check_raw(RNG, two_modes(2), toys.guide(-4, 0.2, 2), torch.tensor([True]), 1000)
     assert not result.passed.any()
     assert_right(result.draws, -4, 0.2)
 

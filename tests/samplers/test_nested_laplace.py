@@ -10,6 +10,7 @@ from pyro_amortize.samplers.functions import FunctionDensity
 from pyro_amortize.samplers.hierarchies import has_other_field_mode
 from pyro_amortize.samplers.interfaces import Split
 from pyro_amortize.samplers.nested_laplace import NestedLaplace
+from tests.helpers import RNG
 from tests.toys import log_normal
 
 GROUPS = 12
@@ -47,7 +48,7 @@ def hierarchy(log_likelihood, count=1, centred=True):
         return top + (prior + log_likelihood(effects, rows)).sum(-1)
 
     return FunctionDensity(
-        log_density, count, GROUPS + 2, lambda rows, n: torch.randn(len(rows), n, GROUPS + 2)
+        log_density, count, GROUPS + 2, lambda rng, rows, n: torch.randn(len(rows), n, GROUPS + 2)
     )
 
 
@@ -62,7 +63,7 @@ def test_the_weights_of_a_normal_hierarchy_are_its_exact_marginal(centred):
     target = hierarchy(lambda effects, rows: log_normal(y[rows, None], effects, 1.0), 3, centred)
     fit = fitted(target)
     hyper = fit.loc[:, None] + torch.linspace(-2.5, 2.5, 200)[:, None] * fit.scale
-    z, log_q = fit.complete(hyper)
+    z, log_q = fit.complete(RNG, hyper)
     covariance = (1 + (2 * hyper.double()).exp())[..., None] * torch.eye(GROUPS) + 100
     marginal = torch.distributions.MultivariateNormal(torch.zeros(GROUPS).double(), covariance)
     exact = marginal.log_prob(y[:, None].double()) + log_normal(hyper[..., 0], 0.0, 1.0)
@@ -75,7 +76,7 @@ def test_a_fit_does_not_depend_on_the_rest_of_its_batch():
     y = torch.poisson((torch.tensor([[0.2], [2.0]]) * torch.randn(GROUPS)).exp())
     target = hierarchy(lambda effects, rows: y[rows, None] * effects - effects.exp(), 2)
     both, alone = fitted(target), fitted(target.select(torch.tensor([0])))
-    z, log_q = both.complete(both.loc[:, None] + torch.randn(2, 20, 1) * both.scale)
+    z, log_q = both.complete(RNG, both.loc[:, None] + torch.randn(2, 20, 1) * both.scale)
     torch.testing.assert_close(alone.conditional_log_prob(z[:1]), log_q[:1], atol=1e-2, rtol=0)
 
 
@@ -86,7 +87,7 @@ def test_skewed_draws_for_small_counts_have_the_density_that_is_claimed():
     hyper = torch.zeros(1, count, 1)
 
     def weights(fit):
-        z, log_q = fit.complete(hyper)
+        z, log_q = fit.complete(RNG, hyper)
         return (target(z) - log_q)[0].double()
 
     grid = torch.linspace(-8, 5, 400).double()
@@ -104,9 +105,9 @@ def test_a_covariance_that_the_splines_miss_is_fitted_anew_though_the_mean_is_ri
         spread = (4 * z[..., :1]).sin().exp()
         return log_normal(z[..., 0], 0.0, 1.0) + log_normal(z[..., 1:], 0.0, spread).sum(-1)
 
-    target = FunctionDensity(log_density, 1, GROUPS + 2, lambda rows, n: torch.randn(1, n, GROUPS + 2))
+    target = FunctionDensity(log_density, 1, GROUPS + 2, lambda rng, rows, n: torch.randn(1, n, GROUPS + 2))
     hyper = torch.linspace(-2, 2, 300)[None, :, None]
-    z, log_q = fitted(target).complete(hyper)
+    z, log_q = fitted(target).complete(RNG, hyper)
     assert (target(z) - log_q - log_normal(hyper[..., 0], 0.0, 1.0)).std() < 0.4
 
 
@@ -124,5 +125,5 @@ def test_rounding_gives_no_weight_to_the_far_end_of_a_funnel():
         return prior + log_normal(z[..., 2:], 5.0, 1.0).sum(-1)
 
     target = FunctionDensity(log_density, 1, GROUPS + 2, None)
-    z, log_q = fitted(target).complete(torch.linspace(-2, -40, 200)[None, :, None])
+    z, log_q = fitted(target).complete(RNG, torch.linspace(-2, -40, 200)[None, :, None])
     assert (target(z) - log_q).nan_to_num(-1e9).argmax() < 5

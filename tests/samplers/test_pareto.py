@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from pyro_amortize.samplers.importance import systematic_counts
 from pyro_amortize.samplers.pareto import psis
+from tests.helpers import RNG
 
 
 def arviz_psis(log_weights):
@@ -49,6 +50,6 @@ def test_any_weights_are_normalised_and_resampled_fairly(values, num_draws):
     smoothed, pareto_k = psis(torch.tensor([values]))
     assert not pareto_k.isnan().any()
     assert smoothed.exp().sum() == pytest.approx(1, abs=1e-4)
-    counts = systematic_counts(smoothed.exp(), num_draws)
+    counts = systematic_counts(RNG, smoothed.exp(), num_draws)
     assert counts.sum() == num_draws
     assert (counts - num_draws * smoothed.exp()).abs().max() < 1.001

@@ -11,7 +11,6 @@ import torch
 from scipy import stats
 
 import pyro_amortize as pa
-from pyro_amortize.simulation import simulator, stored
 from tests.helpers import assert_near, exact_slope, fitted, normal_mean
 
 
@@ -192,10 +191,8 @@ def test_a_killed_store_resumes_with_nothing_lost_or_repeated(tmp_path):
 
 
 @pytest.mark.parametrize("streamed", [False, True])
-def test_a_guide_trains_from_stored_simulations(tmp_path, monkeypatch, streamed):
-    monkeypatch.setattr(simulator, "CHUNK_ELEMENTS", 3000)
-    monkeypatch.setattr(stored, "RESIDENT_ELEMENTS", 6000 if streamed else 10**6)
-    y = torch.randn(5) + 1
+def test_a_guide_trains_from_stored_simulations(tmp_path, streamed):
+    y = torch.randn(2200 if streamed else 5) + 1  # more values than are held at once
     source = pa.Simulator(normal_mean, (y,))
     simulations = source.write(tmp_path, 4000, seed=0) if streamed else source.sample(4000, seed=0)
     guide = fitted(normal_mean, y, simulations=simulations, steps=60)

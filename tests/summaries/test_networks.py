@@ -11,7 +11,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from pyro_amortize.summaries import CNN, GRU, DeepSet, SetTransformer, TimeTransformer
 from pyro_amortize.summaries.layers import ResidualMLP
-from pyro_amortize.training import Plan, train
+from pyro_amortize.training.loop import train
+from pyro_amortize.training.schedule import Plan
+from tests.helpers import RNG
 
 
 def everywhere(rows):
@@ -75,11 +77,11 @@ class TestContract:
                 super().__init__()
                 self.net = kind(width=16, out_features=1).build(2)
 
-            def loss(self, batch, progress):
+            def loss(self, rng, batch, progress):
                 return (self.net(batch[0], everywhere(batch[0])) - batch[1]).square()
 
         plan = Plan(100, 0.01)
-        outcome = train(Objective(), iter(lambda: simulate(32), None), [simulate(100)], plan)
+        outcome = train(RNG, Objective(), iter(lambda: simulate(32), None), [simulate(100)], plan)
         assert outcome.history[-1].validation_loss < 0.09  # The prior's variance is 0.27.
 
 

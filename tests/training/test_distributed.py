@@ -15,7 +15,9 @@ import pytest
 import torch
 from torch import distributed, nn
 
-from pyro_amortize.training import Plan, train
+from pyro_amortize.training.loop import train
+from pyro_amortize.training.schedule import Plan
+from tests.helpers import RNG
 
 
 class Mean(nn.Module):
@@ -24,7 +26,7 @@ class Mean(nn.Module):
         self.loc = nn.Parameter(torch.randn(()))
         self.seldom_used = nn.Parameter(torch.zeros(()))
 
-    def loss(self, batch, progress):
+    def loss(self, rng, batch, progress):
         y, offset, both = batch
         return (y - self.loc).square() + offset + ((self.seldom_used - 1).square() if both else 0)
 
@@ -51,7 +53,7 @@ def work(rank, folder):
             plan = replace(plan, steps=100, deadline=None)
         objective = Mean()
         with torch.no_grad():
-            outcome = train(objective, batches(name == "interrupted"), validation, plan)
+            outcome = train(RNG, objective, batches(name == "interrupted"), validation, plan)
         results[name] = {
             "weights": [value.item() for value in objective.parameters()],
             "history": [(record.step, record.validation_loss) for record in outcome.history],

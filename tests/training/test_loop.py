@@ -11,9 +11,10 @@ from torch import nn
 
 from pyro_amortize.internals import EagerDispatchMode
 from pyro_amortize.randomness import seeded
-from pyro_amortize.training import Plan, train
-from pyro_amortize.training.loop import _as_good, _winsorise
+from pyro_amortize.training.loop import _as_good, _winsorise, train
+from pyro_amortize.training.schedule import Plan
 from pyro_amortize.training.weights import Weights, overwrite
+from tests.helpers import RNG
 
 PLAN = Plan(steps=200, learning_rate=0.1)
 
@@ -29,7 +30,7 @@ class Mean(nn.Module):
         self.register_buffer("view", torch.zeros(1).expand(3))
         self.seen = []
 
-    def loss(self, batch, progress):
+    def loss(self, rng, batch, progress):
         if self.training:
             self.seen.append(progress)
         return (batch["y"] + 0.01 * torch.randn_like(batch["y"]) - self.loc * self.frozen).square()
@@ -51,7 +52,7 @@ def test_finds_the_optimum_under_no_grad(average):
     objective = Mean().eval()
     plan = replace(PLAN, average=average, weight_decay=1e-3, stage="flow")
     with torch.no_grad():
-        outcome = train(objective, stream(), held_out(), plan)
+        outcome = train(RNG, objective, stream(), held_out(), plan)
     assert objective.loc.item() == pytest.approx(2, abs=0.03)
     assert objective.unused == objective.frozen == 1
     assert objective.seen == [step / 200 for step in range(200)]
@@ -78,7 +79,7 @@ def test_a_seed_repeats_whatever_validation_draws():
     objectives = [Mean(), Mean()]
     for copies, objective in enumerate(objectives, 1):
         with seeded(1):
-            train(objective, stream(), held_out() * copies, replace(PLAN, steps=25))
+            train(RNG, objective, stream(), held_out() * copies, replace(PLAN, steps=25))
     assert objectives[0].loc == objectives[1].loc != 0
 
 
@@ -88,13 +89,13 @@ def test_the_schedule_ends_inside_the_deadline(monkeypatch, validation_seconds):
     monkeypatch.setattr(time, "monotonic", lambda: clock[0])
 
     class Slow(Mean):
-        def loss(self, batch, progress):
+        def loss(self, rng, batch, progress):
             simulating = 2.0 * (len(self.seen) % 100 == 0)
             clock[0] += 0.1 + simulating if self.training else validation_seconds
-            return super().loss(batch, progress)
+            return super().loss(rng, batch, progress)
 
     objective = Slow()
-    train(objective, stream(), held_out(), replace(PLAN, steps=10**6, deadline=60.0))
+    train(RNG, objective, stream(), held_out(), replace(PLAN, steps=10**6, deadline=60.0))
     assert 50 < clock[0] <= 60
     assert objective.seen == sorted(objective.seen) and objective.seen[-1] > 0.85
     assert objective.loc.item() == pytest.approx(2, abs=0.05)
@@ -102,7 +103,7 @@ def test_the_schedule_ends_inside_the_deadline(monkeypatch, validation_seconds):
 
 def test_a_deadline_in_the_past_takes_no_step():
     objective = Mean()
-    outcome = train(objective, stream(), held_out(), replace(PLAN, deadline=time.monotonic() - 1))
+    outcome = train(RNG, objective, stream(), held_out(), replace(PLAN, deadline=time.monotonic() - 1))
     assert [record.step for record in outcome.history] == [0] and objective.loc == 0
 
 
@@ -110,7 +111,7 @@ def test_a_deadline_in_the_past_takes_no_step():
 def test_overfitting_keeps_the_best_weights(patience):
     objective = Mean()
     plan = replace(PLAN, learning_rate=0.03, patience=patience)
-    outcome = train(objective, stream(mean=3.0), held_out(mean=1.0), plan)
+    outcome = train(RNG, objective, stream(mean=3.0), held_out(mean=1.0), plan)
     assert objective.loc.item() == pytest.approx(1, abs=0.15)
     assert (outcome.history[-1].step < 100) == (patience is not None)
     assert objective.seen[-1] > 0.9
@@ -134,8 +135,8 @@ def test_one_wild_example_cannot_dominate(wild, size):
 @pytest.mark.parametrize("fault", ["loss", "gradient"])
 def test_bad_steps_are_skipped_and_many_raise(fault):
     class Faulty(Mean):
-        def loss(self, batch, progress):
-            losses = super().loss(batch, progress)
+        def loss(self, rng, batch, progress):
+            losses = super().loss(rng, batch, progress)
             if self.training and self.broken(len(self.seen)):
                 return losses + (math.inf if fault == "loss" else (0 * self.loc).sqrt())
             return losses
@@ -144,17 +145,17 @@ def test_bad_steps_are_skipped_and_many_raise(fault):
         objective = Faulty()
         objective.broken = broken
         if broken(5):
-            assert train(objective, stream(), held_out(), PLAN).skipped == 40
+            assert train(RNG, objective, stream(), held_out(), PLAN).skipped == 40
         else:
             with pytest.raises(FloatingPointError, match="25 steps in a row"):
-                train(objective, stream(), held_out(), PLAN)
+                train(RNG, objective, stream(), held_out(), PLAN)
         assert objective.loc.item() == pytest.approx(2, abs=0.05)
 
 
 def test_ctrl_c_restores_the_best_weights():
     objective = Mean()
     outcome = train(
-        objective, stream(3.0, interrupt_at=100), held_out(1.0), replace(PLAN, learning_rate=0.03)
+        RNG, objective, stream(3.0, interrupt_at=100), held_out(1.0), replace(PLAN, learning_rate=0.03)
     )
     assert outcome.interrupted and outcome.history[-1].step == 96
     assert objective.loc.item() == pytest.approx(1, abs=0.15)
@@ -162,23 +163,23 @@ def test_ctrl_c_restores_the_best_weights():
 
 def test_resuming_gives_the_weights_of_an_unbroken_run(tmp_path):
     class Exact(Mean):
-        def loss(self, batch, progress):
+        def loss(self, rng, batch, progress):
             return (batch["y"] - self.loc).square()
 
     plan = replace(PLAN, steps=50, learning_rate=0.02, average=0.9)
     whole, resumed, finished = Exact(), Exact(), Exact()
-    expected = train(whole, itertools.cycle(held_out()), held_out(), plan)
+    expected = train(RNG, whole, itertools.cycle(held_out()), held_out(), plan)
     plan = replace(plan, checkpoint=tmp_path / "new" / "checkpoint")
     with pytest.raises(ValueError, match="ran out after 21 steps"):
-        train(Exact(), iter(held_out() * 21), held_out(), plan)
-    outcome = train(resumed, iter(held_out() * 30), held_out(), plan)
+        train(RNG, Exact(), iter(held_out() * 21), held_out(), plan)
+    outcome = train(RNG, resumed, iter(held_out() * 30), held_out(), plan)
     assert [record.loss for record in outcome.history] == [record.loss for record in expected.history]
-    assert train(finished, iter([]), held_out(), plan) == outcome
+    assert train(RNG, finished, iter([]), held_out(), plan) == outcome
     assert whole.loc == resumed.loc == finished.loc
     with pytest.raises(ValueError, match="its steps is 50, not 60"):
-        train(Exact(), stream(), held_out(), replace(plan, steps=60))
+        train(RNG, Exact(), stream(), held_out(), replace(plan, steps=60))
     with pytest.raises(ValueError, match="networks differ at loc"):
-        train(Exact(2), stream(), held_out(), plan)
+        train(RNG, Exact(2), stream(), held_out(), plan)
 
 
 def test_bad_input():
@@ -186,11 +187,11 @@ def test_bad_input():
         with pytest.raises(ValueError, match=name):
             replace(PLAN, **{name: value})
     with pytest.raises(ValueError, match="no parameter"):
-        train(Mean().requires_grad_(False), stream(), held_out(), PLAN)
+        train(RNG, Mean().requires_grad_(False), stream(), held_out(), PLAN)
     with pytest.raises(ValueError, match="validation batch"):
-        train(Mean(), stream(), [], PLAN)
+        train(RNG, Mean(), stream(), [], PLAN)
     with pytest.raises(FloatingPointError, match="never finite"):
-        train(Mean(), stream(), held_out(math.nan), replace(PLAN, steps=5))
+        train(RNG, Mean(), stream(), held_out(math.nan), replace(PLAN, steps=5))
 
 
 class Regression(nn.Module):
@@ -198,7 +199,7 @@ class Regression(nn.Module):
         super().__init__()
         self.line = nn.Linear(8, 2, bias=False)
 
-    def loss(self, batch, progress):
+    def loss(self, rng, batch, progress):
         return (self.line(batch) - batch[:, :2] + batch[:, 2:4]).square().sum(1)
 
 
@@ -208,7 +209,7 @@ def test_rotated_steps_solve_a_collinear_fit_that_plain_ones_do_not():
             mixing = torch.tensor([10.0] + [0.3] * 7)[:, None] * torch.linalg.qr(torch.randn(8, 8)).Q
             batches = (torch.randn(256, 8) @ mixing for _ in itertools.count())
             plan = replace(PLAN, steps=500, soap=soap)
-            return train(Regression(), batches, [next(batches)], plan).history[-1].validation_loss
+            return train(RNG, Regression(), batches, [next(batches)], plan).history[-1].validation_loss
 
     assert final_loss(soap=True) < final_loss(soap=False) / 100
 
@@ -235,7 +236,7 @@ def test_a_step_does_not_wait_for_the_device():
 
     with Noting():
         assert torch.ones(()).item() == len(reads)
-        train(Mean(), stream(), held_out(), replace(PLAN, checks=2, soap=True))
+        train(RNG, Mean(), stream(), held_out(), replace(PLAN, checks=2, soap=True))
     assert len(reads) < PLAN.steps / 5
 
 
@@ -246,14 +247,14 @@ def test_only_large_layers_train_on_several_threads(width, threads):
             super().__init__()
             self.weight, self.layer, self.seen = nn.Parameter(torch.ones(1)), nn.Identity(), set()
 
-        def loss(self, batch, progress):
+        def loss(self, rng, batch, progress):
             if self.training:
                 self.seen.add(torch.get_num_threads())
             return self.layer(self.weight.expand(width)).square().mean().expand(3)
 
     torch.set_num_threads(3)
     try:
-        train(network := Wide(), itertools.repeat(None), [None], replace(PLAN, steps=2))
+        train(RNG, network := Wide(), itertools.repeat(None), [None], replace(PLAN, steps=2))
         assert network.seen == {threads} and torch.get_num_threads() == 3
     finally:
         torch.set_num_threads(1)

@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 from torch.nn import functional
 
 from pyro_amortize.density.joint import prior_draws
@@ -15,6 +15,7 @@ from pyro_amortize.program.execution import UNKNOWN, Instance, Values
 from pyro_amortize.program.layout import Datasets, take
 from pyro_amortize.program.program import Program
 from pyro_amortize.program.structure import Axis
+from pyro_amortize.randomness import integers
 from pyro_amortize.simulation import variation
 from pyro_amortize.simulation.joint import JointDraws, Tally, simulate
 
@@ -26,7 +27,7 @@ def axis_of(program: Program, plate: str) -> Axis:
     return next(axis for axis in program.structure.axes if axis.name == plate)
 
 
-def plan_tables(program: Program, plate: str) -> list[Table]:
+def plan_group_tables(program: Program, plate: str) -> list[Table]:
     """The covariates that all groups share, and each group's own covariates and data."""
     structure, axis = program.structure, axis_of(program, plate)
     shared = [
@@ -98,26 +99,26 @@ class Groups:
         density = log_prior(self.program, self.template, values, self.global_sites)
         return sum((log_jacobians[name] for name in self.global_sites), density)[0].to(theta.dtype)
 
-    def prior_draws(self, n: int) -> Tensor:
-        return prior_draws(self.program, self.template, n)[0, :, : self.template.layout.global_size]
+    def prior_draws(self, rng: Generator, n: int) -> Tensor:
+        return prior_draws(rng, self.program, self.template, n)[0, :, : self.template.layout.global_size]
 
-    def simulate(self, theta: Tensor, vary: bool = False) -> list[JointDraws]:
+    def simulate(self, rng: Generator, theta: Tensor, vary: bool = False) -> list[JointDraws]:
         """One simulation at each of `theta (n, d)`, less the invalid ones. `vary` perturbs the covariates."""
         given = take(self.global_values(theta), 0)
         if not self.pool:
-            return simulate(self.program, self.template, len(theta), given, self.tally)
-        picks = torch.randint(self.count, (len(theta), self.size), device=theta.device)
+            return simulate(rng, self.program, self.template, len(theta), given, self.tally)
+        picks = integers(rng, self.count, (len(theta), self.size))
         leaves = {}
         for name, pool in self.pool.items():
             leaf = pool[picks]
             if vary and name not in self.program.structure.mask_arguments:
                 known = pool[:: math.ceil(len(pool) / MAX_KNOWN)]
                 leaf = variation.vary_columns(
-                    known.reshape(len(known), -1), leaf.reshape(*picks.shape, -1)
+                    rng, known.reshape(len(known), -1), leaf.reshape(*picks.shape, -1)
                 ).view_as(leaf)
             leaves[name] = leaf.movedim(1, 1 + self.axis.arguments[name]).contiguous()
         design = replace(self.template[torch.zeros(len(theta), dtype=torch.long)], leaves=leaves)
-        return simulate(self.program, design, 1, given, self.tally)
+        return simulate(rng, self.program, design, 1, given, self.tally)
 
     def log_joints(self, simulated: JointDraws, theta: Tensor, sites: list[str]) -> Tensor:
         """Each group's log density (n, m, groups) at `sites`, with the globals at `theta (n, m, d)`."""

@@ -1,7 +1,7 @@
 """One group's likelihood of the global sites, learned as an exponential family."""
 
 import torch
-from torch import Tensor, nn
+from torch import Generator, Tensor, nn
 from torch.nn import functional
 
 from pyro_amortize.summaries.layers import GatedMLP, Scaler, squash
@@ -102,7 +102,7 @@ class Likelihood(nn.Module):
         up, down = heights.chunk(2, 1)
         return (up - down) / (2 * self.step * self.scaler.factor).to(heights.dtype)[:, None]
 
-    def loss(self, batch: Batch, progress: float) -> Tensor:
+    def loss(self, rng: Generator, batch: Batch, progress: float) -> Tensor:
         """Each group must pick its own theta from the batch's (Durkan et al. 2020). Where the model gives the
         score of a group's joint with its local sites, whose conditional mean is the score that is wanted, the
         network's is regressed on it (Brehmer et al. 2020).

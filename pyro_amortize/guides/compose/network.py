@@ -2,18 +2,20 @@
 
 from dataclasses import dataclass
 
-from torch import Tensor, nn
+from torch import Generator, Tensor, nn
 
 from pyro_amortize.density.joint import JointDensity
 from pyro_amortize.errors import DataError
 from pyro_amortize.guides.amortizer import Amortizer, AmortizerConfig
 from pyro_amortize.guides.compose.likelihood import Batch, Likelihood
 from pyro_amortize.guides.compose.pooled import Pooled
+from pyro_amortize.guides.compose.sampling import raw_approximation
 from pyro_amortize.nn.estimators import FlowOptions, Regime
 from pyro_amortize.nn.factors import FactorConfig
 from pyro_amortize.nn.tables import Table
 from pyro_amortize.program.layout import Layout
 from pyro_amortize.program.program import Program
+from pyro_amortize.samplers.interfaces import Approximation
 from pyro_amortize.summaries.layers import Scaler
 
 LOCAL_WIDTH = 32
@@ -73,11 +75,15 @@ class CompositionalAmortizer(Amortizer[Pooled]):
         parts = self.config.table, self.columns, self.likelihood, self.local
         return Pooled(*parts, joint.program, joint.data, target or joint.program)
 
-    def loss(self, batch: Batch, progress: float) -> Tensor:
+    def approximation(self, joint: JointDensity) -> Approximation:
+        """It is not recentred, and has no density."""
+        return raw_approximation(self(joint))
+
+    def loss(self, rng: Generator, batch: Batch, progress: float) -> Tensor:
         """Of the local factor, for one group in each row. The likelihood is trained on its own."""
         assert self.local is not None
         return self.local.loss(
-            batch["known"], batch["known"][:, :0].float(), batch["local"][:, None], progress
+            rng, batch["known"], batch["known"][:, :0].float(), batch["local"][:, None], progress
         )
 
     def require_layout(self, layout: Layout) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
 from pyro_amortize.criteria import CRITERIA
 from pyro_amortize.guides.compose.groups import GROUPS, Groups, features
@@ -81,7 +81,9 @@ class Pooled:
         return lambda theta: self.precise.psi(theta) @ total
 
     def posterior(
-        self, log_likelihood: Callable[[Tensor], Tensor], starts: Callable[[int], Tensor] | None = None
+        self,
+        log_likelihood: Callable[[Tensor], Tensor],
+        starts: Callable[[Generator, int], Tensor] | None = None,
     ) -> FunctionDensity:
         """Of the global coordinates. `starts` gives points (n, d) for a search, in place of prior draws."""
         draw = starts or self.few.prior_draws
@@ -90,7 +92,7 @@ class Pooled:
             return (log_likelihood(z[0]) + self.few.log_prior(z[0]))[None]
 
         return FunctionDensity(
-            log_density, 1, self.data.layout.global_size, lambda _, n: draw(n).double()[None]
+            log_density, 1, self.data.layout.global_size, lambda rng, _, n: draw(rng, n).double()[None]
         )
 
     def with_locals(self, top: Approximation) -> Any:
@@ -108,9 +110,9 @@ class Pooled:
     def _phi(self, scaled: Tensor) -> Tensor:
         return torch.cat([self.likelihood.phi(part) for part in scaled.split(CHUNK)])
 
-    def _simulate(self, theta: Tensor, count: int) -> Iterator[Tensor]:
+    def _simulate(self, rng: Generator, theta: Tensor, count: int) -> Iterator[Tensor]:
         runs = math.ceil(count / SIMULATED_TOGETHER)
         step = max(SIMULATED_ELEMENTS // self.fresh.template.elements, 1)
         for start in range(0, runs, step):
-            for part in self.fresh.simulate(theta.expand(min(step, runs - start), -1)):
+            for part in self.fresh.simulate(rng, theta.expand(min(step, runs - start), -1)):
                 yield self._phi(self.columns(features(self.table, part.data)).flatten(0, 1).float())

@@ -1,12 +1,12 @@
-"""From a compositional guide to checked draws: sum the scores, recentre, and weigh if the model is small."""
+"""What a composed guide proposes: recentred draws, or a start for the samplers if the model is small."""
 
 import math
 import warnings
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
-import numpy as np
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
 from pyro_amortize.criteria import CRITERIA
 from pyro_amortize.density.joint import JointDensity
@@ -14,9 +14,10 @@ from pyro_amortize.errors import UnsupportedModelError
 from pyro_amortize.guides.compose.pooled import Pooled
 from pyro_amortize.guides.compose.recentring import Recentred, recentre
 from pyro_amortize.guides.compose.sampling import GlobalSampler, from_draws, normal_draws, resampled
+from pyro_amortize.guides.proposing import GuideProposer, Proposal
 from pyro_amortize.program.execution import UNKNOWN, Values
 from pyro_amortize.program.layout import Datasets, Site
-from pyro_amortize.run.answering import Answers, GuidedSampler, Typicality
+from pyro_amortize.program.program import Program
 from pyro_amortize.samplers.checks import judge_raw
 from pyro_amortize.samplers.ladder import run_ladder
 from pyro_amortize.samplers.mixture import StudentMixture
@@ -30,8 +31,10 @@ COMPARED_DRAWS = 2000
 
 
 @dataclass(frozen=True, kw_only=True)
-class CompositionalSampler(GuidedSampler):
-    """Answers one data set at a time, since each may have very many groups."""
+class ComposedProposer(GuideProposer):
+    """Takes one data set at a time, since each may have very many groups."""
+
+    serves_any_size: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         if self.settings.guidance == "uncorrected":
@@ -41,6 +44,11 @@ class CompositionalSampler(GuidedSampler):
             if not self._shares_coordinates(self.program.adopt(example, self.target), example):
                 raise UnsupportedModelError("With compose=, the priors of model= must keep their supports.")
 
+    @staticmethod
+    def changeable_sites(old: Program, new: Program, is_checked: bool) -> list[str]:
+        """The groups' likelihood was learned with their own sites' priors in it."""
+        return [name for name in old.structure.latent if name not in old.structure.local]
+
     def require_layout(self, data: Datasets) -> None:
         super().require_layout(data)
         if (
@@ -49,70 +57,68 @@ class CompositionalSampler(GuidedSampler):
         ):
             warnings.warn(
                 f"Only the global sites are drawn: {self._count(data):,} groups are too many for "
-                f"{self.num_draws:,} draws each. Pass local_sites=True to draw them, or False for quiet.",
+                f"{self.settings.num_draws:,} draws each. "
+                "Pass local_sites=True to draw them, or False for quiet.",
                 stacklevel=5,
             )
 
     def returned(self, data: Datasets) -> dict[str, Site]:
         sites, wanted = data.layout.of_kind(*UNKNOWN), self.settings.local_sites
-        if self._count(data) * self.num_draws <= MAX_LOCAL_DRAWS if wanted is None else wanted:
+        if self._count(data) * self.settings.num_draws <= MAX_LOCAL_DRAWS if wanted is None else wanted:
             return sites
         return {name: sites[name] for name in data.layout.global_sites}
-
-    def _answer(self, data: Datasets) -> list[Answers]:
-        parts: list[Answers] = []
-        for row in torch.arange(len(data))[:, None]:
-            if not (parts and parts[-1].interrupted):
-                parts.append(replace(self._one(data[row]), rows=row))
-        return parts
 
     def _count(self, data: Datasets) -> int:
         return data.lengths(self.program.structure)[self.trained.amortizer.config.table.axis]
 
-    def _one(self, data: Datasets) -> Answers:
+    def propose(self, rng: Generator, data: Datasets) -> Proposal:
         layout = data.layout
         pooled: Pooled = self.trained.amortizer(JointDensity(self.program, data), None, self.target)
-        sampler = GlobalSampler(pooled)
-        raw = sampler.draw(max(self.num_draws, COMPARED_DRAWS))
+        sampler = GlobalSampler(rng, pooled)
+        raw = sampler.draw(max(self.settings.num_draws, COMPARED_DRAWS))
         theta = raw.draws[0]
         found = recentre(
-            pooled.pool, theta[pooled.posterior(pooled.log_likelihood(pooled.count))(raw.draws).argmax()]
+            rng, pooled.pool, theta[pooled.posterior(pooled.log_likelihood(pooled.count))(raw.draws).argmax()]
         )
         in_range = self.trained.coverage.in_range(self.program.structure, data) & pooled.is_in_reach(theta)
         outlier_p = theta.new_tensor([found.outlier_p if found else math.nan])
-        seen = Typicality(pooled.pool.phi.mean(0, keepdim=True), outlier_p, in_range)
-        is_settled = found is not None and found.settled and not sampler.has_rival_modes(found.loc)
+        findings = {
+            "summaries": pooled.pool.phi.mean(0, keepdim=True),
+            "outlier_p": outlier_p,
+            "in_range": in_range,
+        }
+        findings["simulated_groups"] = theta.new_tensor([pooled.simulated_groups], dtype=torch.float64)
+        is_settled = found is not None and found.settled and not sampler.has_other_mode(found.loc)
         is_checked = (
             self.has_density
             and layout.size <= MAX_CHECKED_LATENTS
             and layout.elements <= MAX_CHECKED_ELEMENTS
         )
         if self.tilt:
-            self._require_usable_on_groups(pooled, theta, is_checked)
-        result = Result.of(raw.draws, "guide", "guide") if is_checked else self._recentred(pooled, raw, found)
-        self._require_trustworthy(result, seen)
+            self._require_usable_on_groups(rng, pooled, theta, is_checked)
+        result = (
+            Result.of(raw.draws, "guide", "guide") if is_checked else self._recentred(rng, pooled, raw, found)
+        )
+        self._require_trustworthy(result, findings)
         result.require(is_settled, "unconfirmed")
         if is_checked:
             start = pooled.with_locals(StudentMixture.fit(raw.draws[:, None].to(layout.dtype)))
             suspect = ~result.passed | (self.tilt is not None)
-            joint = self._joint(self.target, data)
-            (answers,) = self._verified(joint, self._ladder(joint, start, suspect), seen, False)
-        else:
-            with_locals = len(self.returned(data)) > len(layout.global_sites)
-            values = self._values(pooled, result.draws[0], with_locals)
-            answers = self._answers(data, result, seen, "unchecked", values)
-        answers.checks["simulated_groups"] = np.array([float(pooled.simulated_groups)])
-        return answers
+            return Proposal(findings, self.density(self.target, data), start, suspect)
+        with_locals = len(self.returned(data)) > len(layout.global_sites)
+        return Proposal(
+            findings, result=result, values=self._values(rng, pooled, result.draws[0], with_locals)
+        )
 
-    def _values(self, pooled: Pooled, theta: Tensor, with_locals: bool) -> Values:
+    def _values(self, rng: Generator, pooled: Pooled, theta: Tensor, with_locals: bool) -> Values:
         if not with_locals:
             return pooled.few.global_values(theta)
-        q = pooled.with_locals(from_draws(lambda _: theta.to(pooled.data.layout.dtype)))
-        return self.target.complete(pooled.data, q.sample(len(theta)))
+        q = pooled.with_locals(from_draws(lambda *_: theta.to(pooled.data.layout.dtype)))
+        return self.target.complete(pooled.data, q.sample(rng, len(theta)))
 
-    def _recentred(self, pooled: Pooled, raw: Result, found: Recentred | None) -> Result:
+    def _recentred(self, rng: Generator, pooled: Pooled, raw: Result, found: Recentred | None) -> Result:
         """The global sites. Without `refine` they are the raw ones, which must agree with the corrected."""
-        count, tilt, is_few = self.num_draws, self.tilt, pooled.has_few_groups
+        count, tilt, is_few = self.settings.num_draws, self.tilt, pooled.has_few_groups
         if found is None:
             return Result.of(spaced(raw.draws, count), "guide", "guide")
 
@@ -128,6 +134,7 @@ class CompositionalSampler(GuidedSampler):
         )
         # Picking from more draws leaves fewer repeats.
         full = run_ladder(
+            rng,
             target,
             from_draws(starts),
             suspect,
@@ -150,10 +157,16 @@ class CompositionalSampler(GuidedSampler):
         result.diagnostics["ess"] = full.diagnostics["ess"].clamp_max(count)
         return result
 
-    def _require_usable_on_groups(self, pooled: Pooled, theta: Tensor, with_locals: bool) -> None:
+    def _require_usable_on_groups(
+        self, rng: Generator, pooled: Pooled, theta: Tensor, with_locals: bool
+    ) -> None:
         def wide() -> Values:
-            far = torch.cat([theta.mean(0) + 3 * (theta - theta.mean(0)), pooled.few.prior_draws(len(theta))])
-            return self._values(pooled, far, with_locals)
+            far = torch.cat(
+                [theta.mean(0) + 3 * (theta - theta.mean(0)), pooled.few.prior_draws(rng, len(theta))]
+            )
+            return self._values(rng, pooled, far, with_locals)
 
         assert self.tilt is not None
-        self.tilt.require_usable(self.target, pooled.data, self._values(pooled, theta, with_locals), wide)
+        self.tilt.require_usable(
+            self.target, pooled.data, self._values(rng, pooled, theta, with_locals), wide
+        )

@@ -1,7 +1,7 @@
 """Reading a model on a few of its groups, and refusing one whose groups cannot be composed."""
 
-import inspect
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import torch
@@ -9,9 +9,10 @@ from torch import Tensor
 
 from pyro_amortize.arguments import Arguments
 from pyro_amortize.errors import DataError, UnsupportedModelError
+from pyro_amortize.guides.reader import ModelReader
 from pyro_amortize.program.calls import Call
 from pyro_amortize.program.execution import UNKNOWN, Instance, Kind, Values
-from pyro_amortize.program.layout import Survey
+from pyro_amortize.program.layout import MAX_ELEMENTS, Survey
 from pyro_amortize.program.model import Model
 from pyro_amortize.program.probing import density_or_stand_in, has_log_prob, moved
 from pyro_amortize.program.program import Program
@@ -26,11 +27,27 @@ RESIZING = (
 )
 
 
+class GroupReader(ModelReader):
+    """Reads the model on a few groups of `plate`, however many the data have."""
+
+    def __init__(
+        self, model: Callable[..., Any], observed: Sequence[str], device: torch.device, plate: str
+    ) -> None:
+        super().__init__(model, observed, device)
+        self.plate = plate
+
+    def shortened(self, arguments: Arguments) -> Arguments:
+        return _with_few_groups(self.model, arguments, self.observed, self.plate, self.device)[0]
+
+    def read(self, example: Arguments, max_elements: float = MAX_ELEMENTS) -> Program:
+        return _read_groups(self.model, example, self.observed, self.plate, self.device)
+
+
 def refuse(plate: str, reason: str) -> NoReturn:
     raise UnsupportedModelError(f"compose='{plate}' is impossible, because {reason}")
 
 
-def readable(
+def _with_few_groups(
     model: Callable[..., Any], arguments: Arguments, observed: Sequence[str], plate: str, device: torch.device
 ) -> tuple[Arguments, int]:
     """The call with few enough groups for experiments, and the number of groups that it had."""
@@ -59,15 +76,14 @@ def readable(
     leaves |= {
         name: length for name, n in call.numbers.items() if n == count and not isinstance(n, bool | float)
     }
-    bound = inspect.BoundArguments(call.signature, call.replace(leaves).values)  # type: ignore[arg-type]
-    return Arguments(*bound.args, **bound.kwargs), count
+    return call.replace(leaves).as_arguments(), count
 
 
-def read_groups(
+def _read_groups(
     model: Callable[..., Any], arguments: Arguments, observed: Sequence[str], plate: str, device: torch.device
 ) -> Program:
     """The model, with the latents of `plate` as its groups."""
-    few, count = readable(model, arguments, observed, plate, device)
+    few, count = _with_few_groups(model, arguments, observed, plate, device)
     try:
         program = Program(model, few, observed, device=device)
     except (RuntimeError, IndexError, DataError) as error:
@@ -78,12 +94,15 @@ def read_groups(
     axis = next((axis for axis in structure.axes if axis.name == plate), None)
     if axis is None or axis.labels:
         refuse(plate, f"no observed site lies in that plate. {RESIZING}")
+    sites = program.example.layout.of_kind(*UNKNOWN, Kind.OBSERVED).items()
+    in_plate = {name: site.plates.index(plate) for name, site in sites if plate in site.plates}
+    axis = replace(axis, sites=axis.sites | {n: dim for n, dim in in_plate.items() if n not in axis.sites})
     _require_supported(program, axis)
     if not has_hidden_noise(program):
         _require_independent(program, axis)
     has_locals = any(name in axis.sites for name in structure.latent)
-    structure.group_axis, axis.length = plate if has_locals else None, count
-    return Program(model, few, structure=structure, device=device)
+    axes = [replace(axis, length=count) if other.name == plate else other for other in structure.axes]
+    return program.restructured(axes=axes, group_axis=plate if has_locals else None)
 
 
 def has_hidden_noise(program: Program) -> bool:
@@ -111,8 +130,8 @@ def _require_supported(program: Program, axis: Axis) -> None:
     size = 0
     for name, site in layout.of_kind(*UNKNOWN, Kind.OBSERVED).items():
         if plate in site.plates:
-            axis.sites.setdefault(name, site.plates.index(plate))
-        elif name in axis.sites:
+            continue
+        if name in axis.sites:
             refuse(plate, f"the site '{name}' runs over the groups outside their plate. Move it inside.")
         elif site.kind is Kind.OBSERVED:
             refuse(plate, f"the observed site '{name}' lies outside that plate.")

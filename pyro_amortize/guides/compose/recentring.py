@@ -16,10 +16,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
 from pyro_amortize.criteria import CRITERIA
-from pyro_amortize.randomness import draw_seed, seeded
+from pyro_amortize.randomness import draw_seed, generator
 from pyro_amortize.samplers.laplace import fit_gaussian
 
 Function = Callable[[Tensor], Tensor]  # (n, d) -> (n,)
@@ -40,14 +40,14 @@ class Pool:
         psi: `(n, d) -> (n, rank)`, differentiable.
         log_prior: Of theta.
         spread: `(d,)`, the prior's scale.
-        simulate: `(theta (d,), count)` -> chunks of phi for about that many fresh groups.
+        simulate: `(rng, theta (d,), count)` -> chunks of phi for about that many fresh groups.
     """
 
     phi: Tensor
     psi: Callable[[Tensor], Tensor]
     log_prior: Function
     spread: Tensor
-    simulate: Callable[[Tensor, int], Iterator[Tensor]]
+    simulate: Callable[[Generator, Tensor, int], Iterator[Tensor]]
 
 
 @dataclass(frozen=True)
@@ -61,13 +61,13 @@ class Recentred:
     outlier_p: float
 
 
-def recentre(pool: Pool, start: Tensor) -> Recentred | None:
+def recentre(rng: Generator, pool: Pool, start: Tensor) -> Recentred | None:
     """Move from `start (d,)` until a step is lost in the noise. `None` if nothing could be simulated."""
     count = len(pool.phi)
     wanted = min(max(_FOR_EACH_GROUP * count, _MIN_GROUPS), _MAX_GROUPS)
     size, result = min(wanted, _PILOT), None
     for _ in range(_MAX_ROUNDS):
-        if (found := _round(pool, start, size)) is None:
+        if (found := _round(rng, pool, start, size)) is None:
             break
         result, step = found
         # The last centre was itself off by a pilot's noise.
@@ -79,10 +79,10 @@ def recentre(pool: Pool, start: Tensor) -> Recentred | None:
     return result and Recentred(result.log_likelihood, result.loc, result.scale, False, result.outlier_p)
 
 
-def _round(pool: Pool, centre: Tensor, size: int) -> tuple[Recentred, float] | None:
+def _round(rng: Generator, pool: Pool, centre: Tensor, size: int) -> tuple[Recentred, float] | None:
     """The correction from `size` groups at `centre`, and how many posterior sds it moves from there."""
     count, dim = len(pool.phi), len(centre)
-    mean, sample, drawn = _mean(pool, centre, size)
+    mean, sample, drawn = _mean(rng, pool, centre, size)
     if drawn < size / 2:
         return None
     with torch.enable_grad():
@@ -90,7 +90,7 @@ def _round(pool: Pool, centre: Tensor, size: int) -> tuple[Recentred, float] | N
     covariance, prior_precision = sample.T.cov(), pool.spread.pow(-2).diag()
     variance = gradient.T @ covariance @ gradient + 1e-9 * prior_precision
     nudges = _NUDGE * torch.linalg.cholesky(torch.linalg.inv(variance + _NUDGE**2 * prior_precision))
-    rises = [_rise(pool, centre, nudge, max(size // (8 * dim), _MIN_FOR_SLOPE)) for nudge in nudges.T]
+    rises = [_rise(rng, pool, centre, nudge, max(size // (8 * dim), _MIN_FOR_SLOPE)) for nudge in nudges.T]
     slope = gradient.T @ torch.stack(rises, 1) @ torch.linalg.inv(nudges)
     if not (slope.isfinite().all() and mean.isfinite().all()):
         return None
@@ -130,21 +130,19 @@ def _round(pool: Pool, centre: Tensor, size: int) -> tuple[Recentred, float] | N
     return Recentred(log_likelihood, loc, scale, is_sound, _outlier_p(pool.phi, sample, gradient)), step
 
 
-def _mean(pool: Pool, theta: Tensor, size: int) -> tuple[Tensor, Tensor, int]:
+def _mean(rng: Generator, pool: Pool, theta: Tensor, size: int) -> tuple[Tensor, Tensor, int]:
     """The mean of phi over fresh groups, some of them, and their number."""
     total, kept, drawn = theta.new_zeros(pool.phi.shape[1]), [pool.phi[:0]], 0
-    for phi in pool.simulate(theta, size):
+    for phi in pool.simulate(rng, theta, size):
         kept += [phi] if drawn < _PILOT else []
         total, drawn = total + phi.sum(0, dtype=torch.float64), drawn + len(phi)
     return total / drawn, torch.cat(kept).double(), drawn
 
 
-def _rise(pool: Pool, centre: Tensor, nudge: Tensor, size: int) -> Tensor:
+def _rise(rng: Generator, pool: Pool, centre: Tensor, nudge: Tensor, size: int) -> Tensor:
     """A central difference of the mean of phi. Both sides share their random numbers."""
-    seed, means = draw_seed(), []
-    for theta in (centre + nudge, centre - nudge):
-        with seeded(seed):
-            means.append(_mean(pool, theta, size)[0])
+    seed = draw_seed(rng)
+    means = [_mean(generator(seed, rng.device), pool, centre + step, size)[0] for step in (nudge, -nudge)]
     return (means[0] - means[1]) / 2
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
-from torch import Tensor, nn
+from torch import Generator, Tensor, nn
 
 from pyro_amortize.density.joint import JointDensity
 from pyro_amortize.guides.amortizer import Amortizer, AmortizerConfig, Conditioned, Trained
@@ -18,6 +18,7 @@ from pyro_amortize.nn.coverage import Coverage, CoverageConfig
 from pyro_amortize.nn.estimators.base import LogWeight
 from pyro_amortize.nn.whitening import Pushforward
 from pyro_amortize.program.layout import Layout
+from pyro_amortize.randomness import integers, permutation
 
 OWN_FINDINGS = (
     "whitening",
@@ -59,7 +60,7 @@ class EnsembleAmortizer(Amortizer[Conditioned]):
         outputs = [member(joint, steps) for member in self.members]
         return Conditioned(Mixture([output.q for output in outputs]), outputs[0].summaries)
 
-    def loss(self, batch: dict[str, Any], progress: float) -> Tensor:
+    def loss(self, rng: Generator, batch: dict[str, Any], progress: float) -> Tensor:
         raise NotImplementedError("The members of an ensemble are trained one by one.")
 
     def require_layout(self, layout: Layout) -> None:
@@ -89,13 +90,15 @@ class Mixture(Pushforward):
     def defensive(self) -> Self:
         return replace(self, members=[member.defensive() for member in self.members])
 
-    def sample(self, n: int) -> Tensor:
-        return self._pooled(n, lambda k, count: [self.members[k].sample(count)])[0]
+    def sample(self, rng: Generator, n: int) -> Tensor:
+        return self._pooled(rng, n, lambda k, count: [self.members[k].sample(rng, count)])[0]
 
-    def guided_sample(self, tilt: LogWeight, n: int, strength: float) -> Tensor:
-        return self._pooled(n, lambda k, count: [self.members[k].guided_sample(tilt, count, strength)])[0]
+    def guided_sample(self, rng: Generator, tilt: LogWeight, n: int, strength: float) -> Tensor:
+        return self._pooled(
+            rng, n, lambda k, count: [self.members[k].guided_sample(rng, tilt, count, strength)]
+        )[0]
 
-    def sample_and_log_prob(self, n: int) -> tuple[Tensor, Tensor]:
+    def sample_and_log_prob(self, rng: Generator, n: int) -> tuple[Tensor, Tensor]:
         """A draw's density is its own member's over that member's share of the mixture there.
 
         That is the mixture's density. With heavier tails, which `log_prob` does not have, it still gives
@@ -103,10 +106,10 @@ class Mixture(Pushforward):
         """
 
         def draw(k: int, count: int) -> list[Tensor]:
-            z, log_q = self.members[k].sample_and_log_prob(count)
+            z, log_q = self.members[k].sample_and_log_prob(rng, count)
             return [z, log_q - self._log_probs(z).log_softmax(0)[k] - math.log(len(self.members))]
 
-        z, log_q = self._pooled(n, draw)
+        z, log_q = self._pooled(rng, n, draw)
         return z, log_q
 
     def log_prob(self, z: Tensor) -> Tensor:
@@ -118,19 +121,21 @@ class Mixture(Pushforward):
         z = torch.stack([member.transport(noise) for member in self.members])
         return z.take_along_dim(chosen[None], 0)[0]
 
-    def disagreement(self, n: int = 512, trimmed: int = 4) -> Tensor:
+    def disagreement(self, rng: Generator, n: int = 512, trimmed: int = 4) -> Tensor:
         """The largest Wasserstein distance between two members' marginals, in their typical sd: (B,)."""
-        z = torch.stack([member.sample(n).sort(1).values[:, trimmed:-trimmed] for member in self.members])
+        z = torch.stack(
+            [member.sample(rng, n).sort(1).values[:, trimmed:-trimmed] for member in self.members]
+        )
         gaps = torch.stack([(z - one).abs().mean(2).amax(0) for one in z]).amax(0)
         return torch.where(gaps == 0, 0, gaps / z.var(2).mean(0).sqrt()).nan_to_num(math.inf).amax(1)
 
     def _log_probs(self, z: Tensor) -> Tensor:
         return torch.stack([member.log_prob(z).nan_to_num(-1e30) for member in self.members])
 
-    def _pooled(self, n: int, draw: Callable[[int, int], list[Tensor]]) -> list[Tensor]:
+    def _pooled(self, rng: Generator, n: int, draw: Callable[[int, int], list[Tensor]]) -> list[Tensor]:
         """`draw(member, count)` gives tensors whose second dimension runs over the draws."""
-        counts = torch.randint(len(self.members), (n,)).bincount().tolist()
-        parts, order = [draw(k, count) for k, count in enumerate(counts) if count], torch.randperm(n)
+        counts = integers(rng, len(self.members), (n,)).bincount().tolist()
+        parts, order = [draw(k, count) for k, count in enumerate(counts) if count], permutation(rng, n)
         return [torch.cat(tensors, 1)[:, order] for tensors in zip(*parts, strict=True)]
 
 

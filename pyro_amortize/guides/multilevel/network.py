@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
-from torch import Tensor, nn
+from torch import Generator, Tensor, nn
 
 from pyro_amortize.density.field import Field
 from pyro_amortize.density.joint import JointDensity
@@ -15,6 +15,7 @@ from pyro_amortize.nn.estimators import Estimator, EstimatorOptions, Regime
 from pyro_amortize.nn.factors import residual_loss
 from pyro_amortize.nn.whitening import Pushforward, Whitened, heavy_log_prob, heavy_noise
 from pyro_amortize.program.layout import Layout
+from pyro_amortize.randomness import choices
 from pyro_amortize.samplers.hierarchies import has_other_field_mode, has_other_hyper_mode
 from pyro_amortize.samplers.nested_laplace import NestedLaplace, anchor_design
 from pyro_amortize.samplers.tensors import take
@@ -91,23 +92,27 @@ class MultilevelAmortizer(Amortizer[Conditioned]):
     def posteriors(self, fit: NestedLaplace, steps: int | None = None) -> "Nested":
         return Nested(Whitened(fit.loc, fit.scale, self._context(_describe(fit)), self.estimator, steps), fit)
 
-    def loss(self, batch: Batch, progress: float) -> Tensor:
+    def loss(self, rng: Generator, batch: Batch, progress: float) -> Tensor:
         """`batch` comes from `examples`."""
-        return residual_loss(self.estimator, batch["residual"], self._context(batch["description"]), progress)
+        return residual_loss(
+            rng, self.estimator, batch["residual"], self._context(batch["description"]), progress
+        )
 
-    def examples(self, joint: JointDensity, truth: Tensor) -> Batch:
+    def examples(self, rng: Generator, joint: JointDensity, truth: Tensor) -> Batch:
         """The fit to each simulation, and whitened posterior draws of its hyperparameters.
 
         They are resampled among proposals and the `truth` (B, 1, d), which keeps each one exact (Andrieu,
         Doucet and Holenstein 2010, https://doi.org/10.1111/j.1467-9868.2009.00736.x).
         """
         fit = self.laplace(joint)
-        noise = heavy_noise(truth.new_empty(len(fit), PROPOSALS, len(self.start)).normal_(), TAIL_SHARE)[0]
-        z, log_q = fit.complete(fit.loc[:, None] + noise @ fit.scale.mT)
+        noise = heavy_noise(
+            rng, truth.new_empty(len(fit), PROPOSALS, len(self.start)).normal_(generator=rng), TAIL_SHARE
+        )[0]
+        z, log_q = fit.complete(rng, fit.loc[:, None] + noise @ fit.scale.mT)
         residual = torch.cat([fit.whiten(fit.split.part(truth)[0]), noise], 1)
         log_q = torch.cat([fit.conditional_log_prob(truth), log_q], 1) + heavy_log_prob(residual, TAIL_SHARE)
         log_weights = (fit.target(torch.cat([truth, z], 1)) - log_q).nan_to_num(-1e30, -1e30, -1e30)
-        residual = take(residual, torch.multinomial(log_weights.softmax(1), TARGETS, replacement=True))
+        residual = take(residual, choices(rng, log_weights.softmax(1), TARGETS))
         examples = {"description": _describe(fit), "residual": residual.float()}
         usable = fit.log_marginal[:, 0].isfinite() & residual.isfinite().flatten(1).all(1)
         return {
@@ -155,13 +160,15 @@ class Nested(Pushforward):
         return replace(self, top=self.top.select(rows), fit=self.fit.select(rows))
 
     @torch.no_grad()
-    def sample(self, n: int) -> Tensor:
-        return self.fit.complete(self.top.sample(n))[0]
+    def sample(self, rng: Generator, n: int) -> Tensor:
+        return self.fit.complete(rng, self.top.sample(rng, n))[0]
 
     @torch.no_grad()
-    def sample_and_log_prob(self, n: int) -> tuple[Tensor, Tensor]:
-        hyper, log_top = replace(self._top_with_density, tail_share=self.tail_share).sample_and_log_prob(n)
-        z, log_q = self.fit.complete(hyper)
+    def sample_and_log_prob(self, rng: Generator, n: int) -> tuple[Tensor, Tensor]:
+        hyper, log_top = replace(self._top_with_density, tail_share=self.tail_share).sample_and_log_prob(
+            rng, n
+        )
+        z, log_q = self.fit.complete(rng, hyper)
         return z, log_q + log_top
 
     def log_prob(self, z: Tensor) -> Tensor:
@@ -172,11 +179,11 @@ class Nested(Pushforward):
     @torch.no_grad()
     def transport(self, noise: Tensor) -> Tensor:
         top, rest = self.fit.split.part(noise)
-        return self.fit.complete(self.top.transport(top), rest.to(self.fit.loc.dtype))[0]
+        return self.fit.transport(self.top.transport(top), rest.to(self.fit.loc.dtype))
 
     @torch.no_grad()
-    def covers_all_modes(self) -> Tensor:
-        return ~(has_other_field_mode(self.fit) | has_other_hyper_mode(self.fit, self))
+    def covers_all_modes(self, rng: Generator) -> Tensor:
+        return ~(has_other_field_mode(rng, self.fit) | has_other_hyper_mode(rng, self.fit, self))
 
     @property
     def _top_with_density(self) -> Whitened:

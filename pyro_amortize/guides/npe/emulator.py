@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import Generator, Tensor, nn
 
 from pyro_amortize.density.joint import JointDensity
 from pyro_amortize.guides.npe.laplace import LaplaceAmortizer, LaplaceConfig
@@ -58,7 +58,7 @@ class Emulator(nn.Module):
         mean, log_sd = self.head(self.trunk(standard)).chunk(2, -1)
         return mean, MIN_SD + log_sd.clamp_max(10).exp()
 
-    def loss(self, batch: dict[str, Tensor], progress: float) -> Tensor:
+    def loss(self, rng: Generator, batch: dict[str, Tensor], progress: float) -> Tensor:
         mean, sd = self(batch["z"][:, 0])
         return (((squash(batch["features"]) - mean) / sd).square() / 2 + sd.log()).sum(1)
 
@@ -133,5 +133,5 @@ class EmulatedAmortizer(LaplaceAmortizer):
         features = self.base.encoder.prepare(joint.data)["features"]
         return self.emulator.invert(features, head.loc, head.matrix, self.config.newton_steps)
 
-    def _targets(self, joint: JointDensity, fitted: Whitened, z: Tensor) -> Tensor:
+    def _targets(self, rng: Generator, joint: JointDensity, fitted: Whitened, z: Tensor) -> Tensor:
         return z

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
-from torch import Tensor, nn
+from torch import Generator, Tensor, nn
 
 from pyro_amortize.density.joint import JointDensity
 from pyro_amortize.guides.amortizer import Amortizer, AmortizerConfig, Conditioned
@@ -15,6 +15,7 @@ from pyro_amortize.nn.factorised import Factorised
 from pyro_amortize.nn.factors import residual_loss
 from pyro_amortize.nn.whitening import Whitened, heavy_log_prob, heavy_noise
 from pyro_amortize.program.layout import Layout
+from pyro_amortize.randomness import choices
 from pyro_amortize.samplers.laplace import GaussianFit, fit_gaussian, group_gradients
 from pyro_amortize.summaries.layers import ResidualMLP, Scaler, squash
 
@@ -79,10 +80,10 @@ class LaplaceAmortizer(Amortizer[Conditioned]):
 
         return Conditioned(replace(q, local=local), summaries)
 
-    def loss(self, batch: Inputs, progress: float) -> Tensor:
+    def loss(self, rng: Generator, batch: Inputs, progress: float) -> Tensor:
         """`batch` comes from `examples`."""
         context = self._context(batch["description"], batch["context"])
-        return residual_loss(self.estimator, batch["residual"], context, progress)
+        return residual_loss(rng, self.estimator, batch["residual"], context, progress)
 
     def require_layout(self, layout: Layout) -> None:
         self.base.require_layout(layout)
@@ -90,11 +91,11 @@ class LaplaceAmortizer(Amortizer[Conditioned]):
     def describe(self) -> list[str]:
         return self.base.describe()
 
-    def examples(self, joint: JointDensity, z: Tensor) -> Inputs:
+    def examples(self, rng: Generator, joint: JointDensity, z: Tensor) -> Inputs:
         """The fit to each simulation, and its true latents `z`, or other posterior draws, whitened by it."""
         fit, head, z = self._fit_simulations(joint, z)
         fitted = replace(head, loc=fit.loc, scale=fit.scale)
-        residual = fitted.whiten(self._targets(joint, fitted, z))
+        residual = fitted.whiten(self._targets(rng, joint, fitted, z))
         examples = {"description": self._describe(fit), "context": head.context, "residual": residual}
         usable = torch.stack([value.flatten(1).isfinite().all(1) for value in examples.values()]).all(0)
         return {name: value[usable] for name, value in examples.items()}
@@ -107,8 +108,8 @@ class LaplaceAmortizer(Amortizer[Conditioned]):
     def _fit(self, joint: JointDensity, head: Whitened) -> GaussianFit:
         return fit_gaussian(joint.value_and_grad, head.loc, head.matrix, self.config.newton_steps)
 
-    def _targets(self, joint: JointDensity, fitted: Whitened, z: Tensor) -> Tensor:
-        return z if self.config.base.local or z.shape[1] > 1 else _more_draws(joint, fitted, z)
+    def _targets(self, rng: Generator, joint: JointDensity, fitted: Whitened, z: Tensor) -> Tensor:
+        return z if self.config.base.local or z.shape[1] > 1 else _more_draws(rng, joint, fitted, z)
 
     def _fit_groups(
         self, joint: JointDensity, q: Factorised, rows: Tensor, top: Tensor
@@ -146,10 +147,10 @@ class LaplaceAmortizer(Amortizer[Conditioned]):
         return self.trunk(torch.cat([squash(self.scaler(description)), base_context], 1))
 
 
-def _more_draws(joint: JointDensity, fitted: Whitened, truth: Tensor) -> Tensor:
+def _more_draws(rng: Generator, joint: JointDensity, fitted: Whitened, truth: Tensor) -> Tensor:
     """Resample among proposals and the true latents, which keeps each draw exact (Andrieu et al. 2010)."""
-    noise = heavy_noise(fitted.estimator.base_noise(fitted.context, PROPOSALS), TAIL_SHARE)[0]
+    noise = heavy_noise(rng, fitted.estimator.base_noise(rng, fitted.context, PROPOSALS), TAIL_SHARE)[0]
     z = torch.cat([truth, fitted.unwhiten(noise)], 1)
     log_weights = (joint(z) - heavy_log_prob(fitted.whiten(z), TAIL_SHARE)).nan_to_num(-1e30, -1e30, -1e30)
-    picks = torch.multinomial(log_weights.softmax(1), TARGETS, replacement=True)
+    picks = choices(rng, log_weights.softmax(1), TARGETS)
     return z.gather(1, picks[..., None].expand(-1, -1, z.shape[2]))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import Generator, Tensor, nn
 
 from pyro_amortize.budget import Budget
 from pyro_amortize.density.joint import JointDensity
@@ -142,17 +142,17 @@ class PosteriorAmortizer(Amortizer[Conditioned]):
         learned = [head.loc[:, :16], head.diagonal[:, :16].log()]
         return Conditioned(q, torch.cat([features[:, :96], *learned], 1).float())
 
-    def loss(self, batch: Inputs, progress: float) -> Tensor:
+    def loss(self, rng: Generator, batch: Inputs, progress: float) -> Tensor:
         """`batch` has the encoder's inputs, and draws of the latents as "z"."""
         (summary, members), z = self.encoder(batch), batch["z"]
-        loss = self.main.loss(*self._main_inputs(batch["features"], summary, z), progress)
+        loss = self.main.loss(rng, *self._main_inputs(batch["features"], summary, z), progress)
         loss = loss.view(len(z), -1).mean(1)
         if self.categories:
             log_probs = self.categories(batch["features"], summary)
             loss = loss - self.categories.log_prob(log_probs, z[..., self.categories.discrete_at]).mean(1)
         if self.local and members is not None:
             top, locals_ = self._split(z)
-            local = self.local.loss(*self._local_inputs(batch, members, top), locals_, progress)
+            local = self.local.loss(rng, *self._local_inputs(batch, members, top), locals_, progress)
             loss = loss + local.view(len(z), -1).mean(1)
         return loss
 

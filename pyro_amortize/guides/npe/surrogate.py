@@ -4,28 +4,93 @@ The data given the latents are often far easier to learn than the reverse (Papam
 https://arxiv.org/abs/1805.07226), and each row of a set is one more example of them.
 """
 
+import copy
 from dataclasses import replace
 
 import torch
-from torch import Tensor, nn
+from torch import Generator, Tensor
 from torch.nn import functional
 
 from pyro_amortize.budget import Budget
+from pyro_amortize.guides import assessment
+from pyro_amortize.guides.npe import effort
 from pyro_amortize.guides.npe.network import PosteriorAmortizer
+from pyro_amortize.guides.npe.training import Training
+from pyro_amortize.nn.conditional import Conditional
 from pyro_amortize.nn.encoder import Inputs
-from pyro_amortize.nn.estimators import FlowOptions, Regime
-from pyro_amortize.nn.factors import FactorConfig, PretrainedFactor
 from pyro_amortize.nn.tables import Rows
 from pyro_amortize.program.layout import join
 from pyro_amortize.simulation.joint import JointDraws
 from pyro_amortize.summaries.layers import Scaler
+from pyro_amortize.training.examples import Batch, Examples, cut, merged, size_of
+from pyro_amortize.training.stages import frozen
 
+MIN_SIMULATIONS = 1000  # with fewer, a surrogate is worse than the guide
+MIN_EPOCHS = 20  # a guide that passes over its simulations less often is short of steps, not of simulations
+COPIES, EPOCHS = 3, 3  # in a pool: learned simulations for each real one, and the least passes over it
+PRIOR_EFFORT = 0.1  # the steps for q(z), beside those for q(data | z)
+VALIDATED_ROWS = 4096
 MAX_COLUMNS = 16  # of the latents, and of a row of data
 
 Pairs = dict[str, Tensor]  # the arguments "given" and "values" of a `Conditional`
 
-WIDTH = 96
-MAX_DISTINCT = 0.9  # a column with a larger share of distinct values is continuous
+
+def try_surrogate(training: Training) -> None:
+    """Train the guide further, on the real simulations among ever new ones from a `Surrogate`.
+
+    A surrogate can be wrong, so the new weights stay only if real held-out simulations favour them.
+    """
+    fit, base, pilot = training.fit, training.base, training.source.pilot
+    total = sum(size_of(part) * effort.batch_size(base, part) for part in training.pilot)
+    if not _may_gain(training, mean_batch := total / sum(map(size_of, training.pilot))):
+        return
+    surrogate = _trained_surrogate(training)
+
+    def refill(rng: Generator) -> list[Batch]:
+        return merged(training.pilot + [surrogate.simulate(rng, part, COPIES) for part in pilot])
+
+    epochs = round(EPOCHS * effort.MAX_BATCH / mean_batch)  # large data sets are slow to draw
+    examples = replace(training.examples, pool=[], count=None, refill=refill, epochs=epochs)
+    earlier, gain = copy.deepcopy(base), 0.0
+    try:
+        training.train(base, "surrogate", training.steps, fit.options.budget.share(0.6), examples)
+        gain = assessment.mean_gain(*map(training.own_log_densities, (base, earlier)))
+        fit.report.gains["surrogate"] = gain
+    finally:
+        if gain <= 0:
+            base.load_state_dict(earlier.state_dict())
+    if gain > 0:
+        training.assess()
+
+
+def _may_gain(training: Training, mean_batch: float) -> bool:
+    options, count = training.fit.options, training.regime.num_simulations or 0
+    if count < MIN_SIMULATIONS or training.source.kind == "density" or options.is_provisional:
+        return False
+    steps = training.steps / effort.estimator_effort(training.base, training.regime)
+    is_overfitted = steps * mean_batch >= MIN_EPOCHS * count
+    return is_overfitted and not options.planning_budget.is_late and bool(learnable_columns(training.base))
+
+
+def _trained_surrogate(training: Training) -> "Surrogate":
+    fit, source = training.fit, training.source
+    surrogate = Surrogate(fit.rng, training.base, source.pilot, fit.time_share(0.05))
+    networks = {"surrogate prior": surrogate.prior, "surrogate likelihood": surrogate.likelihood}
+    sides = surrogate.pairs(source.pilot), surrogate.pairs(source.held_out)
+    for (stage, network), share, pairs, held in zip(networks.items(), (PRIOR_EFFORT, 1), *sides, strict=True):
+        pool, held_out = network.examples(fit.rng, **pairs), network.examples(fit.rng, **held)
+        examples = Examples(
+            [pool], cut([held_out], VALIDATED_ROWS)[:1], lambda _: effort.MAX_BATCH, size_of(pool)
+        )
+        steps, first = (
+            fit.options.capped(share * effort.plain_steps(source.count)),
+            network.factor.pretraining(),
+        )
+        assert first is not None
+        fit.stages.run(f"{stage} pretraining", first, examples, steps, fit.options.budget.share(0.1 * share))
+        with frozen(first.parameters()):
+            fit.stages.run(stage, network, examples, steps, fit.options.budget.share(0.2 * share))
+    return surrogate
 
 
 def learnable_columns(base: PosteriorAmortizer) -> list[int]:
@@ -47,12 +112,16 @@ class Surrogate:
         prior, likelihood: q(z | covariates), and q(row | z, covariates). They start untrained.
     """
 
-    def __init__(self, base: PosteriorAmortizer, pilot: list[JointDraws], budget: Budget) -> None:
+    def __init__(
+        self, rng: Generator, base: PosteriorAmortizer, pilot: list[JointDraws], budget: Budget
+    ) -> None:
         self.encoder, self.columns = base.encoder, learnable_columns(base)
         z = torch.cat([part.z[:, 0] for part in pilot])
         self.scaler = Scaler(z.shape[1]).to(z.device)
         self.scaler.fit(z)
-        self.prior, self.likelihood = (Conditional(**pairs, budget=budget) for pairs in self.pairs(pilot))
+        self.prior, self.likelihood = (
+            Conditional(rng, **pairs, budget=budget) for pairs in self.pairs(pilot)
+        )
 
     def pairs(self, parts: list[JointDraws]) -> tuple[Pairs, Pairs]:
         """What `prior` and `likelihood` learn from."""
@@ -64,13 +133,13 @@ class Surrogate:
             likelihoods.append({"given": self._given(tables, z), "values": rows})
         return join(priors), join(likelihoods)
 
-    def simulate(self, real: JointDraws, copies: int) -> Inputs:
+    def simulate(self, rng: Generator, real: JointDraws, copies: int) -> Inputs:
         """So many new examples for each real one, as the encoder would prepare them."""
         tables = self.encoder.extract(real.data[torch.arange(len(real), device=real.z.device).repeat(copies)])
-        z = self.prior.sample(self._shared_covariates(tables))
+        z = self.prior.sample(rng, self._shared_covariates(tables))
         values, present = tables[-1].values, tables[-1].present
         rows = values[present]
-        rows[:, self.columns] = self.likelihood.sample(self._given(tables, z))
+        rows[:, self.columns] = self.likelihood.sample(rng, self._given(tables, z))
         values[present] = rows
         return self.encoder.prepare_rows(tables) | {"z": z[:, None].to(real.z.dtype)}
 
@@ -86,59 +155,3 @@ class Surrogate:
             shared.append(self._shared_covariates(tables)[:, :-1])
         repeated = torch.cat(shared, 1)[:, None].expand(-1, own.values.shape[1], -1)
         return torch.cat([repeated, own.values[..., : self.encoder.tables[-1].covariates]], 2)[own.present]
-
-
-class Conditional(nn.Module):
-    """A whitened flow for `values` (n, d) given others (n, k). It draws only within the range of these."""
-
-    def __init__(self, given: Tensor, values: Tensor, budget: Budget) -> None:
-        super().__init__()
-        self.ties, self.limits = Ties(values), values.aminmax(dim=0)
-        self.scaler = Scaler(given.shape[1])
-        sizes = given.shape[1], 0, values.shape[1], WIDTH
-        config = FactorConfig.chosen(*sizes, FlowOptions(), Regime(len(given)))
-        self.factor = replace(config, kind=PretrainedFactor.__name__, preconditioner="linear").build()
-        self.to(given.device).scaler.fit(given)
-        self.factor.initialise(self.scaler(given), self.ties.spread(values), budget)
-
-    def examples(self, given: Tensor, values: Tensor) -> dict[str, Tensor]:
-        """A batch for `loss`, and for that of the factor's pretraining."""
-        return {"features": self.scaler(given), "z": self.ties.spread(values)[:, None]}
-
-    def loss(self, batch: dict[str, Tensor], progress: float) -> Tensor:
-        return self.factor.loss(batch["features"], batch["features"][:, :0].float(), batch["z"], progress)
-
-    def sample(self, given: Tensor) -> Tensor:
-        drawn = self.factor(self.scaler(given), given[:, :0].float(), given.dtype).sample(1)[:, 0]
-        return self.ties.snap(drawn.clamp(*self.limits))
-
-
-class Ties:
-    """Spreads a column's tied values over the gaps between them, since a flow cannot put mass on a point."""
-
-    def __init__(self, values: Tensor) -> None:
-        distinct = enumerate(column.unique() for column in values.T)
-        self.levels = {index: found for index, found in distinct if len(found) < MAX_DISTINCT * len(values)}
-
-    def spread(self, values: Tensor) -> Tensor:
-        values = values.clone()
-        for index, levels in self.levels.items():
-            edges, cells = _edges(levels), _cells(levels, values[:, index])
-            values[:, index] = edges[cells].lerp(edges[cells + 1], torch.rand_like(values[:, index]))
-        return values
-
-    def snap(self, values: Tensor) -> Tensor:
-        """Each value's nearest level, which undoes `spread`."""
-        values = values.clone()
-        for index, levels in self.levels.items():
-            values[:, index] = levels[_cells(levels, values[:, index])]
-        return values
-
-
-def _edges(levels: Tensor) -> Tensor:
-    halves = levels.diff() / 2 if len(levels) > 1 else torch.ones_like(levels)
-    return torch.cat([levels[:1] - halves[:1], levels[:-1] + halves, levels[-1:] + halves[-1:]])
-
-
-def _cells(levels: Tensor, column: Tensor) -> Tensor:
-    return torch.bucketize(column.contiguous(), _edges(levels)[1:-1])

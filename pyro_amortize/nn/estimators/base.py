@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Self
 
 import torch
-from torch import Tensor, nn
+from torch import Generator, Tensor, nn
 
 from pyro_amortize.configs import Config
 from pyro_amortize.errors import UnsupportedModelError
@@ -80,15 +80,15 @@ class Estimator(nn.Module, ABC):
         """Prepare for a phase of training. The context must stay a fixed function after phase 0."""
 
     @abstractmethod
-    def loss(self, z: Tensor, context: Tensor, progress: float) -> Tensor:
+    def loss(self, rng: Generator, z: Tensor, context: Tensor, progress: float) -> Tensor:
         """The loss (B,) of z (B, K, d) given context (B, c), at progress in [0, 1] through the phase.
 
         In eval mode it is a validation score that does not depend on progress.
         """
 
-    def sample(self, context: Tensor, n: int, steps: int | None = None) -> Tensor:
+    def sample(self, rng: Generator, context: Tensor, n: int, steps: int | None = None) -> Tensor:
         """Draws (B, n, d) by the default solver."""
-        return self.push(self.base_noise(context, n), context, steps)[0]
+        return self.transport(self.base_noise(rng, context, n), context, steps)
 
     def transport(self, noise: Tensor, context: Tensor, steps: int | None = None) -> Tensor:
         """Draws (B, n, d) as a fixed function of standard normal noise."""
@@ -103,7 +103,7 @@ class Estimator(nn.Module, ABC):
         raise self._no_density()
 
     def guided_sample(
-        self, context: Tensor, tilt: LogWeight, n: int, strength: float, steps: int | None
+        self, rng: Generator, context: Tensor, tilt: LogWeight, n: int, strength: float, steps: int | None
     ) -> Tensor:
         """Biased draws (n, d) for one context, with the gradient of `tilt` added to a diffusion's score."""
         raise no_diffusion()
@@ -112,8 +112,8 @@ class Estimator(nn.Module, ABC):
         """This estimator, or if it has no density, the one that it imitates."""
         return self
 
-    def base_noise(self, context: Tensor, n: int) -> Tensor:
-        return torch.randn(len(context), n, self.features, dtype=context.dtype, device=context.device)
+    def base_noise(self, rng: Generator, context: Tensor, n: int) -> Tensor:
+        return context.new_empty(len(context), n, self.features).normal_(generator=rng)
 
     def _no_density(self) -> NotImplementedError:
         return NotImplementedError(

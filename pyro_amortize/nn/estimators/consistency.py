@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import Self
 
 import torch
-from torch import Tensor, nn
+from torch import Generator, Tensor, nn
 
 from pyro_amortize.nn.estimators.base import (
     Estimator,
@@ -19,6 +19,7 @@ from pyro_amortize.nn.estimators.base import (
 from pyro_amortize.nn.estimators.continuous import CPU_CHUNK, ResidualNetwork, default_width
 from pyro_amortize.nn.estimators.score import Score, ScoreOptions
 from pyro_amortize.nn.estimators.solvers import midpoint
+from pyro_amortize.randomness import integers, normal_like
 
 MAX_STEPS = 4
 # One to four equal segments all end on twelfths of the path.
@@ -84,24 +85,24 @@ class Consistency(Estimator):
             self.student.load_state_dict(self.teacher.network.state_dict())
             self.teacher.zero_grad()
 
-    def loss(self, z: Tensor, context: Tensor, progress: float) -> Tensor:
+    def loss(self, rng: Generator, z: Tensor, context: Tensor, progress: float) -> Tensor:
         if not self.distilled:
-            return self.teacher.loss(z, context, progress)
+            return self.teacher.loss(rng, z, context, progress)
         if not self.training:
-            return self._distance_to_teacher(context)
+            return self._distance_to_teacher(rng, context)
         shape = (*z.shape[:2], 1)
         # Half of the draws train the default number of steps, and the rest are spread over all four.
-        steps = torch.randint(1, 2 * MAX_STEPS + 1, shape, device=z.device)
+        steps = 1 + integers(rng, 2 * MAX_STEPS, shape)
         steps = steps.where(steps <= MAX_STEPS, self.steps)
         # The teacher crosses one piece: a quarter of the path, or a third where there are three segments.
         length = INTERVALS // steps
         piece = torch.where(steps == 3, INTERVALS // 3, INTERVALS // 4)
-        index = torch.randint(INTERVALS, shape, device=z.device) // piece * piece
+        index = integers(rng, INTERVALS, shape) // piece * piece
         grid = self.teacher.grid(INTERVALS * TEACHER_STEPS, z)
         path = [grid[index * TEACHER_STEPS + piece * step] for step in range(TEACHER_STEPS + 1)]
         start, end = path[0], grid[(index // length + 1) * length * TEACHER_STEPS]
         alpha, sigma = self.teacher.mixture(start)
-        x = alpha * z + sigma * torch.randn_like(z)
+        x = alpha * z + sigma * normal_like(rng, z)
         condition = self.student.condition(context) + nn.functional.embedding(
             steps[..., 0] - 1, self.segments
         )
@@ -111,15 +112,12 @@ class Consistency(Estimator):
         return _pseudo_huber(error).mean(1)
 
     def guided_sample(
-        self, context: Tensor, tilt: LogWeight, n: int, strength: float, steps: int | None
+        self, rng: Generator, context: Tensor, tilt: LogWeight, n: int, strength: float, steps: int | None
     ) -> Tensor:
-        return self.teacher.guided_sample(context, tilt, n, strength, steps)
+        return self.teacher.guided_sample(rng, context, tilt, n, strength, steps)
 
     def with_density(self) -> Score:
         return self.teacher
-
-    def sample(self, context: Tensor, n: int, steps: int | None = None) -> Tensor:
-        return self.transport(self.base_noise(context, n), context, steps)
 
     def transport(self, noise: Tensor, context: Tensor, steps: int | None = None) -> Tensor:
         _check_steps(steps)
@@ -143,9 +141,9 @@ class Consistency(Estimator):
             x = midpoint(field, x, start, end)
         return x
 
-    def _distance_to_teacher(self, context: Tensor) -> Tensor:
+    def _distance_to_teacher(self, rng: Generator, context: Tensor) -> Tensor:
         """The training loss chases a moving goal, so validation compares whole draws with the teacher's."""
-        noise = self.base_noise(context, 1)
+        noise = self.base_noise(rng, context, 1)
         goal = self._teach(noise, context, self.teacher.grid(INTERVALS, noise))
         return _pseudo_huber(self._solve(noise, context, self.steps) - goal)[:, 0]
 

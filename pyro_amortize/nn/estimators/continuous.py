@@ -8,7 +8,7 @@ from functools import partial
 from itertools import pairwise
 
 import torch
-from torch import Tensor, nn
+from torch import Generator, Tensor, nn
 from torch.nn import functional
 
 from pyro_amortize.errors import PosteriorWarning
@@ -22,6 +22,7 @@ from pyro_amortize.nn.estimators.base import (
     standard_normal_log_prob,
 )
 from pyro_amortize.nn.estimators.solvers import Field, Step
+from pyro_amortize.randomness import normal_like, uniform_like
 
 # The network reads its input clamped to this, so far-out points move by bounded amounts.
 INPUT_LIMIT = 50.0
@@ -88,10 +89,10 @@ class ContinuousEstimator(Estimator):
     has_density = True
     settings = OptimiserSettings(effort=2.0, draws=3)
 
-    def __init__(self, network: ResidualNetwork, *, sampler: Step, ode_solver: Step, steps: int) -> None:
+    def __init__(self, network: ResidualNetwork, *, ode_solver: Step, steps: int) -> None:
         super().__init__(network.last.out_features)
         self.network = network.float()
-        self.sampler, self.ode_solver, self.steps = sampler, ode_solver, steps
+        self.ode_solver, self.steps = ode_solver, steps
 
     @abstractmethod
     def time(self, t: Tensor) -> Tensor:
@@ -118,26 +119,23 @@ class ContinuousEstimator(Estimator):
         count = steps or self.steps
         return self.time(torch.linspace(1, 0, count + 1, dtype=like.dtype, device=like.device))
 
-    def training_times(self, z: Tensor) -> Tensor:
+    def training_times(self, rng: Generator, z: Tensor) -> Tensor:
         """Times (B, K, 1), with one of each simulation's K draws in each Kth of the schedule."""
         strata = torch.arange(z.shape[1], dtype=z.dtype, device=z.device)[:, None]
-        return self.time((strata + torch.rand_like(z[..., :1])) / z.shape[1])
-
-    def sample(self, context: Tensor, n: int, steps: int | None = None) -> Tensor:
-        return self._solve(self.sampler, self.base_noise(context, n), context, steps)
+        return self.time((strata + uniform_like(rng, z[..., :1])) / z.shape[1])
 
     def transport(self, noise: Tensor, context: Tensor, steps: int | None = None) -> Tensor:
         return self._solve(self.ode_solver, noise, context, steps)
 
     def guided_sample(
-        self, context: Tensor, tilt: LogWeight, n: int, strength: float, steps: int | None
+        self, rng: Generator, context: Tensor, tilt: LogWeight, n: int, strength: float, steps: int | None
     ) -> Tensor:
         """Add `strength` times the gradient of tilt(E[z | x]) to the score (Chung et al. 2023).
 
         With x = a z + s noise and a² + s² = 1, the ancestral step of Ho et al. (2020) to (a', s') is
         x' ~ N(r x + a' v / s² (E[z | x] - a x), v), where r = a / a' and v = 1 - r².
         """
-        x = self.base_noise(context, n)[0]
+        x = self.base_noise(rng, context, n)[0]
         for start, end in pairwise(self.grid(steps or GUIDED_STEPS, x)):
             sd, next_sd = (torch.hypot(*self.mixture(time)) for time in (start, end))
             a, s = (weight / sd for weight in self.mixture(start))
@@ -151,7 +149,7 @@ class ContinuousEstimator(Estimator):
             push = variance * strength * slope.nan_to_num(0.0, 0.0, 0.0)
             # A steep tilt would throw draws out of the network's range.
             push = push * (3 * variance.sqrt() / push.norm(dim=1, keepdim=True)).clamp_max(1)
-            x = mean + push + variance.sqrt() * torch.randn_like(x)
+            x = mean + push + variance.sqrt() * normal_like(rng, x)
         return x
 
     def _solve(self, step: Step, noise: Tensor, context: Tensor, steps: int | None) -> Tensor:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
-from torch import Tensor, nn
+from torch import Generator, Tensor, nn
 from torch.nn import functional
 
 from pyro_amortize.nn.estimators.base import (
@@ -151,7 +151,7 @@ class Flow(Estimator):
             weight.any() for layer in self.couplings for weight in layer.get_submodule("last").parameters()
         )
 
-    def loss(self, z: Tensor, context: Tensor, progress: float) -> Tensor:
+    def loss(self, rng: Generator, z: Tensor, context: Tensor, progress: float) -> Tensor:
         return -self.log_prob(z, context).mean(1)
 
     def push(self, noise: Tensor, context: Tensor, steps: int | None = None) -> tuple[Tensor, Tensor]:

@@ -3,12 +3,12 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
-import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
 from pyro_amortize.nn.estimators.base import EstimatorOptions, Regime, check_choice, check_count
 from pyro_amortize.nn.estimators.continuous import ContinuousEstimator, ResidualNetwork, default_width
 from pyro_amortize.nn.estimators.solvers import ODE_SOLVERS
+from pyro_amortize.randomness import normal_like
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class FlowMatchingOptions(EstimatorOptions):
             ResidualNetwork(features, context, self.width, self.blocks),
             ODE_SOLVERS[self.solver],
         )
-        return FlowMatching(network, sampler=solver, ode_solver=solver, steps=self.steps)
+        return FlowMatching(network, ode_solver=solver, steps=self.steps)
 
 
 class FlowMatching(ContinuousEstimator):
@@ -71,8 +71,8 @@ class FlowMatching(ContinuousEstimator):
     def denoise(self, x: Tensor, time: Tensor, context: Tensor) -> Tensor:
         return x - time * self.field(context)(x, time)
 
-    def loss(self, z: Tensor, context: Tensor, progress: float) -> Tensor:
-        time, noise = self.training_times(z), torch.randn_like(z)
+    def loss(self, rng: Generator, z: Tensor, context: Tensor, progress: float) -> Tensor:
+        time, noise = self.training_times(rng, z), normal_like(rng, z)
         alpha, sigma = self.mixture(time)
         error = self.field(context)(alpha * z + sigma * noise, time) - (noise - z)
         return error.square().sum(-1).mean(1)

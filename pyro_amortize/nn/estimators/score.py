@@ -11,14 +11,16 @@ it says where training and solvers spend their effort. The velocity is v = dx/da
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Self
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
 from pyro_amortize.nn.estimators.base import EstimatorOptions, Regime, check_choice, check_count
 from pyro_amortize.nn.estimators.continuous import ContinuousEstimator, ResidualNetwork, default_width
 from pyro_amortize.nn.estimators.solvers import ODE_SOLVERS, midpoint, reverse_sde
+from pyro_amortize.randomness import normal_like
 
 MIN_NOISE = 1e-3
 MAX_NOISE = 80.0
@@ -119,15 +121,14 @@ class Score(ContinuousEstimator):
     """
 
     def __init__(self, network: ResidualNetwork, options: ScoreOptions) -> None:
-        stochastic = options.solver == "sde"
-        ode_solver = midpoint if stochastic else ODE_SOLVERS[options.solver]
-        super().__init__(
-            network,
-            sampler=reverse_sde if stochastic else ode_solver,
-            ode_solver=ode_solver,
-            steps=options.steps or 32,
-        )
+        self.is_stochastic = options.solver == "sde"
+        ode_solver = midpoint if self.is_stochastic else ODE_SOLVERS[options.solver]
+        super().__init__(network, ode_solver=ode_solver, steps=options.steps or 32)
         self.schedule, self.target = SCHEDULES[options.schedule], TARGETS[options.target]
+
+    def sample(self, rng: Generator, context: Tensor, n: int, steps: int | None = None) -> Tensor:
+        step = partial(reverse_sde, rng) if self.is_stochastic else self.ode_solver
+        return self._solve(step, self.base_noise(rng, context, n), context, steps)
 
     def time(self, t: Tensor) -> Tensor:
         return self.schedule(t)
@@ -141,8 +142,8 @@ class Score(ContinuousEstimator):
     def denoise(self, x: Tensor, time: Tensor, context: Tensor) -> Tensor:
         return time.cos() * x - time.sin() * self.field(context)(x, time)
 
-    def loss(self, z: Tensor, context: Tensor, progress: float) -> Tensor:
-        angle, noise = self.training_times(z), torch.randn_like(z)
+    def loss(self, rng: Generator, z: Tensor, context: Tensor, progress: float) -> Tensor:
+        angle, noise = self.training_times(rng, z), normal_like(rng, z)
         alpha, sigma = self.mixture(angle)
         error = self.field(context)(alpha * z + sigma * noise, angle) - (alpha * noise - sigma * z)
         return (error / self.target(angle)).square().sum(-1).mean(1)

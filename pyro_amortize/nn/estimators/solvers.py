@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 
-import torch
-from torch import Tensor
+from torch import Generator, Tensor
+
+from pyro_amortize.randomness import normal_like
 
 Field = Callable[[Tensor, Tensor], Tensor]
 Step = Callable[[Field, Tensor, Tensor, Tensor], Tensor]
@@ -30,7 +31,7 @@ def rk4(field: Field, x: Tensor, start: Tensor, end: Tensor) -> Tensor:
     return x + size / 6 * (first + 2 * (second + third) + fourth)
 
 
-def reverse_sde(field: Field, x: Tensor, start: Tensor, end: Tensor) -> Tensor:
+def reverse_sde(rng: Generator, field: Field, x: Tensor, start: Tensor, end: Tensor) -> Tensor:
     """A stochastic Heun step of the reverse diffusion (Song et al. 2021), with two calls.
 
     Times are the angles a > b of a score model. The Ornstein-Uhlenbeck part is solved exactly:
@@ -39,7 +40,7 @@ def reverse_sde(field: Field, x: Tensor, start: Tensor, end: Tensor) -> Tensor:
     """
     # 1 - r², without the cancellation that float32 suffers at small angles.
     spread = ((start + end).sin() * (start - end).sin()).sqrt()
-    free = (start.cos() * x + spread * torch.randn_like(x)) / end.cos()
+    free = (start.cos() * x + spread * normal_like(rng, x)) / end.cos()
     reach = 2 * (start.sin() - end.sin()) / end.cos()
     velocity = field(x, start)
     return free - reach * (velocity + field(free - reach * velocity, end)) / 2

@@ -1,4 +1,4 @@
-"""Rewriting a guide file of version 1 as one of version 2.
+"""Rewriting a guide's file of an earlier version as one of the present version.
 
 Version 1 left many sizes to that release's defaults. They are frozen here, and must never be tuned.
 """
@@ -10,23 +10,63 @@ from torch import Tensor
 
 Json = dict[str, Any]
 
-RENAMED = {".skip.": ".preconditioner.", ".reader.": ".context_network.", ".locals.factor.": ".local."}
+RENAMED_CLASSES = {
+    "PosteriorMethod": "PosteriorOptions",
+    "CompositionalMethod": "ComposedOptions",
+    "EnsembleMethod": "EnsembleOptions",
+}
+RENAMED_FIELDS = {"moving": "dynamic_support", "gaps": "mask_arguments"}  # of a `Structure`
+RENAMED_TENSORS = {
+    ".skip.": ".preconditioner.",
+    ".reader.": ".context_network.",
+    ".locals.factor.": ".local.",
+}
 
 
-def has_own_module(metadata: Json) -> bool:
+def upgraded_guide(
+    tensors: dict[str, Tensor], metadata: Json, version: int
+) -> tuple[dict[str, Tensor], Json]:
+    """The tensors and the metadata as the present version has them."""
+    if version == 1:
+        tensors, metadata = _from_version_1(tensors, metadata)
+    if version < 4:
+        metadata = metadata | {"config": _renamed_classes(metadata["method"])}
+        metadata["structure"] = _structure(metadata["structure"])
+    return tensors, metadata
+
+
+def _renamed_classes(encoded: Any) -> Any:
+    if isinstance(encoded, list):
+        return [_renamed_classes(item) for item in encoded]
+    if not isinstance(encoded, dict):
+        return encoded
+    return {
+        key: RENAMED_CLASSES.get(item, item) if key == "class" else _renamed_classes(item)
+        for key, item in encoded.items()
+    }
+
+
+def _structure(old: Json) -> Json:
+    basis = "nothing" if old.get("no_density") else "density"  # version 1 kept none
+    fields = {RENAMED_FIELDS.get(name, name): value for name, value in old.items()}
+    return fields | {"axes": [{"basis": basis} | axis for axis in old["axes"]]}
+
+
+def _has_own_module(metadata: Json) -> bool:
     return metadata.get("summary") == "own module"
 
 
-def upgraded(tensors: dict[str, Tensor], old: Json) -> tuple[dict[str, Tensor], Json]:
+def _from_version_1(tensors: dict[str, Tensor], old: Json) -> tuple[dict[str, Tensor], Json]:
     """The tensors under their new names, and the new metadata."""
     new = {name: old[name] for name in ("family", "observed", "structure", "fingerprint", "history")}
     new |= _compositional(old) if "compose" in old else _posterior(old)
+    new["has_own_module"] = _has_own_module(old)
     is_laplace = new["amortizer"]["class"] == "LaplaceConfig"
     new["report"] = _report(old["findings"], old.get("coverage", {}).get("of_data", False))
 
     def renamed(name: str) -> str:
         if ".encoder.own." not in name:
-            for before, after in RENAMED.items():
+            for before, after in RENAMED_TENSORS.items():
                 name = name.replace(before, after)
         name = re.sub(r"^network\.corrector\.", "amortizer.", name)
         return re.sub(r"^network\.", "amortizer.base." if is_laplace else "amortizer.", name)
@@ -58,7 +98,7 @@ def _posterior(old: Json) -> Json:
         plan["categorical"],
     )
     summary = old["summary"] if isinstance(old["summary"], dict) else None
-    networks = _networks(plan["tables"], summary, has_own_module(old))
+    networks = _networks(plan["tables"], summary, _has_own_module(old))
     size = max(plan["global_size"] - len(counts), 1)
     is_pretrained = budget is not None and not (plan["summary_width"] or counts or plan["local_size"])
     kind = "PretrainedFactor" if is_pretrained else "WhitenedFactor"
@@ -79,7 +119,7 @@ def _posterior(old: Json) -> Json:
             tables=tables,
             widths=widths,
             networks=networks,
-            has_own_module=has_own_module(old),
+            has_own_module=_has_own_module(old),
         ),
         shapes=plan["shapes"],
         global_size=plan["global_size"],

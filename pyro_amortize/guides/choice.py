@@ -1,0 +1,61 @@
+"""The options of the four families, and the choice between the two kinds of guide that they can train."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from torch import Generator, nn
+
+from pyro_amortize.arguments import Arguments
+from pyro_amortize.guides.amortizer import Trained
+from pyro_amortize.guides.fitting import Fit, trainable_copy
+from pyro_amortize.guides.kind import GuideConfig
+from pyro_amortize.guides.multilevel.fit import fit_multilevel, suitable_multilevel
+from pyro_amortize.guides.multilevel.network import MultilevelAmortizer
+from pyro_amortize.guides.npe.fit import fit_npe
+from pyro_amortize.guides.options import FitOptions
+from pyro_amortize.guides.rounds import fit_on_simulations
+from pyro_amortize.nn.estimators.base import EstimatorOptions
+from pyro_amortize.program.program import Program
+from pyro_amortize.simulation.sources import Source
+from pyro_amortize.summaries.base import Summary
+
+
+@dataclass(frozen=True)
+class PosteriorOptions(GuideConfig):
+    """The arguments of `FlowGuide` and its siblings."""
+
+    estimator: EstimatorOptions
+    summary: Summary | None = None
+    gradients: bool | str = "auto"
+
+    def __post_init__(self) -> None:
+        if not (self.summary is None or isinstance(self.summary, Summary)):
+            raise TypeError(
+                f"summary must be a network from pa.summaries or an nn.Module, not {self.summary!r}."
+            )
+        if not isinstance(self.gradients, bool) and self.gradients != "auto":
+            raise ValueError(f"gradients must be True, False or 'auto', not {self.gradients!r}.")
+
+    def fit(
+        self,
+        rng: Generator,
+        program: Program,
+        example: Arguments,
+        options: FitOptions,
+        own: nn.Module | None,
+        earlier: Trained[Any] | None,
+    ) -> Trained[Any]:
+        return fit_on_simulations(rng, self, program, options, earlier, partial(self.fit_on, own=own))
+
+    def fit_on(
+        self, fit: Fit, source: Source, earlier: Trained[Any] | None, own: nn.Module | None
+    ) -> Trained[Any]:
+        """A multilevel guide if the model is a hierarchy that suits one, and otherwise NPE."""
+        summary = self.summary if own is None else own
+        if earlier and isinstance(earlier.amortizer, MultilevelAmortizer):
+            return fit_multilevel(fit, source, trainable_copy(earlier.amortizer), is_resumed=True)
+        may_be_multilevel = not earlier and self.gradients and summary is None
+        if may_be_multilevel and (multilevel := suitable_multilevel(fit, source, self.estimator)):
+            return fit_multilevel(fit, source, multilevel, is_resumed=False)
+        return fit_npe(fit, source, self.estimator, summary, self.gradients, earlier)

@@ -1,0 +1,187 @@
+"""What answers a run: the model as it is now, and a guide if there is one that serves it."""
+
+import math
+import warnings
+from collections.abc import Callable, Collection, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from pyro_amortize.arguments import Arguments
+from pyro_amortize.density.joint import JointDensity
+from pyro_amortize.devices import as_device
+from pyro_amortize.errors import DataError
+from pyro_amortize.guides.families import FlowGuide
+from pyro_amortize.guides.guide import Guide
+from pyro_amortize.guides.proposing import GuideProposer, Proposer
+from pyro_amortize.guides.reader import ProgramCache, can_serve, warn_of_change
+from pyro_amortize.guides.retargeting import Retargeting
+from pyro_amortize.nn.tables import plan_tables
+from pyro_amortize.program.fingerprint import unread
+from pyro_amortize.program.layout import Datasets
+from pyro_amortize.program.program import Program
+from pyro_amortize.results.run import Draws
+from pyro_amortize.settings import Settings
+from pyro_amortize.simulation.designs import sizes_spanning
+
+PILOT = 32  # data sets of a call that are answered first, to learn what one costs
+# In the unit of `LogDensity.cost`:
+TRAINING_WORK = 30.0  # of a default fit
+SETUP_WORK, STEP_WORK = 2.0, 0.02  # of a fit whose steps are capped
+GUIDED_WORK = 2e-3  # of one data set that a guide answers
+
+
+class Chooser:
+    """Holds the guide that the user named, or for a plain model the one that has been trained for it.
+
+    A named guide follows any change of the model: with the search for modes, or if its sites differ, with no
+    network. A plain model's guide is dropped when the model changes.
+
+    Attributes:
+        example: A call of the model, if one has been seen.
+    """
+
+    def __init__(self, guide: Guide | Callable[..., Any]) -> None:
+        if not callable(guide):
+            raise TypeError(
+                f"Amortized takes a Pyro model, or a guide such as pa.FlowGuide(model), not "
+                f"{type(guide).__name__}."
+            )
+        self.guide = guide if isinstance(guide, Guide) else None
+        self.model: Callable[..., Any] = guide.model if isinstance(guide, Guide) else guide
+        self.is_named = self.guide is not None
+        self.example: Arguments | None = None
+        self._programs, self._retargeting = ProgramCache(), Retargeting()
+        self._program: Program | None = None
+        self._avoidable = 0.0  # the work so far that a guide would have spared
+        self._has_tried = False
+
+    @property
+    def serves_any_size(self) -> bool:
+        return self.guide is not None and self.guide.config.proposer.serves_any_size
+
+    def require_usable(self, settings: Settings) -> None:
+        """Refuse options that do not go with the guide."""
+        if settings.local_sites is False and not self.serves_any_size:
+            raise ValueError("local_sites=False is for a guide with compose=.")
+        if not self.is_named and settings.model not in (None, self.model):
+            raise ValueError("model= reuses a guide for another model. With no guide, pass that model first.")
+
+    def proposer(self, example: Arguments, settings: Settings) -> Proposer:
+        """For data sets like `example`. It has no guide while the guide is untrained."""
+        if not self.is_named:
+            plain = Proposer(self._plain_program(example), settings)
+            trained = self.guide and self.guide.trained
+            if not (trained and (trained.report.is_useful or _needs_guide(plain))):
+                return plain
+        assert self.guide is not None
+        reader, trained, kind = self.guide.reader, self.guide.trained, self.guide.config.proposer
+        if trained is None:
+            return Proposer(reader.read(example), settings)
+        own, changed = reader.as_trained(trained, example), reader.changed_sites(trained, example)
+        if changed:
+            warn_of_change(changed)
+            own = reader.as_changed(trained, example)
+        target, mass = own, None
+        if settings.model not in (None, self.model):
+            target, mass = self._retargeting.target(own, reader.shortened(example), settings, kind)
+        if changed and not can_serve(trained, own):
+            return Proposer(target, settings, changed)
+        if mass:
+            warnings.warn(str(mass), stacklevel=5)
+        leaves_support = mass is not None and mass.is_impossible
+        return kind(target, settings, changed, trained=trained, program=own, leaves_support=leaves_support)
+
+    def for_batch(self, proposer: Proposer, example: Arguments, data: Datasets) -> Proposer:
+        """For one batch, whose shapes, strings and other objects may not be the example's."""
+        if not isinstance(proposer, GuideProposer):
+            return proposer
+        assert self.guide is not None
+        program, trained, call = proposer.program, proposer.trained, data.own_call(0)
+        try:
+            proposer.require_layout(data)
+            if not self.is_named and data.layout.key != program.example.layout.key:
+                trained.amortizer(JointDensity(program, data[:1], compile=False))
+        except DataError:
+            if self.is_named or _needs_guide(proposer):
+                raise
+            return Proposer(proposer.target, proposer.settings)
+        if unread(program, call) == unread(program, program.bind(example)):
+            return proposer
+        return replace(proposer, changed=self.guide.reader.changed_sites(trained, call.as_arguments()))
+
+    def paddable_axes(self, proposer: Proposer) -> Collection[str] | None:
+        """The axes along which data sets may be padded. None if only those of one form may share a batch."""
+        settings, program, guide = proposer.settings, proposer.target, self.guide
+        # Padding is checked against the model's own density, and says nothing of a tilt or a second model.
+        if settings.tilt or settings.model or self.serves_any_size or (guide and guide.own is not None):
+            return None
+        names = [axis.name for axis in program.structure.axes]
+        if isinstance(proposer, GuideProposer):
+            tables = proposer.trained.coverage.tables
+        elif self.must_train(proposer):
+            tables = plan_tables(program, names, False)
+        else:
+            return names
+        return [table.axis for table in tables if table.axis and table.form != "groups"]
+
+    def must_train(self, proposer: Proposer) -> bool:
+        """Whether nothing can be answered before a guide is trained."""
+        return not (self.guide and self.guide.trained) and (self.is_named or _needs_guide(proposer))
+
+    @property
+    def may_train(self) -> bool:
+        """Whether this is a plain model on which no training has been tried."""
+        has_simulator = self._program is not None and not self._program.structure.no_simulator
+        return has_simulator and self.guide is None and not self._has_tried
+
+    def note(self, parts: Sequence[Draws]) -> float:
+        """Count what a guide would have spared these data sets, and return that for one of them."""
+        count = sum(len(part.data) for part in parts)
+        avoidable = max(sum(part.work for part in parts) - GUIDED_WORK * count, 0.0)
+        self._avoidable += avoidable
+        return avoidable / max(count, 1)
+
+    def pays(self, expected: float, settings: Settings) -> bool:
+        """Whether the work that a guide would have spared so far, and is `expected` to, covers its training.
+
+        This is the ski-rental rule (Karlin et al. 1988), which costs at most twice the better choice.
+        """
+        caps = {name: settings.fit_options.get(name) or math.inf for name in ("max_steps", "max_seconds")}
+        price = min(TRAINING_WORK, SETUP_WORK + STEP_WORK * caps["max_steps"], caps["max_seconds"])
+        return self.may_train and self._avoidable + expected >= price
+
+    def train(self, proposer: Proposer, example: Arguments, batches: Sequence[Datasets]) -> None:
+        """On the sizes of these batches. A plain model that can do without a guide survives a failure."""
+        program, settings = proposer.target, proposer.settings
+        options: dict[str, Any] = {"model_args": example, "seed": settings.seed}
+        options["disable_progbar"] = settings.disable_progbar
+        if (
+            batches
+            and not self.serves_any_size
+            and not settings.fit_options.keys() & {"design", "simulations"}
+        ):
+            options["sizes"] = sizes_spanning(program, batches)
+        is_optional, self._has_tried = not self.must_train(proposer), True
+        guide = self.guide or FlowGuide(self.model, device=program.model.device)
+        with ExitStack() as stack:
+            if is_optional and not settings.fit_options:
+                stack.enter_context(suppress(ValueError, FloatingPointError))
+                stack.enter_context(warnings.catch_warnings(action="ignore"))
+            self.guide = guide.fit(**options | dict(settings.fit_options))
+        if is_optional and guide.trained and guide.trained.report.interrupted:
+            raise KeyboardInterrupt
+
+    def _plain_program(self, example: Arguments) -> Program:
+        given = (*example.args, *example.kwargs.values())
+        device = as_device(next((value.device for value in given if isinstance(value, Tensor)), None))
+        program = self._programs.current(example, lambda call: Program(self.model, call, device=device))
+        if program is not self._program:
+            self._program, self.guide, self._avoidable, self._has_tried = program, None, 0.0, False
+        return program
+
+
+def _needs_guide(proposer: Proposer) -> bool:
+    return proposer.settings.needs_guide or not proposer.has_density

@@ -1,0 +1,100 @@
+"""The samplers that weigh a proposal: a guide, a mixture over the modes, or a nested Laplace fit."""
+
+from dataclasses import replace
+
+from torch import Generator, Tensor
+
+from pyro_amortize.samplers.hierarchies import sample_hierarchy
+from pyro_amortize.samplers.importance import importance_sample
+from pyro_amortize.samplers.interfaces import Approximation
+from pyro_amortize.samplers.job import Job
+from pyro_amortize.samplers.labels import Ordering
+from pyro_amortize.samplers.mixture import StudentMixture
+from pyro_amortize.samplers.modes import Modes
+from pyro_amortize.samplers.nested_laplace import fitting_cost
+from pyro_amortize.samplers.result import Result
+from pyro_amortize.samplers.search import weigh_modes
+from pyro_amortize.samplers.tensors import indices, take
+from pyro_amortize.samplers.warmup import far_apart
+
+MAX_FIT_DIMENSIONS = 128  # beyond, a Student-t like a guide's draws is seldom close enough to be weighed
+MAX_NESTED_SECONDS = 20.0  # a nested fit is the last resort, and a slower one is not tried
+
+
+class WeighGuide:
+    """Importance sampling from a guide. Where it may lack a mode, scouts must find nothing beyond it."""
+
+    description = "Checking the guide's draws"
+
+    def applies(self, job: Job, last: Result | None) -> bool:
+        assert job.guide is not None
+        return job.guide.has_density or job.target.dim <= MAX_FIT_DIMENSIONS
+
+    def __call__(self, job: Job, last: Result | None) -> Result:
+        parts = [indices(job.suspect == is_suspect) for is_suspect in (False, True)]
+        return Result.merged([(rows, self._weighed(job.select(rows))) for rows in parts if len(rows)])
+
+    def _weighed(self, job: Job) -> Result:
+        assert job.guide is not None
+        proposal, witnesses = proposal_of(job.target.rng, job.guide), None
+        if job.suspect.any():
+            points = job.scouts().points()
+            witnesses = job.target(points) - proposal.log_prob(points)
+        source = "guide" if job.guide.has_density else "fit"
+        return importance_sample(job.target, proposal, job.num_draws, source, witnesses)
+
+
+def proposal_of(rng: Generator, guide: Approximation) -> Approximation:
+    """The guide with heavier tails; or if it has no density, a Student-t like its draws."""
+    return (guide if guide.has_density else StudentMixture.fit(guide.sample(rng, 256)[:, None])).defensive()
+
+
+class WeighModes:
+    """Importance sampling from Student-t fits to the modes that the scouts have found."""
+
+    description = "Searching for modes"
+
+    def applies(self, job: Job, last: Result | None) -> bool:
+        return True
+
+    def __call__(self, job: Job, last: Result | None) -> Result:
+        target, scouts = job.target, job.scouts()
+        points, count = scouts.points(), target.affordable(0.01 / target.dim, 2, 4)
+        starts = take(points, far_apart(scouts.window, count))
+        scale = (points - points.median(1, keepdim=True).values).abs().median(1).values.clamp(1e-12, 1.0)
+        modes = Modes.above(target, starts, scale)
+        best = modes.distinct()[0]
+        if best.loc.shape[1] == 1 or not (labels := target.geometry.labels):
+            return weigh_modes(target, modes, points, scale, job.num_draws)
+        ordering = Ordering.at(target.rng, labels, best.loc[:, 0], best.scale[:, 0].norm(dim=-1))
+        ordered = replace(target, log_weight=ordering)
+        one_labelling = Modes.above(ordered, ordering.sorted(modes.fits.loc), scale)
+        result = ordering.shuffled(
+            target.rng, weigh_modes(ordered, one_labelling, ordering.sorted(points), scale, job.num_draws)
+        )
+        if len(rows := indices(result.has_failed("labels"))):
+            own = weigh_modes(
+                target.select(rows), modes.select(rows), points[rows], scale[rows], job.num_draws
+            )
+            result.overwrite(rows, own)
+        return result
+
+
+class WeighHierarchy:
+    """Importance sampling from a nested Laplace fit, for the necks of funnels that chains cannot follow."""
+
+    description = "Fitting the hierarchy"
+
+    def applies(self, job: Job, last: Result | None) -> Tensor | bool:
+        if (
+            last is None
+            or not (open_ := ~last.has_failed("many_modes", "drift", "no_density", "mode_weights")).any()
+        ):
+            return False
+        split = job.target.geometry.split
+        return bool(split and fitting_cost(split, job.target.point_cost, 4000) < MAX_NESTED_SECONDS) and open_
+
+    def __call__(self, job: Job, last: Result | None) -> Result:
+        split = job.target.geometry.split
+        assert split is not None and last is not None
+        return sample_hierarchy(job.target, split, last.draws.nanmedian(1).values.nan_to_num(), job.num_draws)
