@@ -50,7 +50,7 @@ class Candidates:
         own, leaves = _holders(program), dict(data.leaves)
         observed: dict[str, Tensor] = {}
         masks: dict[str, Tensor] = {}
-        for name in program.structure.carried:
+        for name in program.structure.autoregressive_args:
             leaves.pop(name, None)
         for key, (is_site, name) in _holders(self.common).items():
             (observed if is_site else leaves)[name] = _value(data, *own[key])
@@ -99,7 +99,9 @@ def _holders(program: Program) -> dict[tuple[str | int, bool], tuple[bool, str]]
     for data that are computed from arguments; and whether there is a mask.
     """
     example, structure, numbers = program.example, program.structure, count()
-    found: dict[Any, tuple[bool, str]] = {(name, False): (False, name) for name in structure.carried}
+    found: dict[Any, tuple[bool, str]] = {
+        (name, False): (False, name) for name in structure.autoregressive_args
+    }
     for name in sorted(structure.observed):
         site = example.layout.sites[name]
         is_whole = site.holder and example.call.arrays[site.holder].shape == site.shape

@@ -16,7 +16,7 @@ from pyro_amortize.arguments import Arguments
 from pyro_amortize.classifier.models import Candidates, CandidateSimulations
 from pyro_amortize.criteria import CRITERIA
 from pyro_amortize.errors import DataError, PosteriorWarning
-from pyro_amortize.guides.assessment import coverage_of
+from pyro_amortize.guides.assessment import training_range_of
 from pyro_amortize.guides.options import FitOptions
 from pyro_amortize.nn.encoder import Encoder, Inputs
 from pyro_amortize.nn.tables import Table, plan_tables
@@ -79,23 +79,23 @@ class Classification:
         source.tally.warn_of_dropped("the models")
 
         tables = self._on_shared_scales(plan_tables(common, source.resized(common), summary is not None))
-        encoder = Encoder.fitted(tables, [part.data for part in source.pilot], summary)
+        encoder = Encoder.fitted(tables, [part.data for part in source.train_set], summary)
 
         def prepared(parts: list[JointDraws]) -> list[Batch]:
             return merged([encoder.prepare(part.data) | {"model": part.z.flatten()} for part in parts])
 
-        pilot, held_out = prepared(source.pilot), prepared(source.held_out)
-        self._network = Classifier(encoder, pilot[0], len(candidates.programs)).to(common.model.device)
+        train_set, held_out = prepared(source.train_set), prepared(source.held_out)
+        self._network = Classifier(encoder, train_set[0], len(candidates.programs)).to(common.model.device)
         steps = options.capped(STEPS_PER_ROOT_SIMULATION * math.sqrt(source.count or 0))
         size = min(BATCH, max(ELEMENTS_IN_A_BATCH // elements, 16))
-        examples = Examples(pilot, cut(held_out, 512), lambda _: size, source.count)
+        examples = Examples(train_set, cut(held_out, 512), lambda _: size, source.count)
         with suppress(KeyboardInterrupt):  # the best weights so far are kept
             Stages(rng).run("models", self._network, examples, steps, options.budget)
         self._network.requires_grad_(False)
         self.truths = torch.cat([batch["model"] for batch in held_out]).cpu()
         self.probabilities = torch.cat([self._network(b).softmax(1) for b in cut(held_out, 512)]).cpu()
-        moments = torch.cat([batch["features"][:, :MOMENTS] for batch in held_out + pilot]).float()
-        self._coverage = coverage_of(moments[permutation(rng, len(moments))], tables, common, source)
+        moments = torch.cat([batch["features"][:, :MOMENTS] for batch in held_out + train_set]).float()
+        self._coverage = training_range_of(moments[permutation(rng, len(moments))], tables, common, source)
 
     @torch.no_grad()
     def __call__(self, arguments: Arguments) -> Tensor:

@@ -16,7 +16,7 @@ from pyro_amortize.density.tilt import Tilt, deterministic_values
 from pyro_amortize.density.tracing import Compile, Traced, Tracer, backend_of
 from pyro_amortize.program import enumeration
 from pyro_amortize.program.batching import Batching
-from pyro_amortize.program.execution import Instance, Kind, Run, Values, Visits, log_probs, values_of
+from pyro_amortize.program.execution import Instance, Kind, RunHandler, Values, Visits, log_probs, values_of
 from pyro_amortize.program.layout import Datasets, Layout, take
 from pyro_amortize.program.program import Program
 from pyro_amortize.randomness import draw_seed, seeded
@@ -240,7 +240,7 @@ class _LatentsDrawn(BaseException):
     """Ends a run. It is no `Exception`, so that the model's own handlers leave it alone."""
 
 
-class _LatentsOnly(Run):
+class _LatentsOnly(RunHandler):
     """Stops after the last latent, since the likelihood is most of a model's work."""
 
     waiting: set[str]

@@ -23,7 +23,7 @@ from pyro_amortize.program.checks import trial_points
 from pyro_amortize.program.execution import Instance, log_probs
 from pyro_amortize.program.layout import Datasets, Layout, Padding
 from pyro_amortize.program.program import Program
-from pyro_amortize.program.reading import Batch, OnError, bind_all, raise_error, read_calls
+from pyro_amortize.program.reading import OnError, PlacedData, bind_all, raise_error, read_calls
 from pyro_amortize.program.structure import Axis
 
 logger = logging.getLogger(__name__)
@@ -37,11 +37,11 @@ def read_padded(
     many: bool,
     on_error: OnError | None = None,
     axes: Collection[str] | None = None,
-) -> list[Batch]:
+) -> list[PlacedData]:
     """As `reading.read`, but a batch may hold several lengths of one of `axes`, which by default are all."""
     on_error = on_error or partial(raise_error, many)
     calls = bind_all(program, datasets, many, on_error)
-    batches: list[Batch] = []
+    batches: list[PlacedData] = []
     if len({call.key for call in calls.values()}) > 1 and _may_pad(program):
         axis = _most_ragged(program, calls, axes)
         for members, lengths in _families(program, calls, axis):
@@ -141,7 +141,7 @@ class _Bucket:
             if name not in counts and any(call.numbers[name] != value for call in calls.values())
         ]
 
-    def read(self) -> list[Batch]:
+    def read(self) -> list[PlacedData]:
         """The batches that can be trusted. A bad data set is left out, for the plain reading to report."""
         if len({call.key for call in self.calls.values()}) == 1:
             return []

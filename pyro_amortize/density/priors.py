@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyro_amortize.program.execution import Instance, Kind, Run, Values
+from pyro_amortize.program.execution import Instance, Kind, RunHandler, Values
 from pyro_amortize.program.layout import Datasets
 from pyro_amortize.program.probing import has_log_prob
 from pyro_amortize.program.program import Program, sum_by_draw
@@ -51,7 +51,7 @@ class _Reached(Exception):
     """Spares the rest of the model, which may be a slow simulator."""
 
 
-class _Until(Run):
+class _Until(RunHandler):
     def __init__(self, instance: Instance, given: Values, sites: Collection[str]) -> None:
         super().__init__(instance, given)
         self.sites = sites

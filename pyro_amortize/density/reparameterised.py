@@ -22,7 +22,7 @@ from pyro_amortize.density.tracing import Traced, Tracer
 from pyro_amortize.program import supports
 from pyro_amortize.program.batching import AllRunsFailedError, Outputs
 from pyro_amortize.program.checks import trial_points
-from pyro_amortize.program.execution import Instance, Run, Values, Visit, Visits
+from pyro_amortize.program.execution import Instance, RunHandler, Values, Visit, Visits
 from pyro_amortize.program.layout import Datasets, Layout, take
 from pyro_amortize.samplers.interfaces import Coordinates, Geometry
 
@@ -102,7 +102,7 @@ def family_of(prior: Any) -> Family | None:
     return None
 
 
-class _Recentring(Run):
+class _Recentring(RunHandler):
     """Turns u into z site by site, since each site's prior follows from the sites before it."""
 
     def __init__(self, instance: Instance, given: Values, free: Any, weights: Values) -> None:

@@ -8,8 +8,8 @@ from torch import Generator, Tensor, nn
 
 from pyro_amortize.configs import Config
 from pyro_amortize.density.joint import JointDensity
-from pyro_amortize.nn.coverage import Coverage
 from pyro_amortize.nn.estimators import Estimator
+from pyro_amortize.nn.training_range import TrainingRange
 from pyro_amortize.nn.whitening import Pushforward
 from pyro_amortize.program.fingerprint import Fingerprint
 from pyro_amortize.program.layout import Layout
@@ -147,7 +147,7 @@ class Trained(Generic[A]):
     """What a guide's file holds of training. `structure` and `fingerprint` are the model's at the time."""
 
     amortizer: A
-    coverage: Coverage
+    coverage: TrainingRange
     report: FitReport
     history: list[Record]
     structure: Structure

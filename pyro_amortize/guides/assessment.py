@@ -16,8 +16,8 @@ from pyro_amortize.density.joint import JointDensity
 from pyro_amortize.errors import PosteriorWarning
 from pyro_amortize.guides.amortizer import Amortizer, Conditioned, FitReport
 from pyro_amortize.guides.npe.network import PosteriorAmortizer
-from pyro_amortize.nn.coverage import REFERENCE, Coverage, CoverageConfig
 from pyro_amortize.nn.tables import Table
+from pyro_amortize.nn.training_range import REFERENCE, CoverageConfig, TrainingRange
 from pyro_amortize.program.program import Program
 from pyro_amortize.progress import silenced
 from pyro_amortize.samplers.trust import loses_mass
@@ -159,20 +159,22 @@ def mean_gain(after: Tensor, before: Tensor | float = 0.0) -> float:
     return float((after - before).nan_to_num(-MAX_LOSS).clamp(-MAX_LOSS, MAX_LOSS).mean())
 
 
-def fit_coverage(
+def fit_training_range(
     amortizer: Amortizer[Conditioned], tables: list[Table], program: Program, source: Source, budget: Budget
-) -> Coverage:
+) -> TrainingRange:
     """The ranges of the source's covariates, and the outlier score of its summaries."""
-    reference = split(source.held_out + source.pilot, 2 * REFERENCE)[0]
+    reference = split(source.held_out + source.train_set, 2 * REFERENCE)[0]
     summaries = in_time(lambda part: amortizer(JointDensity(program, part.data)).summaries, reference, budget)
-    return coverage_of(torch.cat(summaries), tables, program, source)
+    return training_range_of(torch.cat(summaries), tables, program, source)
 
 
-def coverage_of(summaries: Tensor, tables: list[Table], program: Program, source: Source) -> Coverage:
+def training_range_of(
+    summaries: Tensor, tables: list[Table], program: Program, source: Source
+) -> TrainingRange:
     """The same, from summaries that are at hand."""
-    seen, is_simulated = source.held_out + source.pilot, source.kind != "density"
+    seen, is_simulated = source.held_out + source.train_set, source.kind != "density"
     config = CoverageConfig(tables, source.lengths(program), summaries.shape[1], not is_simulated)
-    coverage = Coverage(config).to(summaries.device)
+    coverage = TrainingRange(config).to(summaries.device)
     coverage.fit_ranges([part.data for part in seen])
     if is_simulated and int(summaries.isfinite().all(1).sum()) >= 40:
         coverage.outliers.fit(summaries[: 2 * REFERENCE])

@@ -94,7 +94,7 @@ def _setup(config: Config, program: Program, options: FitOptions, source: Source
         arrays |= {f"the data at '{name}'": value for name, value in program.example.observed.items()}
         arrays |= identity.arguments(program, program.structure.data)
     if source.kind == "stored":
-        parts = source.held_out + source.pilot
+        parts = source.held_out + source.train_set
         arrays["simulations="] = torch.cat([sketch(x) for part in parts for x in part.values.values()])
     chosen = {
         "guide": repr(config),

@@ -64,7 +64,7 @@ def _model_sections(program: Program) -> dict[str, list[str]]:
 def _role(structure: Structure, name: str) -> str:
     roles = {
         "data": structure.data,
-        "simulated step by step": structure.carried,
+        "simulated step by step": structure.autoregressive_args,
         "covariate": structure.covariates,
         "mask": structure.mask_arguments,
         "size": [count for axis in structure.axes for count in axis.counts],

@@ -12,7 +12,7 @@ from pyro_amortize.budget import Budget
 from pyro_amortize.guides.amortizer import Amortizer, FitReport, Trained
 from pyro_amortize.guides.assessment import keeps_modes
 from pyro_amortize.guides.options import FitOptions
-from pyro_amortize.nn.coverage import Coverage
+from pyro_amortize.nn.training_range import TrainingRange
 from pyro_amortize.program.fingerprint import Fingerprint
 from pyro_amortize.program.program import Program
 from pyro_amortize.simulation.joint import JointDraws, Tally
@@ -69,7 +69,11 @@ class Fit:
             self.report.interrupted = True
 
     def finish(
-        self, amortizer: Amortizer[Any], coverage: Coverage, tally: Tally, held_out: Sequence[JointDraws] = ()
+        self,
+        amortizer: Amortizer[Any],
+        coverage: TrainingRange,
+        tally: Tally,
+        held_out: Sequence[JointDraws] = (),
     ) -> Trained[Any]:
         """The trained guide. The posteriors of `held_out` are searched for modes that it lacks."""
         report, program = self.report, self.program

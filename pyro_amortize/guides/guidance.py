@@ -16,7 +16,7 @@ from pyro_amortize.samplers.interfaces import Approximation
 from pyro_amortize.samplers.result import Result
 from pyro_amortize.samplers.smc import family_ess, temper
 from pyro_amortize.samplers.target import Target
-from pyro_amortize.samplers.tensors import indices, or_impossible, spaced
+from pyro_amortize.samplers.tensors import indices, nonfinite_to_neg_inf, spaced
 
 MIN_PARTICLES, PILOT, STARTS = 2000, 256, 1024
 
@@ -101,7 +101,7 @@ class Guidance:
         return FunctionDensity(self.log_weight, len(self.q), self.dim, self._draw)
 
     def _of(self, row: Tensor) -> Callable[[Tensor], Tensor]:
-        return lambda z: or_impossible(self.log_weight(z[None], row)[0].float())
+        return lambda z: nonfinite_to_neg_inf(self.log_weight(z[None], row)[0].float())
 
     def _tempered(self, row: Tensor, n: int) -> Result | None:
         """In the guide's own noise, so that it needs no density of the guide."""

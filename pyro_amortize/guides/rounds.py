@@ -28,7 +28,7 @@ from pyro_amortize.guides.amortizer import Trained
 from pyro_amortize.guides.fitting import Fit
 from pyro_amortize.guides.options import FitOptions
 from pyro_amortize.guides.sourcing import choose_source, example_is_outlying, require_trainable
-from pyro_amortize.nn.coverage import REFERENCE
+from pyro_amortize.nn.training_range import REFERENCE
 from pyro_amortize.nn.truncation import Truncation
 from pyro_amortize.program.checks import check_values
 from pyro_amortize.program.execution import Values
@@ -85,7 +85,7 @@ class Rounds:
 
     Attributes:
         levels: Each round's truncation, and the simulations that its intensity would give the whole prior.
-        pilot, held_out: A simulation never changes sides, since weights outlive a round.
+        train_set, held_out: A simulation never changes sides, since weights outlive a round.
     """
 
     rng: Generator
@@ -94,7 +94,7 @@ class Rounds:
     options: FitOptions
     cause: str = "as asked"
     levels: list[tuple[Truncation | None, float]] = field(default_factory=list)
-    pilot: list[JointDraws] = field(default_factory=list)
+    train_set: list[JointDraws] = field(default_factory=list)
     held_out: list[JointDraws] = field(default_factory=list)
     tally: Tally = field(default_factory=Tally)
 
@@ -145,7 +145,7 @@ class Rounds:
             # Too many dimensions to draw from the truncation: the whole prior is right too, from afresh.
             region, proposal, level, where = None, None, float(count), "the prior"
             if any(earlier for earlier, _ in self.levels):
-                self.levels, self.pilot, self.held_out = [], [], []
+                self.levels, self.train_set, self.held_out = [], [], []
             level += max((old for _, old in self.levels), default=0)
         else:
             have, order = self._intensity(z).sort()
@@ -162,19 +162,24 @@ class Rounds:
         self.tally.add(new.tally)
         # Where the deadline cut the new simulations short, the earlier ones are thinned to match.
         done = new.tally.attempted / count
-        self.pilot, self.held_out = (
-            _thinned(self.rng, parts, lambda _: done) for parts in (self.pilot, self.held_out)
+        self.train_set, self.held_out = (
+            _thinned(self.rng, parts, lambda _: done) for parts in (self.train_set, self.held_out)
         )
         self.levels = [(old, done * height) for old, height in [*self.levels, (region, level)]]
 
         def chance(z: Tensor) -> Tensor:
             return done * level / self._intensity(z) * (region.depth(z) > 0 if region else 1)
 
-        pilot, held_out = _thinned(self.rng, self.pilot, chance), _thinned(self.rng, self.held_out, chance)
-        reused = sum(map(len, pilot + held_out))
-        self.pilot, self.held_out = self.pilot + new.pilot, self.held_out + new.held_out
-        total = reused + sum(map(len, new.pilot + new.held_out))
-        source = Source(new.pilot + pilot, new.held_out + held_out, self.tally, total, design=self.design)
+        train_set, held_out = (
+            _thinned(self.rng, self.train_set, chance),
+            _thinned(self.rng, self.held_out, chance),
+        )
+        reused = sum(map(len, train_set + held_out))
+        self.train_set, self.held_out = self.train_set + new.train_set, self.held_out + new.held_out
+        total = reused + sum(map(len, new.train_set + new.held_out))
+        source = Source(
+            new.train_set + train_set, new.held_out + held_out, self.tally, total, design=self.design
+        )
         line = f"{new.tally.attempted:,} simulations from {where}"
         return region, source, reused, line + f", with {reused:,} earlier ones" * bool(reused)
 

@@ -14,7 +14,7 @@ from pyro_amortize.io.allocation import DAMAGE, filled, require_sizes
 from pyro_amortize.io.files import read_tensors, write_tensors
 from pyro_amortize.io.fingerprints import read_fingerprint
 from pyro_amortize.io.old_guides import upgraded_guide
-from pyro_amortize.nn.coverage import Coverage
+from pyro_amortize.nn.training_range import TrainingRange
 from pyro_amortize.program.structure import Structure
 from pyro_amortize.training.schedule import Record
 
@@ -89,7 +89,9 @@ def _contents(
 
     def modules() -> nn.ModuleDict:
         amortizer = decode(metadata["amortizer"]).build(own)
-        return nn.ModuleDict({"amortizer": amortizer, "coverage": Coverage(decode(metadata["coverage"]))})
+        return nn.ModuleDict(
+            {"amortizer": amortizer, "coverage": TrainingRange(decode(metadata["coverage"]))}
+        )
 
     built: Any = filled(modules, tensors).to(device)
     built.amortizer.set_trainable(False)

@@ -9,9 +9,9 @@ from pyro_amortize.errors import UnsupportedModelError
 from pyro_amortize.guides import focus
 from pyro_amortize.guides.focus import from_user, pilot_fit, require_finite, widened_focus
 from pyro_amortize.guides.options import FitOptions
-from pyro_amortize.nn.coverage import REFERENCE
 from pyro_amortize.nn.encoder import Encoder
 from pyro_amortize.nn.tables import plan_tables
+from pyro_amortize.nn.training_range import REFERENCE
 from pyro_amortize.program.layout import Datasets, require_size
 from pyro_amortize.program.program import Program
 from pyro_amortize.randomness import permutation
@@ -114,7 +114,7 @@ def example_is_outlying(program: Program, source: Source) -> bool:
     lengths = program.example.lengths(program.structure)
     if not all(least <= lengths[name] <= most for name, (least, most) in source.lengths(program).items()):
         return False  # it differs in size, which focusing would not mend
-    seen = [part.data for part in split(source.held_out + source.pilot, 2 * REFERENCE)[0]]
+    seen = [part.data for part in split(source.held_out + source.train_set, 2 * REFERENCE)[0]]
     if sum(map(len, seen)) < 200:
         return False
     with torch.random.fork_rng([]):
@@ -149,6 +149,6 @@ def _from_density(rng: Generator, program: Program, options: FitOptions, design:
         order = permutation(rng, count)[: max(2**22 // data.elements, 64)]
         parts.append(JointDraws(data[order // draws.shape[1]], draws.flatten(0, 1)[order, None], {}))
     halves = [split([part], len(part) // 10) for part in parts]
-    held_out, pilot = ([part for half in halves for part in half[side]] for side in (0, 1))
+    held_out, train_set = ([part for half in halves for part in half[side]] for side in (0, 1))
     detail = f"fitted to the density, because {obstacle}. It is amortized over {scope}"
-    return Source(pilot, held_out, Tally(), sum(map(len, pilot)), "density", detail)
+    return Source(train_set, held_out, Tally(), sum(map(len, train_set)), "density", detail)

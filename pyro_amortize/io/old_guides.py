@@ -15,7 +15,11 @@ RENAMED_CLASSES = {
     "CompositionalMethod": "ComposedOptions",
     "EnsembleMethod": "EnsembleOptions",
 }
-RENAMED_FIELDS = {"moving": "dynamic_support", "gaps": "mask_arguments"}  # of a `Structure`
+RENAMED_FIELDS = {
+    "moving": "dynamic_support",
+    "gaps": "mask_arguments",
+    "carried": "autoregressive_args",
+}  # of a `Structure`
 RENAMED_TENSORS = {
     ".skip.": ".preconditioner.",
     ".reader.": ".context_network.",

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from pyro_amortize.criteria import CRITERIA
-from pyro_amortize.program.execution import UNKNOWN, Instance, Kind, Run, Values
+from pyro_amortize.program.execution import UNKNOWN, Instance, Kind, RunHandler, Values
 from pyro_amortize.program.layout import Datasets
 from pyro_amortize.program.learned import Learned
 from pyro_amortize.program.program import Program
@@ -50,7 +50,7 @@ def qualified(
 
 def _finding(instance: Instance, given: Values, causes: dict[str, int]) -> Tensor:
     """-1 if this run makes no learned likelihood, 0 if all is in range, and else the number of a cause."""
-    run = Run(instance, given)
+    run = RunHandler(instance, given)
     visits = [visit for visit in instance.run_with(run).values() if isinstance(visit.base, Learned)]
     sampled = {visit.base.token for visit in visits}
     uses = [made.beyond_training(None) for made in run.learned if made.token not in sampled]

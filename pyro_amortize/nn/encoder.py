@@ -76,10 +76,10 @@ class Encoder(nn.Module):
 
     @classmethod
     def fitted(
-        cls, tables: list[Table], pilot: Sequence[Datasets], summary: Summary | nn.Module | None
+        cls, tables: list[Table], train_set: Sequence[Datasets], summary: Summary | nn.Module | None
     ) -> "Encoder":
-        """An encoder whose scalings are those of the pilot simulations."""
-        extracted = [[extract(table, data) for table in tables] for data in pilot]
+        """An encoder whose scalings are those of the training set."""
+        extracted = [[extract(table, data) for table in tables] for data in train_set]
         device, own = extracted[0][0].values.device, summary if isinstance(summary, nn.Module) else None
         tables = [_with_positive(table, [rows[i] for rows in extracted]) for i, table in enumerate(tables)]
         draft = cls(EncoderConfig(tables, {}, {})).to(device)
@@ -218,10 +218,10 @@ def _read_table(table: Table, rows: Rows) -> tuple[list[Tensor], Tensor]:
     return features, torch.cat(columns, -1)
 
 
-def _with_positive(table: Table, pilot: list[Rows]) -> Table:
+def _with_positive(table: Table, train_set: list[Rows]) -> Table:
     if not table.is_black_box:
         return table
-    is_positive = (torch.cat([rows.values[rows.present] for rows in pilot]) > 0).all(0)
+    is_positive = (torch.cat([rows.values[rows.present] for rows in train_set]) > 0).all(0)
     return replace(table, positive=[j for j in range(table.covariates, table.columns) if is_positive[j]])
 
 

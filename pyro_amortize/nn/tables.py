@@ -99,7 +99,7 @@ def plan_tables(program: Program, resized: Collection[str], wants_rows: bool) ->
         or axis.length > LONGEST_VECTOR
         or _is_first_of_data(program, axis, wants_rows)
     ]
-    inputs = [(name, False) for name in structure.covariates + structure.carried]
+    inputs = [(name, False) for name in structure.covariates + structure.autoregressive_args]
     inputs += [(name, True) for name in structure.observed]
 
     def axes_of(name: str, is_site: bool, among: list[Axis]) -> list[Axis]:
@@ -153,14 +153,14 @@ def _is_first_of_data(program: Program, axis: Axis, wants_rows: bool) -> bool:
     """Sites named in sequence form a series; and a summary network of the user's choice needs rows."""
     structure = program.structure
     return axis is structure.axes[0] and (
-        wants_rows or any(name in axis.arguments for name in structure.carried)
+        wants_rows or any(name in axis.arguments for name in structure.autoregressive_args)
     )
 
 
 def describe_variable(program: Program, name: str, is_site: bool, dims: list[int]) -> Variable:
     structure, example = program.structure, program.example
     shape = (example.layout.sites[name] if is_site else example.call.leaf(name)).shape
-    is_covariate = not is_site and name not in structure.carried
+    is_covariate = not is_site and name not in structure.autoregressive_args
     variable = Variable(
         name, is_site, is_covariate, dims, [n for dim, n in enumerate(shape) if dim not in dims]
     )

@@ -21,7 +21,7 @@ def check_arguments(program: Program, call: Call, leaves: Values) -> list[str]:
     """The problems with lengths and indices, found before the model trips over them."""
     structure = program.structure
     used = {*structure.data, *structure.covariates, *structure.mask_arguments}
-    for name in [*structure.covariates, *structure.mask_arguments, *structure.carried]:
+    for name in [*structure.covariates, *structure.mask_arguments, *structure.autoregressive_args]:
         if name not in call.arrays and name not in call.numbers:
             return [
                 f"The argument '{name}' is missing or not numeric, unlike in the example or the first data "

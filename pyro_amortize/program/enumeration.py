@@ -12,11 +12,20 @@ from pyro.poutine.util import prune_subsample_sites
 from pyro.util import check_site_shape
 from torch import Tensor
 
-from pyro_amortize.program.execution import Instance, Kind, Run, Values, Visit, Visits, log_probs, values_of
+from pyro_amortize.program.execution import (
+    Instance,
+    Kind,
+    RunHandler,
+    Values,
+    Visit,
+    Visits,
+    log_probs,
+    values_of,
+)
 from pyro_amortize.program.validity import invalid_parameters
 
 
-class Enumerating(Run):
+class Enumerating(RunHandler):
     """Leaves the summed sites to an outer handler of Pyro's."""
 
     def observe(self, name: str, visit: Visit) -> Tensor:

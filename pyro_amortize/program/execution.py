@@ -188,9 +188,9 @@ class Instance:
 
     def run(self, given: Mapping[str, Tensor], unconstrained: Collection[str] = ()) -> Visits:
         """Run with the `given` latents, and draw the rest. Those in `unconstrained` are given as `z`."""
-        return self.run_with(Run(self, given, unconstrained))
+        return self.run_with(RunHandler(self, given, unconstrained))
 
-    def run_with(self, handler: "Run", arguments: dict[str, Any] | None = None) -> Visits:
+    def run_with(self, handler: "RunHandler", arguments: dict[str, Any] | None = None) -> Visits:
         """The model gets `arguments` themselves, or by default those of the call."""
         if arguments is None:
             arguments = self.call.arguments(self.leaves)
@@ -208,7 +208,7 @@ class Instance:
         return handler.visits
 
 
-class Run(Messenger):
+class RunHandler(Messenger):
     """Classifies each site, gives it its value, and records it."""
 
     def __init__(

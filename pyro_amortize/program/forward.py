@@ -10,13 +10,22 @@ from torch import Tensor
 
 from pyro_amortize.program import supports
 from pyro_amortize.program.batching import Outputs
-from pyro_amortize.program.execution import UNKNOWN, Instance, Kind, Run, Values, Visit, Visits, values_of
+from pyro_amortize.program.execution import (
+    UNKNOWN,
+    Instance,
+    Kind,
+    RunHandler,
+    Values,
+    Visit,
+    Visits,
+    values_of,
+)
 from pyro_amortize.program.layout import Layout
 
 TEST_STEPS = 8
 
 
-class Forward(Run):
+class Forward(RunHandler):
     """Draws the observed sites. Those in `written` also go into the argument that the model reads them from.
 
     With `row`, only that row is written, so that a vectorised autoregression advances by one step.
@@ -62,17 +71,19 @@ def simulate(
     """
     structure = instance.structure
     zero = 0 if instance.zero is None else instance.zero
-    originals = {name: instance.leaves.get(name, instance.call.arrays[name]) for name in structure.carried}
-    carried = {name: (leaf + zero).to(leaf.dtype) for name, leaf in originals.items()}
-    instance = replace(instance, leaves={**instance.leaves, **carried})
-    written = [name for name, site in layout.sites.items() if site.holder in carried]
+    originals = {
+        name: instance.leaves.get(name, instance.call.arrays[name]) for name in structure.autoregressive_args
+    }
+    autoregressive_args = {name: (leaf + zero).to(leaf.dtype) for name, leaf in originals.items()}
+    instance = replace(instance, leaves={**instance.leaves, **autoregressive_args})
+    written = [name for name, site in layout.sites.items() if site.holder in autoregressive_args]
 
     if structure.stepwise:
         visits, log_probs = _row_by_row(instance, given, unconstrained, layout, written, num_steps)
     else:
         visits, log_probs = instance.run_with(Forward(instance, given, unconstrained, written)), {}
 
-    outputs: Outputs = {("leaf", name): leaf for name, leaf in carried.items()}
+    outputs: Outputs = {("leaf", name): leaf for name, leaf in autoregressive_args.items()}
     for name, visit in visits.items():
         if visit.kind is Kind.FACTOR:
             continue

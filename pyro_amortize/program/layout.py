@@ -14,7 +14,7 @@ from torch.distributions.constraints import Constraint
 from pyro_amortize.errors import DataError, UnsupportedModelError
 from pyro_amortize.program import supports
 from pyro_amortize.program.calls import Call, PackedCalls
-from pyro_amortize.program.execution import Instance, Kind, Run, Values, Visit, Visits
+from pyro_amortize.program.execution import Instance, Kind, RunHandler, Values, Visit, Visits
 from pyro_amortize.program.structure import Structure
 
 MAX_ELEMENTS = 500_000  # in the sites of one data set that a guide is trained on
@@ -262,7 +262,7 @@ def join(parts: list[dict[Any, Tensor]], dim: int = 0) -> dict[Any, Tensor]:
     return {name: torch.cat([part[name] for part in parts], dim) for name in parts[0]}
 
 
-class Survey(Run):
+class Survey(RunHandler):
     """A run that needs no sampler: latents start near the unconstrained origin, unless `from_prior`."""
 
     def __init__(self, instance: Instance, from_prior: bool = False) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pyro_amortize.program import supports
-from pyro_amortize.program.execution import Instance, Run, Values, Visit
+from pyro_amortize.program.execution import Instance, RunHandler, Values, Visit
 from pyro_amortize.program.probing import is_whole
 from pyro_amortize.program.program import Program
 from pyro_amortize.program.sketches import wave
@@ -43,7 +43,7 @@ PATTERNS = {
 }
 
 
-class MadeUp(Run):
+class MadeUp(RunHandler):
     """Gives every site that is not `held` a fixed pattern of values inside its support."""
 
     def __init__(

@@ -30,16 +30,20 @@ def find_simulator(probe: Probe, layout: Layout, feeds: dict[str, set[str]]) -> 
     sequences = [name for name in pure if len(feeds[name]) >= SITES_OF_A_SEQUENCE and name in holders]
     if not read_back and not sequences:
         return
-    carried = read_back + sequences
+    autoregressive_args = read_back + sequences
     for stepwise in (0, 1, -1):
-        probe.note(carried=carried, stepwise=stepwise)
+        probe.note(autoregressive_args=autoregressive_args, stepwise=stepwise)
         if _writing_back_is_faithful(probe, layout):
             return probe.note(
-                covariates=[name for name in structure.covariates if name not in carried],
-                observed=[name for name in structure.observed if layout.sites[name].holder not in carried],
+                covariates=[name for name in structure.covariates if name not in autoregressive_args],
+                observed=[
+                    name
+                    for name in structure.observed
+                    if layout.sites[name].holder not in autoregressive_args
+                ],
             )
     obstacle = f"the model also reads its data '{read_back[0]}' as an input" if read_back else None
-    probe.note(carried=[], stepwise=0, no_simulator=obstacle)
+    probe.note(autoregressive_args=[], stepwise=0, no_simulator=obstacle)
 
 
 def _why_no_prior_draws(probe: Probe) -> str | None:
@@ -127,7 +131,7 @@ def _writing_back_is_faithful(probe: Probe, layout: Layout) -> bool:
     for point in probe.points[:2]:
         try:
             outputs = simulate(instance, point, layout, num_steps=TEST_STEPS)
-            leaves = {name: outputs["leaf", name] for name in instance.structure.carried}
+            leaves = {name: outputs["leaf", name] for name in instance.structure.autoregressive_args}
             observed = {name: outputs["value", name] for name in layout.of_kind(Kind.OBSERVED)}
             unwritten = {
                 name: value for name, value in observed.items() if layout.sites[name].holder not in leaves

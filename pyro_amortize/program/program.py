@@ -148,7 +148,7 @@ class Program:
     def _fastest(self, agrees: Callable[[Batching, Datasets], bool], may_stand_in: bool = False) -> Batching:
         """With no density, nothing would show that a simulation had computed with a stand-in's memory."""
         structure = self.structure
-        plate = not (structure.no_density or structure.sums_discrete or structure.carried)
+        plate = not (structure.no_density or structure.sums_discrete or structure.autoregressive_args)
         self.model.guards = self._guards
         with seeded(0), torch.no_grad(), self.model.isolated():
             return verification.fastest(

@@ -18,13 +18,15 @@ from pyro_amortize.program.layout import Datasets, join, take
 from pyro_amortize.program.probing import moved
 from pyro_amortize.program.program import Program
 
-Batch = tuple[torch.Tensor, Datasets]  # the positions of the data sets in the user's list, and the data sets
+PlacedData = tuple[
+    torch.Tensor, Datasets
+]  # the positions of the data sets in the user's list, and the data sets
 OnError = Callable[[int, Exception], None]
 
 
 def read(
     program: Program, datasets: Iterable[object], many: bool, on_error: OnError | None = None
-) -> list[Batch]:
+) -> list[PlacedData]:
     """Copy the data sets, group them by shape, and refuse bad ones.
 
     `on_error(index, error)` is handed each bad data set, which is then left out. Without it the error is
@@ -47,7 +49,7 @@ def bind_all(program: Program, datasets: Iterable[object], many: bool, on_error:
 
 def read_calls(
     program: Program, calls: dict[int, Call], on_error: OnError, only_together: bool = False
-) -> list[Batch]:
+) -> list[PlacedData]:
     """With `only_together`, calls that need a run of their own are left out."""
     batches = []
     for positions, data in _Grouping(program, calls, True, on_error).batches():
@@ -63,7 +65,9 @@ def read_calls(
     return batches
 
 
-def group(program: Program, calls: Sequence[Call], many: bool = False, with_data: bool = True) -> list[Batch]:
+def group(
+    program: Program, calls: Sequence[Call], many: bool = False, with_data: bool = True
+) -> list[PlacedData]:
     """Stack calls of one shape, without checking the values of their data."""
     return _Grouping(program, dict(enumerate(calls)), with_data, partial(raise_error, many)).batches()
 
@@ -83,13 +87,13 @@ class _Grouping:
     def __init__(self, program: Program, calls: dict[int, Call], with_data: bool, on_error: OnError) -> None:
         self.program, self.calls, self.with_data, self.on_error = program, calls, with_data, on_error
 
-    def batches(self) -> list[Batch]:
+    def batches(self) -> list[PlacedData]:
         by_key: dict[Hashable, list[int]] = {}
         for index, call in self.calls.items():
             by_key.setdefault(call.key, []).append(index)
         return [batch for indices in by_key.values() for batch in self._of_one_key(indices)]
 
-    def _of_one_key(self, indices: list[int]) -> list[Batch]:
+    def _of_one_key(self, indices: list[int]) -> list[PlacedData]:
         surveys = ((start, self._survey(index)) for start, index in enumerate(indices))
         start, first = next(((start, data) for start, data in surveys if data is not None), (0, None))
         if first is None:

@@ -54,7 +54,7 @@ class Structure:
     data: list[str] = field(default_factory=list)  # arguments that observed values come from
     covariates: list[str] = field(default_factory=list)
     mask_arguments: list[str] = field(default_factory=list)  # they decide what is masked
-    carried: list[str] = field(default_factory=list)  # data arguments that simulation writes into
+    autoregressive_args: list[str] = field(default_factory=list)  # data that simulation writes into
     stepwise: int = 0  # if it must write them one step at a time: 1 along the first dimension, -1 the last
 
     axes: list[Axis] = field(default_factory=list)
@@ -67,7 +67,7 @@ class Structure:
     @property
     def inputs(self) -> set[str]:
         """The arguments that the density depends on, even when the observed values are given by site."""
-        return {*self.covariates, *self.mask_arguments, *self.carried}
+        return {*self.covariates, *self.mask_arguments, *self.autoregressive_args}
 
     @property
     def groups(self) -> Axis | None:

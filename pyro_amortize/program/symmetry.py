@@ -43,7 +43,7 @@ class Symmetries:
     def find(self) -> None:
         """Note the axes and the groups on the probe."""
         structure = self.structure
-        anchors = [*self._dims(True, structure.observed), *self._dims(False, structure.carried)]
+        anchors = [*self._dims(True, structure.observed), *self._dims(False, structure.autoregressive_args)]
         if not anchors:
             anchors = self._dims(False, self.inputs)
         for anchor in anchors:
@@ -177,7 +177,7 @@ class Symmetries:
     def _can_test_on_simulations(self, anchor: Member, min_length: int = 8) -> bool:
         """A short vector outside a plate is more likely a record, and gives the test little to see."""
         structure = self.structure
-        if not structure.no_density or structure.carried or not anchor.is_site:
+        if not structure.no_density or structure.autoregressive_args or not anchor.is_site:
             return False
         return self._length(anchor) >= (2 if self._plate(anchor) else min_length)
 

@@ -11,7 +11,7 @@ from torch.func import vmap
 
 from pyro_amortize.errors import UnsupportedModelError
 from pyro_amortize.internals import is_batched
-from pyro_amortize.program.execution import Instance, Kind, Run, Values
+from pyro_amortize.program.execution import Instance, Kind, RunHandler, Values
 from pyro_amortize.program.layout import take
 from pyro_amortize.results.labels import leave_one_out
 from pyro_amortize.results.replaying import on_every_draw, on_first_draw
@@ -96,7 +96,7 @@ def _unreached(names: Collection[str], instance: Instance, given: Values) -> set
     found = set()
 
     def run(latents: Values) -> Tensor:
-        handler = Run(instance, latents)
+        handler = RunHandler(instance, latents)
         with suppress(Exception):
             instance.run_with(handler)
         for name in handler.visits.keys() & names:

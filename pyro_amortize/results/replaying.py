@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 from pyro_amortize.program.batching import AllRunsFailedError, Outputs, Task
-from pyro_amortize.program.execution import Instance, Kind, Run, Values
+from pyro_amortize.program.execution import Instance, Kind, RunHandler, Values
 from pyro_amortize.program.layout import Layout, take
 from pyro_amortize.program.vmapping import blank_like
 from pyro_amortize.randomness import seeded
@@ -90,7 +90,7 @@ class _Done(BaseException):
     """Ends a run of the model, past any `except Exception` in it."""
 
 
-class _Until(Run):
+class _Until(RunHandler):
     """Stops after the `last` site. Contrasts often come before the likelihood, which is most of the work."""
 
     def __init__(self, instance: Instance, given: Values, last: str) -> None:

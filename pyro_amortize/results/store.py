@@ -51,7 +51,7 @@ class Written:
     __str__ = __fspath__
 
 
-class Store:
+class DrawStore:
     """The store at `path`. Nothing in it changes before `begin`, `upgrade` or `append`.
 
     Attributes:
@@ -71,7 +71,7 @@ class Store:
 
     @classmethod
     @contextmanager
-    def opened(cls, path: str | Path, num_draws: int) -> Iterator["Store"]:
+    def opened(cls, path: str | Path, num_draws: int) -> Iterator["DrawStore"]:
         """The store, for this run alone."""
         path = Path(path).absolute()
         _read_state(path)  # another's folder does not even get the lock's file

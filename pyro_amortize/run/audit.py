@@ -24,7 +24,7 @@ from pyro_amortize.program.program import Program, sum_by_draw
 from pyro_amortize.randomness import seeded
 from pyro_amortize.samplers.checks import is_coarse
 from pyro_amortize.samplers.result import Failure, Result
-from pyro_amortize.samplers.tensors import indices, spaced, take
+from pyro_amortize.samplers.tensors import gather_rows, indices, spaced
 
 MAX_NOISE = 0.1  # nats: the sd of an error that can move a posterior by at most a tenth of its own sd
 MIN_POINTS, MAX_POINTS = 4, 64  # draws of one data set, and as many points next to them, for the twin
@@ -81,7 +81,7 @@ def audit(joint: JointDensity, result: Result) -> Findings:
     own, beside = joint(torch.cat([z, probes], 1)).split([count, probes.shape[1]], 1)
     # Where the density is missing, and then far out, where transforms clip their values.
     picks = torch.where(beside.isfinite(), probes.abs().amax(2), math.inf).topk(count).indices
-    probes, beside = take(probes, picks), take(beside, picks)
+    probes, beside = gather_rows(probes, picks), gather_rows(beside, picks)
 
     reference = _Reference.of(program, data, torch.cat([z, probes], 1), own)
     has_twin, (exact, exact_beside) = reference.program is not program, reference.log_p.split(count, 1)

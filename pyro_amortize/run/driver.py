@@ -17,7 +17,7 @@ from pyro_amortize.guides.guide import Guide
 from pyro_amortize.guides.proposing import Proposer
 from pyro_amortize.internals import exclusive
 from pyro_amortize.program.layout import Datasets
-from pyro_amortize.program.reading import Batch, read
+from pyro_amortize.program.reading import PlacedData, read
 from pyro_amortize.program.unfitted import warn_of_unfitted
 from pyro_amortize.progress import progress_bar, silenced
 from pyro_amortize.randomness import chunk_seed, draw_seed, generator
@@ -67,7 +67,7 @@ class Window:
     given: Given
     proposer: Proposer
     example: Arguments
-    batches: list[Batch]
+    batches: list[PlacedData]
     errors: dict[int, str] = field(default_factory=dict)
 
 
@@ -161,7 +161,7 @@ class Driver:
             chooser.note([part])
             yield part
 
-    def _in_chunks(self, rng: Generator, window: Window, batches: list[Batch]) -> Iterator[Draws]:
+    def _in_chunks(self, rng: Generator, window: Window, batches: list[PlacedData]) -> Iterator[Draws]:
         given, chunks = window.given, []
         windows = 1 + given.upcoming // len(given.datasets)
         for positions, data in batches:
@@ -249,7 +249,7 @@ def _note_error(given: Given, errors: dict[int, str], index: int, error: Excepti
     raise error
 
 
-def _selected(batches: list[Batch], positions: Tensor, is_among: bool) -> list[Batch]:
+def _selected(batches: list[PlacedData], positions: Tensor, is_among: bool) -> list[PlacedData]:
     """The data sets that are among these positions, or those that are not."""
     rows = [indices(torch.isin(own, positions) == is_among) for own, _ in batches]
     return [

@@ -13,7 +13,7 @@ from pyro_amortize.program.fingerprint import unread
 from pyro_amortize.program.program import Program
 from pyro_amortize.results.padding import Checks
 from pyro_amortize.results.run import Run, quoted
-from pyro_amortize.results.store import Store
+from pyro_amortize.results.store import DrawStore
 from pyro_amortize.run.driver import Window
 from pyro_amortize.run.witnesses import Witnesses
 
@@ -29,7 +29,7 @@ REFUSALS = {
 class Resumption:
     """Compares a store with a run. Each step raises a `ValueError`, and only `accept` changes the store."""
 
-    def __init__(self, store: Store, options: dict[str, Any], labels: list[Any] | None) -> None:
+    def __init__(self, store: DrawStore, options: dict[str, Any], labels: list[Any] | None) -> None:
         self.store, self._options, self._labels = store, options, labels
         self._known = Identity.from_dict(store.identity) if store.windows else None
         self._new_witnesses: list[np.ndarray] = []

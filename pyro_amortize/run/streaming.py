@@ -15,7 +15,7 @@ from pyro_amortize.progress import silenced
 from pyro_amortize.randomness import chunk_seed, draw_seed, generator
 from pyro_amortize.results.padding import gather_checks, gather_datasets
 from pyro_amortize.results.run import Run, as_coordinate
-from pyro_amortize.results.store import Store
+from pyro_amortize.results.store import DrawStore
 from pyro_amortize.results.tables import KEPT_PROBS, describe_draws
 from pyro_amortize.run.driver import Advance, Driver, Given, NoUsableDataError, Window, counting
 from pyro_amortize.run.inputs import Inputs
@@ -45,7 +45,7 @@ def run_streamed(
 ) -> Run:
     """Keep only each window's checks and statistics. Its draws go to the store at `path`, if any."""
     with ExitStack() as stack:
-        store = None if path is None else stack.enter_context(Store.opened(path, settings.num_draws))
+        store = None if path is None else stack.enter_context(DrawStore.opened(path, settings.num_draws))
         resumption = None if store is None else Resumption(store, _stored_options(settings), inputs.labels)
         for context in (exclusive(), one_torch_thread(), silenced(settings.disable_progbar)):
             stack.enter_context(context)

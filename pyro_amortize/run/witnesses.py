@@ -25,7 +25,7 @@ from pyro_amortize.program.float64 import Float64Program, widened
 from pyro_amortize.program.layout import Datasets, Site, take
 from pyro_amortize.program.plain import agrees_with_plain, reread
 from pyro_amortize.program.program import Program
-from pyro_amortize.program.reading import Batch
+from pyro_amortize.program.reading import PlacedData
 from pyro_amortize.program.sketches import ROUNDING, sketch, wave
 from pyro_amortize.randomness import seeded
 from pyro_amortize.results.padding import gather_datasets
@@ -48,7 +48,7 @@ class Witnesses:
     """
 
     proposer: Proposer
-    batches: list[Batch]
+    batches: list[PlacedData]
     derived: Collection[str]
 
     @torch.no_grad()

@@ -11,11 +11,11 @@ from torch import Tensor
 from pyro_amortize.samplers.centring import best_powers, best_weights, from_original
 from pyro_amortize.samplers.integrators import State
 from pyro_amortize.samplers.interfaces import Coordinates
-from pyro_amortize.samplers.kernels import Info, Kernel, Params
+from pyro_amortize.samplers.kernels import Info, MarkovKernel, Params
 from pyro_amortize.samplers.metrics import LowRank
 from pyro_amortize.samplers.mixture import StudentMixture, adapt
 from pyro_amortize.samplers.target import Target
-from pyro_amortize.samplers.tensors import spaced, take
+from pyro_amortize.samplers.tensors import gather_rows, spaced
 
 MAX_LENGTH = 8.0  # of a path, in the units of the metric
 MAX_STEP_SIZE = 3.0
@@ -40,7 +40,7 @@ class Chains:
         lengthening: `(B, 1)`, a factor on the paths' length, where some coordinate has proved slow.
     """
 
-    kernel: Kernel
+    kernel: MarkovKernel
     target: Target
     coordinates: Coordinates
     moving: Target
@@ -54,7 +54,7 @@ class Chains:
     jumps: StudentMixture | None = None
 
     @classmethod
-    def start(cls, kernel: Kernel, target: Target, z: Tensor) -> Self:
+    def start(cls, kernel: MarkovKernel, target: Target, z: Tensor) -> Self:
         """Chains at `z (B, C, d)`, non-centred if they can be, each with its own step size."""
         z, centring = z.nan_to_num(0.0, 0.0, 0.0), target.geometry.centring
         coordinates = Coordinates(torch.zeros_like(z[:, 0]) if centring and centring.has_priors else None)
@@ -91,8 +91,10 @@ class Chains:
 
     def copied(self, sources: Tensor) -> Self:
         """With the chains that `sources (B, n)` names."""
-        step_size = take(self.step_size, sources) if self.step_size.shape[1] > 1 else self.step_size
-        return replace(self, state=State(*(take(part, sources) for part in self.state)), step_size=step_size)
+        step_size = gather_rows(self.step_size, sources) if self.step_size.shape[1] > 1 else self.step_size
+        return replace(
+            self, state=State(*(gather_rows(part, sources) for part in self.state)), step_size=step_size
+        )
 
     def num_steps(self) -> Tensor:
         """`(B,)`, not rounded. A data set with no valid point would ask for the most, and gets one."""
@@ -111,7 +113,7 @@ class Chains:
         return replace(self, state=state), info, steps
 
 
-def tune(chains: Chains, transitions: int) -> tuple[Chains, list[State]]:
+def adapt_step_size(chains: Chains, transitions: int) -> tuple[Chains, list[State]]:
     """Adapt the shared step size to the kernel's rate of acceptance, by stochastic approximation."""
     chains = replace(chains, step_size=chains.step_size.median(1, keepdim=True).values)
     wanted, window = chains.kernel.acceptance, []
@@ -125,28 +127,28 @@ def tune(chains: Chains, transitions: int) -> tuple[Chains, list[State]]:
     return chains, window
 
 
-def learn(
-    chains: Chains, window: Sequence[State], rank: int, growth: float = 1.0, recentre: bool = False
+def adapt_metric(
+    chains: Chains, window: Sequence[State], rank: int, max_widening: float = 1.0, recentre: bool = False
 ) -> Chains:
     """Take the metric and the paths' length, and perhaps new coordinates, from the states of a window.
 
     Args:
         rank: The most directions of the metric.
-        growth: How many times wider than the draws the metric may be.
+        max_widening: How many times wider than the draws the metric may be.
     """
     kernel, count = chains.kernel, chains.state.z.shape[1]
     u, _, gradient = (torch.cat(parts, 1) for parts in zip(*window, chains.state, strict=True))
     slopes = gradient.nan_to_num(0.0, 0.0, 0.0) if kernel.uses_gradient else None
-    is_new = growth > 1
+    is_new = max_widening > 1
     if recentre and (found := _better_coordinates(chains, u, slopes)):
         (coordinates, z), is_new = found, True
         moving, pooled = _moved(kernel, chains.target, coordinates, z)
         state = State(*(part[:, -count:].contiguous() for part in pooled))
         chains = replace(chains, coordinates=coordinates, moving=moving, state=state)
         u, slopes = pooled.z, None if slopes is None else pooled.gradient.nan_to_num(0.0, 0.0, 0.0)
-    if growth > 1:
+    if max_widening > 1:
         u, slopes = _winsorised(u), None if slopes is None else _winsorised(slopes)
-    metric = chains.metric.updated(chains.target.rng, u, slopes, growth, rank)
+    metric = chains.metric.updated(chains.target.rng, u, slopes, max_widening, rank)
     length = metric.whiten(u - u.mean(1, keepdim=True)).square().mean(1).amax(1, keepdim=True).sqrt()
     chains = replace(chains, metric=metric, length=length.nan_to_num(1.0).clamp(1.0, MAX_LENGTH))
     if is_new and kernel.uses_gradient:  # the step that suited a bad metric is far too short for a good one
@@ -156,7 +158,7 @@ def learn(
     return chains
 
 
-def with_jumps(chains: Chains, window: Sequence[State], groups: int) -> Chains:
+def with_independent_proposal(chains: Chains, window: Sequence[State], groups: int) -> Chains:
     """For a kernel with no gradient: a proposal fitted to all chains together, and to each group."""
     if chains.kernel.uses_gradient or chains.target.dim > MAX_JUMP_DIM:
         return chains
@@ -200,7 +202,7 @@ def _better_coordinates(
     return None if new is old else (new, z)
 
 
-def _moved(kernel: Kernel, target: Target, coordinates: Coordinates, z: Tensor) -> tuple[Target, State]:
+def _moved(kernel: MarkovKernel, target: Target, coordinates: Coordinates, z: Tensor) -> tuple[Target, State]:
     """The posteriors in these coordinates, and the state there at the target's own points `z`."""
     centring = target.geometry.centring
     if centring and any(part is not None for part in coordinates):

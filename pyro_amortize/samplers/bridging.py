@@ -14,11 +14,11 @@ from pyro_amortize.samplers.chains import run_chains
 from pyro_amortize.samplers.checks import check
 from pyro_amortize.samplers.convergence import chain_ess
 from pyro_amortize.samplers.importance import systematic_counts
-from pyro_amortize.samplers.kernels import Kernel
+from pyro_amortize.samplers.kernels import MarkovKernel
 from pyro_amortize.samplers.result import Result
 from pyro_amortize.samplers.target import Target
 from pyro_amortize.samplers.tensors import furthest_apart, indices, spaced
-from pyro_amortize.samplers.warmup import SUPERCHAINS, approach, far_apart, grouped, warm_up
+from pyro_amortize.samplers.warmup import SUPERCHAINS, far_apart, grouped, reach_typical_set, warm_up
 
 _MAX_RANK, _STARTS = 96, 8
 _BRIDGE_ITERATIONS = 30
@@ -26,7 +26,7 @@ _MAX_ROUNDS, _STRAY_SDS = 5, 6.0
 
 
 def weigh_separate_modes(
-    kernel: Kernel, target: Target, draws: Tensor, scouts: Tensor, num_draws: int, steps: int
+    kernel: MarkovKernel, target: Target, draws: Tensor, scouts: Tensor, num_draws: int, steps: int
 ) -> Result | None:
     """For one data set whose superchains gave these `draws (1, n, d)` and did not mix.
 
@@ -39,7 +39,7 @@ def weigh_separate_modes(
     starts = spaced(own[:, -_STARTS:], target.affordable(2e-4, 8, 32))
     strays, known = _features(target, scouts)[0], 0
     for _ in range(_MAX_ROUNDS):
-        chains, window = warm_up(approach(Chains.start(kernel, each, starts), steps)[0], steps)
+        chains, window = warm_up(reach_typical_set(Chains.start(kernel, each, starts), steps)[0], steps)
         z = chains.original(torch.cat([state.z for state in window], 1))
         # That of a normal distribution with the chains' heights and metric.
         log_mass = torch.cat([state.log_p for state in window], 1).mean(1) + chains.metric.log_volume

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from pyro_amortize.criteria import CRITERIA
-from pyro_amortize.samplers.adaptation import Chains, learn, tune
+from pyro_amortize.samplers.adaptation import Chains, adapt_metric, adapt_step_size
 from pyro_amortize.samplers.checks import check
-from pyro_amortize.samplers.records import Record
+from pyro_amortize.samplers.records import ChainRecord
 from pyro_amortize.samplers.result import Result
 from pyro_amortize.samplers.starts import is_artefact
 from pyro_amortize.samplers.tensors import indices, spaced
@@ -65,14 +65,14 @@ def run_chains(chains: Chains, num_draws: int) -> Result:
     unknown = torch.full_like(z[:, 0, 0], math.inf)
     history = _History(torch.zeros_like(z[:, 0]), unknown, unknown, torch.zeros_like(unknown))
     return _run(
-        Record(chains, first // 2 + num_draws // 2),
+        ChainRecord(chains, first // 2 + num_draws // 2),
         max(math.ceil(first / z.shape[1]), 16),
         num_draws,
         history,
     )
 
 
-def _run(record: Record, length: int, num_draws: int, history: _History) -> Result:
+def _run(record: ChainRecord, length: int, num_draws: int, history: _History) -> Result:
     record = record.extended(length)
     chains, (draws, by_draw, found) = record.chains, record.summary(num_draws)
     has_diverged = found.get("divergences", torch.zeros_like(history.needed)) > 0
@@ -111,11 +111,13 @@ def _run(record: Record, length: int, num_draws: int, history: _History) -> Resu
             later = _History(found["sd"], shortfall, math.inf + needed, setbacks, history.retunings + 1)
             longer = math.ceil(length * (1.5 if shortfall[rows].median() > 1 else 1))
             tuned = _retuned(record.select(rows), ess[rows], bool(has_diverged[rows].any()))
-            result.overwrite(rows, _run(Record(tuned, record.wanted), longer, num_draws, later.select(rows)))
+            result.overwrite(
+                rows, _run(ChainRecord(tuned, record.wanted), longer, num_draws, later.select(rows))
+            )
     return result
 
 
-def _retuned(record: Record, ess: Tensor, has_diverged: bool) -> Chains:
+def _retuned(record: ChainRecord, ess: Tensor, has_diverged: bool) -> Chains:
     chains, window = record.chains, list(record.window)
     chains = replace(chains, max_steps=min(2 * chains.max_steps, _MAX_STEPS))
     if has_diverged:
@@ -126,8 +128,8 @@ def _retuned(record: Record, ess: Tensor, has_diverged: bool) -> Chains:
         time = record.length * chains.state.z.shape[1] / ess[:, None]
         factor = (time / _GOOD_TIME).sqrt().nan_to_num(1.0).clamp(1, 2)
         chains = replace(chains, lengthening=(chains.lengthening * factor).clamp_max(_MAX_LENGTHENING))
-    chains = learn(chains, window, _MAX_RANK, recentre=chains.jumps is None)
-    return tune(chains, max(record.length // 12, 10))[0]
+    chains = adapt_metric(chains, window, _MAX_RANK, recentre=chains.jumps is None)
+    return adapt_step_size(chains, max(record.length // 12, 10))[0]
 
 
 def _is_lost(result: Result, chains: Chains, sd: Tensor, history: _History) -> Tensor:

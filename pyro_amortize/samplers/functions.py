@@ -8,7 +8,7 @@ import torch
 from torch import Generator, Tensor
 
 from pyro_amortize.samplers.interfaces import Approximation, LogDensity
-from pyro_amortize.samplers.tensors import or_impossible
+from pyro_amortize.samplers.tensors import nonfinite_to_neg_inf
 
 
 class _Rows:
@@ -49,7 +49,7 @@ class FunctionDensity(_Rows, LogDensity):
         self.rows, self.dim, self.is_differentiable = torch.arange(count), dim, is_differentiable
 
     def __call__(self, z: Tensor) -> Tensor:
-        return or_impossible(self._log_density(z, self.rows.to(z.device))).to(z.dtype)
+        return nonfinite_to_neg_inf(self._log_density(z, self.rows.to(z.device))).to(z.dtype)
 
     def value_and_grad(self, z: Tensor) -> tuple[Tensor, Tensor]:
         with torch.enable_grad():
@@ -57,7 +57,7 @@ class FunctionDensity(_Rows, LogDensity):
             value = self._log_density(z, self.rows.to(z.device))
             # A flat density has no graph.
             (gradient,) = torch.autograd.grad(value.sum().requires_grad_(), z, materialize_grads=True)
-        return or_impossible(value.detach()).to(z.dtype), gradient
+        return nonfinite_to_neg_inf(value.detach()).to(z.dtype), gradient
 
     def dispersed(self, rng: Generator, n: int) -> Tensor:
         return self._dispersed(rng, self.rows, n)

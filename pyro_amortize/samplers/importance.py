@@ -12,7 +12,7 @@ from pyro_amortize.samplers.interfaces import Approximation
 from pyro_amortize.samplers.pareto import psis
 from pyro_amortize.samplers.result import Result
 from pyro_amortize.samplers.target import Target
-from pyro_amortize.samplers.tensors import chunks, indices, or_impossible
+from pyro_amortize.samplers.tensors import chunks, indices, nonfinite_to_neg_inf
 
 _WANTED_SHARE = 0.5  # of the first batch of proposals, which the effective number should reach
 _UNSEEN_NATS = 2.0  # by which a weight must exceed all that count to show a region that they missed
@@ -45,7 +45,7 @@ def importance_sample(
     def weigh(rows: Tensor, count: int) -> tuple[Tensor, Tensor]:
         is_all = len(rows) == len(target)
         z, log_q = (proposal if is_all else proposal.select(rows)).sample_and_log_prob(target.rng, count)
-        return z, or_impossible((target if is_all else target.select(rows))(z) - log_q)
+        return z, nonfinite_to_neg_inf((target if is_all else target.select(rows))(z) - log_q)
 
     def settle(rows: Tensor, z: Tensor, log_weights: Tensor) -> Result:
         (draws, found), count = _resample(target.rng, z, log_weights, num_draws), z.shape[1]

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from pyro_amortize.randomness import normal_like
 from pyro_amortize.samplers.interfaces import Approximation
-from pyro_amortize.samplers.kernels import HMC, Kernel, Metropolis
+from pyro_amortize.samplers.kernels import HMC, MarkovKernel, Metropolis
 from pyro_amortize.samplers.result import Result
 from pyro_amortize.samplers.scouts import Scouts
 from pyro_amortize.samplers.starts import candidates
 from pyro_amortize.samplers.target import Target
-from pyro_amortize.samplers.tensors import take
+from pyro_amortize.samplers.tensors import gather_rows
 from pyro_amortize.samplers.warmup import WARMUP_STEPS
 
 
@@ -42,7 +42,7 @@ class Job:
             self, target=self.target.select(rows), guide=guide, suspect=self.suspect[rows], _scouts=scouts
         )
 
-    def kernel(self, uses_gradient: bool) -> Kernel:
+    def kernel(self, uses_gradient: bool) -> MarkovKernel:
         return HMC(max(HMC.acceptance, self.min_acceptance)) if uses_gradient else Metropolis()
 
     def unfinished(self, pool: int = 256, kept: int = 16) -> Result:
@@ -51,7 +51,7 @@ class Job:
             return self._scouts[0].as_result(self.num_draws)
         target = Target.of(self.target.rng, self.target.density)  # its own meter, since the budget is spent
         z, log_p = candidates(target, pool)
-        z = take(z, log_p.topk(kept).indices)
+        z = gather_rows(z, log_p.topk(kept).indices)
         draws = z[:, torch.arange(self.num_draws) % kept]
         spread = 1e-3 + z.std(1, keepdim=True) / 2
         return Result.unfinished(draws + spread * normal_like(target.rng, draws))

@@ -13,7 +13,7 @@ from pyro_amortize.samplers.integrators import Path, State
 from pyro_amortize.samplers.metrics import LowRank
 from pyro_amortize.samplers.mixture import StudentMixture
 from pyro_amortize.samplers.target import Target
-from pyro_amortize.samplers.tensors import indices, take
+from pyro_amortize.samplers.tensors import gather_rows, indices
 
 MAX_SPREAD = 20.0  # of the energy along a path. One with more would be rejected, so it is done again.
 REFINEMENT = 3  # how many times shorter the steps are each time
@@ -55,7 +55,7 @@ class Info(NamedTuple):
     energy: Tensor
 
 
-class Kernel(Protocol):
+class MarkovKernel(Protocol):
     """A transition that leaves the target as it is."""
 
     @property
@@ -243,7 +243,7 @@ def has_jumps(target: Target, points: Tensor) -> Tensor:
         slopes = (gradient.view_as(z) * ((end - start) / _PIECES)[:, :, None]).sum(3)
         errors = log_p.view_as(slopes).diff() - (slopes[..., 1:] + slopes[..., :-1]) / 2
         largest, piece = errors.abs().nan_to_num(0.0, 0.0, 0.0).flatten(0, 1).max(1, keepdim=True)
-        start, end = (take(z.flatten(0, 1), piece + side).view_as(start) for side in (0, 1))
+        start, end = (gather_rows(z.flatten(0, 1), piece + side).view_as(start) for side in (0, 1))
         if not (is_broken := (largest.view(len(z), -1) > _MIN_JUMP).sum(1) >= _PAIRS // 2).any():
             break
     return is_broken

@@ -9,7 +9,7 @@ from torch import Generator, Tensor
 
 from pyro_amortize.samplers.interfaces import Labels
 from pyro_amortize.samplers.result import Result
-from pyro_amortize.samplers.tensors import spaced, take
+from pyro_amortize.samplers.tensors import gather_rows, spaced
 
 _SHARPNESS = 3.0  # of the preference for one order, for each sd between two labels
 _DIRECTIONS, _COMPARED = 64, 64
@@ -40,7 +40,9 @@ class Ordering:
         )
         directions = directions / directions.norm(dim=1, keepdim=True) / sd[:, None]
         gaps = (directions @ loc[:, coordinates]).sort(2).values.diff().clamp_max(8).log().sum(2)
-        return cls(labels, coordinates, _SHARPNESS * take(directions, gaps.argmax(1, keepdim=True))[:, 0])
+        return cls(
+            labels, coordinates, _SHARPNESS * gather_rows(directions, gaps.argmax(1, keepdim=True))[:, 0]
+        )
 
     def __call__(self, z: Tensor) -> Tensor:
         scores = self._scores(z).nan_to_num(0.0, 0.0, 0.0)

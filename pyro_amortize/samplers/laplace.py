@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pyro_amortize.samplers.tensors import or_impossible
+from pyro_amortize.samplers.tensors import nonfinite_to_neg_inf
 
 # In one step a scale grows at most 4 times and shrinks at most 100 times.
 _MIN_CURVATURE, _MAX_CURVATURE = 1 / 16, 1e4
@@ -69,7 +69,7 @@ def fit_gaussian(
             heights = evaluate(loc[:, None] + lengths[:, None] * move[:, None])[0]
             assert heights is not None
             # The mean of a skewed density lies below its mode, so the full step may descend a little.
-            move = move * lengths[(or_impossible(heights) + (lengths == 1)).argmax(1), None]
+            move = move * lengths[(nonfinite_to_neg_inf(heights) + (lengths == 1)).argmax(1), None]
         loc, scale = keep_finite(loc, scale, loc + move, _times(scale, root))
     return GaussianFit(loc, scale, asymmetry)
 

@@ -18,7 +18,14 @@ from pyro_amortize.samplers.labels import Ordering
 from pyro_amortize.samplers.result import Result
 from pyro_amortize.samplers.target import Target
 from pyro_amortize.samplers.tensors import indices, spaced
-from pyro_amortize.samplers.warmup import SUPERCHAINS, WARMUP_STEPS, approach, far_apart, grouped, warm_up
+from pyro_amortize.samplers.warmup import (
+    SUPERCHAINS,
+    WARMUP_STEPS,
+    far_apart,
+    grouped,
+    reach_typical_set,
+    warm_up,
+)
 
 FEW_DIMENSIONS = 32  # up to here a random walk can mix, and poor weights mean a poor guide
 UNMIXED_R_HAT = 1.1  # beyond it, the chains are taken to be in separate modes
@@ -54,7 +61,7 @@ class RunChains:
         target, kernel, scouts = job.target, job.kernel(self.uses_gradient), job.scouts()
         chains = scouts.chains
         if kernel.uses_gradient != chains.kernel.uses_gradient:
-            chains = approach(Chains.start(kernel, target, scouts.points(1)), job.warmup_steps)[0]
+            chains = reach_typical_set(Chains.start(kernel, target, scouts.points(1)), job.warmup_steps)[0]
         return self._sampled(job, chains)
 
     def _sampled(self, job: Job, chains: Chains) -> Result:
@@ -100,7 +107,9 @@ class RunChains:
         chains = Chains.start(
             job.kernel(self.uses_gradient), replace(target, log_weight=ordering), ordering.sorted(scouted)
         )
-        return ordering.shuffled(target.rng, self._sampled(job, approach(chains, job.warmup_steps)[0]))
+        return ordering.shuffled(
+            target.rng, self._sampled(job, reach_typical_set(chains, job.warmup_steps)[0])
+        )
 
 
 def _with_witnesses(result: Result, chains: Chains, scouts: State) -> Result:

@@ -21,18 +21,20 @@ class LowRank(NamedTuple):
     ranks: Tensor
 
     @classmethod
-    def diagonal(cls, z: Tensor, gradient: Tensor | None, growth: float, old: Tensor | float = 0.1) -> Self:
-        """`sqrt(sd(z) / sd(gradient))`, at most `growth` times sd(z). Where that fails, `old` stays."""
+    def diagonal(
+        cls, z: Tensor, gradient: Tensor | None, max_widening: float, old: Tensor | float = 0.1
+    ) -> Self:
+        """`sqrt(sd(z) / sd(gradient))`, at most `max_widening` times sd(z). Where that fails, `old` stays."""
         scale = _centred(z).square().mean(1, keepdim=True).sqrt()
         if gradient is not None:
             scale = scale * _centred(gradient * scale).square().mean(1, keepdim=True).pow(-0.25).clamp_max(
-                growth
+                max_widening
             )
         scale = scale.where(scale.square().isfinite() & (scale > 0), old)
         return cls(scale, scale.mT[..., :0], scale[..., :0], scale.new_zeros(len(z), dtype=torch.long))
 
     def updated(
-        self, rng: Generator, z: Tensor, gradient: Tensor | None, growth: float, rank: int
+        self, rng: Generator, z: Tensor, gradient: Tensor | None, max_widening: float, rank: int
     ) -> "LowRank":
         """A better metric of up to `rank` directions, from draws `(B, n, d)` and their gradients.
 
@@ -40,7 +42,7 @@ class LowRank(NamedTuple):
         is exact for a Gaussian even before the chains have mixed (Seyboldt et al., arXiv 2603.18845). The
         directions are sought where the scaled draws, or their gradients, spread most.
         """
-        diagonal, (count, dim) = self.diagonal(z, gradient, growth, self.scale), z.shape[1:]
+        diagonal, (count, dim) = self.diagonal(z, gradient, max_widening, self.scale), z.shape[1:]
         if not (rank := min(rank, count // 4)) or dim == 1:
             return diagonal
         parts = [z / diagonal.scale, *([] if gradient is None else [gradient * diagonal.scale])]
@@ -51,7 +53,7 @@ class LowRank(NamedTuple):
                 torch.cat([_widest(rng, part, -(-rank // len(parts))) for part in parts], 2)
             ).Q
             parts, least = [part @ basis for part in parts], max(least, (2 + math.sqrt(dim / count)) ** 0.5)
-        axes, stretch = _principal_axes(*(part.double() for part in parts), growth=growth)
+        axes, stretch = _principal_axes(*(part.double() for part in parts), max_widening=max_widening)
         sizes, order = stretch.log().abs().sort(descending=True)
         ranks = (sizes > math.log(least)).sum(1)
         kept = int(ranks.max())
@@ -91,14 +93,16 @@ def _widest(rng: Generator, values: Tensor, count: int) -> Tensor:
     return torch.linalg.qr(directions).Q
 
 
-def _principal_axes(white: Tensor, slopes: Tensor | None = None, *, growth: float) -> tuple[Tensor, Tensor]:
+def _principal_axes(
+    white: Tensor, slopes: Tensor | None = None, *, max_widening: float
+) -> tuple[Tensor, Tensor]:
     """Of the geometric mean, with the sd along each."""
     # Without gradients nothing cancels the noise of the estimate, so it is shrunk.
     ridge = _RIDGE if slopes is not None else (4 * white.shape[2] / white.shape[1]) ** 2
     root = torch.linalg.cholesky_ex(_covariance(white, ridge)).L
     if slopes is not None:
         values, vectors = torch.linalg.eigh(_usable(root.mT @ _covariance(slopes, ridge) @ root))
-        root = root @ vectors * values.clamp_min(growth**-4).pow(-0.25)[:, None]
+        root = root @ vectors * values.clamp_min(max_widening**-4).pow(-0.25)[:, None]
     values, vectors = torch.linalg.eigh(_usable(root @ root.mT))
     return vectors, values.clamp(1e-10, 1e10).sqrt()
 

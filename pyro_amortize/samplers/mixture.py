@@ -13,7 +13,7 @@ from pyro_amortize.randomness import choices, uniform_like
 from pyro_amortize.samplers.interfaces import Approximation
 from pyro_amortize.samplers.laplace import keep_finite
 from pyro_amortize.samplers.target import Target
-from pyro_amortize.samplers.tensors import or_impossible, take
+from pyro_amortize.samplers.tensors import gather_rows, nonfinite_to_neg_inf
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,9 @@ class StudentMixture(Approximation):
 
     def components(self, index: Tensor) -> "StudentMixture":
         """The components `index (B, k)`, with their weights as they are."""
-        return StudentMixture(take(self.loc, index), take(self.scale, index), take(self.weight, index))
+        return StudentMixture(
+            gather_rows(self.loc, index), gather_rows(self.scale, index), gather_rows(self.weight, index)
+        )
 
     def joined(self, other: "StudentMixture") -> "StudentMixture":
         """The components of both, with their weights as they are."""
@@ -161,7 +163,9 @@ def adapt(target: Target, mixture: StudentMixture, rounds: int, enough: float = 
         z = mixture.sample(target.rng, count)
         white = mixture.whiten(z)
         log_joint = mixture.log_joint(white)
-        log_shares = or_impossible(target(z)[:, None] + log_joint - 2 * log_joint.logsumexp(1, keepdim=True))
+        log_shares = nonfinite_to_neg_inf(
+            target(z)[:, None] + log_joint - 2 * log_joint.logsumexp(1, keepdim=True)
+        )
         mass = log_shares.logsumexp(2).softmax(1)
         mass = mass.where(mass.isfinite(), even)
 

@@ -11,7 +11,7 @@ from pyro_amortize.samplers.laplace import differences, keep_finite, newton, sig
 from pyro_amortize.samplers.mixture import StudentMixture, is_resolved
 from pyro_amortize.samplers.starts import without_artefacts
 from pyro_amortize.samplers.target import Target
-from pyro_amortize.samplers.tensors import indices, or_impossible, take
+from pyro_amortize.samplers.tensors import gather_rows, indices, nonfinite_to_neg_inf
 
 _MAX_STEPS = 40
 _LENGTHS = (0.0, 1 / 512, 1 / 64, 1 / 12, 1 / 3, 1.0, 2.5, 8.0, 40.0)
@@ -51,7 +51,7 @@ class Modes(NamedTuple):
         heights = (
             self.fits.log_joint(self.fits.whiten(z)) + (self.log_mass - self.fits.weight.log())[..., None]
         )
-        height, nearest = or_impossible(heights).max(1)
+        height, nearest = nonfinite_to_neg_inf(heights).max(1)
         return (log_p - height).nan_to_num(-math.inf), self.matters.gather(1, nearest)
 
     def distinct(self) -> tuple[StudentMixture, Tensor]:
@@ -77,7 +77,7 @@ class Modes(NamedTuple):
 def _log_masses(target: Target, fits: StudentMixture) -> Tensor:
     """Mass, not height: the neck of a funnel is high and empty."""
     z, log_q = fits.sample_each(target.rng, _MASS_DRAWS)
-    log_weights = or_impossible(target(z.flatten(1, 2)).view_as(log_q) - log_q)
+    log_weights = nonfinite_to_neg_inf(target(z.flatten(1, 2)).view_as(log_q) - log_q)
     heaviest = z.take_along_dim(log_weights.argmax(2)[..., None, None], 2)[:, :, 0]
     log_mass = log_weights.logsumexp(2) - math.log(_MASS_DRAWS)
     log_mass = log_mass.masked_fill(~is_resolved(fits.loc, fits.scale), -math.inf)
@@ -112,7 +112,7 @@ def _climb(target: Target, loc: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
         promised = 3 + 3 * lengths * (gradient * move).sum(1, keepdim=True)
         is_leap = (heights > heights[:, :1] + promised) & heights[:, :1].isfinite()
         top, best = heights.masked_fill(is_leap, -math.inf).max(1)
-        here, frame = keep_finite(here, frame, take(trials, best[:, None])[:, 0], frame @ root)
+        here, frame = keep_finite(here, frame, gather_rows(trials, best[:, None])[:, 0], frame @ root)
         gain, resized = top - heights[:, 0], root.diagonal(dim1=1, dim2=2).log().abs().amax(1) > 0.5
         shape = index[1].shape
         loc[index], scale[index], height[index] = (
@@ -126,14 +126,14 @@ def _climb(target: Target, loc: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
         # Those within the bulk of the highest settled fit, at about the height that it predicts, would only
         # follow it to its top.
         peak, leader = height.masked_fill(~settled | joined, -math.inf).max(1, keepdim=True)
-        fit = StudentMixture(take(loc, leader), take(scale, leader), peak)
+        fit = StudentMixture(gather_rows(loc, leader), gather_rows(scale, leader), peak)
         squares = fit.whiten(loc)[:, 0].square().sum(-1)
         is_near = (squares < 2 + dim / 2) & ((peak - squares / 2 - height).abs() < 1 + squares)
         joined |= is_near.scatter(1, leader, False)
         moving &= ~joined
     is_own, ends = (~joined).byte().topk(count - int(joined.sum(1).min()))
     ends = ends.where(is_own.bool(), ends[:, :1])
-    return take(loc, ends), take(scale, ends)
+    return gather_rows(loc, ends), gather_rows(scale, ends)
 
 
 def _slopes(target: Target, z: Tensor, frame: Tensor) -> tuple[Tensor, Tensor]:

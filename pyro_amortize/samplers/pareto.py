@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from pyro_amortize.samplers.tensors import or_impossible
+from pyro_amortize.samplers.tensors import nonfinite_to_neg_inf
 
 _MIN_TAIL = 5
 # Log weights this close differ by rounding alone.
@@ -20,7 +20,7 @@ def psis(log_weights: Tensor) -> tuple[Tensor, Tensor]:
     NaN and +inf count as weight zero. A flat tail has k-hat 0. Where too few weights are positive to fit
     a tail k-hat is inf, and where none is, equal weights are returned.
     """
-    log_weights = or_impossible(log_weights)
+    log_weights = nonfinite_to_neg_inf(log_weights)
     count = log_weights.shape[-1]
     largest = log_weights.amax(-1, keepdim=True)
     shifted = (log_weights - largest).masked_fill_(largest.isinf(), 0.0)
@@ -52,7 +52,7 @@ def _fit_pareto(excess: Tensor) -> tuple[Tensor, Tensor]:
     quartile = quartile.where(quartile > 0, excess.mean(-1, keepdim=True))
     rates = 1 / excess[:, -1:] + grid / (3 * quartile)
     shapes = (-rates[:, :, None] * excess[:, None]).log1p_().mean(-1)
-    profile = or_impossible(length * ((-rates / shapes).log() - shapes - 1))
+    profile = nonfinite_to_neg_inf(length * ((-rates / shapes).log() - shapes - 1))
     rate = (profile.softmax(-1) * rates).sum(-1, keepdim=True)
     shape = (-rate * excess).log1p().mean(-1, keepdim=True)
     # The paper's weak prior: ten observations at 0.5.

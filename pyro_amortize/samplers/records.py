@@ -28,7 +28,7 @@ class Kept(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Record:
+class ChainRecord:
     """A run of `length` transitions with the tuning fixed.
 
     Attributes:

@@ -11,12 +11,12 @@ from pyro_amortize.samplers.adaptation import Chains
 from pyro_amortize.samplers.checks import check
 from pyro_amortize.samplers.convergence import nested_r_hat
 from pyro_amortize.samplers.integrators import State
-from pyro_amortize.samplers.kernels import Kernel
+from pyro_amortize.samplers.kernels import MarkovKernel
 from pyro_amortize.samplers.result import Result
 from pyro_amortize.samplers.starts import CANDIDATES_EACH, CLIMBING_STEPS, diverse_starts
 from pyro_amortize.samplers.target import Target
 from pyro_amortize.samplers.tensors import chunks
-from pyro_amortize.samplers.warmup import approach
+from pyro_amortize.samplers.warmup import reach_typical_set
 
 MAX_SCOUTS = 128  # they miss a basin that holds 5% of the prior once in 300 runs
 _STEP_SECONDS = 6e-4  # that one step of all of a data set's scouts may take
@@ -33,7 +33,7 @@ class Scouts:
 
     @classmethod
     def sent(
-        cls, kernel: Kernel, target: Target, hints: Tensor | None, steps: int, most: int = MAX_SCOUTS
+        cls, kernel: MarkovKernel, target: Target, hints: Tensor | None, steps: int, most: int = MAX_SCOUTS
     ) -> Self:
         """As many as the density's cost allows. Up to a quarter start at the `hints (B, n, d)`."""
         count = target.affordable(_STEP_SECONDS, 8 * (1 + target.is_slow), most)
@@ -46,7 +46,7 @@ class Scouts:
         if hints is not None:
             hints = hints[:, : count // 4].to(starts)
             starts[:, : hints.shape[1]] = hints.where(hints.isfinite(), starts[:, : hints.shape[1]])
-        return cls(*approach(Chains.start(kernel, target, starts), steps))
+        return cls(*reach_typical_set(Chains.start(kernel, target, starts), steps))
 
     def select(self, rows: Tensor) -> Self:
         return type(self)(

@@ -10,7 +10,7 @@ from pyro_amortize.samplers.mixture import StudentMixture, adapt
 from pyro_amortize.samplers.modes import Modes
 from pyro_amortize.samplers.result import Result
 from pyro_amortize.samplers.target import Target
-from pyro_amortize.samplers.tensors import indices, take
+from pyro_amortize.samplers.tensors import gather_rows, indices
 
 _UNEXPLAINED_NATS = 3.0  # by which the density at a scout exceeds all fits, if it has found something new
 _FURTHER_STARTS = (8, 32, 64)  # in each round that follows up such scouts
@@ -44,7 +44,7 @@ def _followed_up(
         own, known = target.select(rows), modes.select(rows)
         count = min(counts[0], target.affordable(0.02 / target.dim, 2, counts[0]), int(is_new.sum(1).max()))
         chosen = (is_new[rows] + uniform_like(target.rng, log_p[rows])).topk(count).indices
-        more = known.joined(Modes.above(own, take(scouts[rows], chosen), scale[rows]))
+        more = known.joined(Modes.above(own, gather_rows(scouts[rows], chosen), scale[rows]))
         # Another round is for data sets whose scouts led to new modes, and not to long tails of the old.
         gains = (more.excess(scouts[rows], log_p[rows])[0] < excess[rows] - _UNEXPLAINED_NATS) & is_new[rows]
         further = counts[1:] if gains.any() else ()

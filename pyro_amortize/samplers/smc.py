@@ -11,7 +11,7 @@ from torch import Generator, Tensor
 
 from pyro_amortize.randomness import normal_like, uniform_like
 from pyro_amortize.samplers.importance import systematic_counts
-from pyro_amortize.samplers.tensors import or_impossible
+from pyro_amortize.samplers.tensors import nonfinite_to_neg_inf
 
 LogWeight = Callable[[Tensor], Tensor]  # (n, d) -> (n,)
 
@@ -71,7 +71,7 @@ def _survivors(rng: Generator, tilt: LogWeight, noise: Tensor) -> tuple[Tensor, 
     found: dict[float, tuple[Tensor, Tensor]] = {}
     for spread in _SPREADS:
         x = spread * normal_like(rng, noise)
-        height = or_impossible(tilt(x))
+        height = nonfinite_to_neg_inf(tilt(x))
         inside = height.isfinite()
         earlier, heights = found.get(spread, (x[:0], height[:0]))
         found[spread] = torch.cat([earlier, x[inside]]), torch.cat([heights, height[inside]])
@@ -102,7 +102,7 @@ def _move(
     length = torch.full_like(x[:, :1], step).masked_fill(uniform_like(rng, x[:, :1]) < 0.2, 1.0)
     new = (1 - length.square()).sqrt() * old + length * normal_like(rng, old)
     moved = loc + (new * sd if vectors is None else (new * sd) @ vectors.T)
-    moved_height = or_impossible(tilt(moved))
+    moved_height = nonfinite_to_neg_inf(tilt(moved))
     squares = new.square() - old.square() - precision * (moved.square() - x.square())
     accept = uniform_like(rng, height).log() < power * (moved_height - height) + squares.sum(1) / 2
     return moved.where(accept[:, None], x), moved_height.where(accept, height), float(accept.float().mean())

@@ -8,7 +8,7 @@ from torch import Tensor
 from pyro_amortize.criteria import CRITERIA
 from pyro_amortize.randomness import normal_like, uniform_like
 from pyro_amortize.samplers.target import Target
-from pyro_amortize.samplers.tensors import furthest_apart, take
+from pyro_amortize.samplers.tensors import furthest_apart, gather_rows
 
 CLIMBING_STEPS = 8
 CANDIDATES_EACH = 4  # a scout that starts at random takes one of so many wide points
@@ -51,7 +51,7 @@ def is_artefact(target: Target, z: Tensor, far: float = 8.0, probes: int = 24) -
     if not (count := int(distant.sum(1).max())):
         return distant
     order = distant.byte().topk(count).indices
-    path = take(z, order)[:, :, None] * torch.linspace(1 / probes, 1, probes).to(z)[:, None]
+    path = gather_rows(z, order)[:, :, None] * torch.linspace(1 / probes, 1, probes).to(z)[:, None]
     nudges = 1 + 8 * torch.finfo(z.dtype).eps * z.new_tensor([-1, 0, 1])[:, None]
     heights = target((path[:, :, :, None] * nudges).flatten(1, 3)).view(*path.shape[:3], 3)
     noise = heights.diff(2)[..., 0].abs()
@@ -85,7 +85,9 @@ def diverse_starts(target: Target, count: int, size: int) -> Tensor:
     few[:, ::2] = few[:, ::2].isfinite() * uniform_like(
         target.rng, few[:, ::2]
     )  # the rest help under a vague prior
-    starts = [take(pool, few.argmax(2) + CANDIDATES_EACH * torch.arange(few.shape[1], device=few.device))]
+    starts = [
+        gather_rows(pool, few.argmax(2) + CANDIDATES_EACH * torch.arange(few.shape[1], device=few.device))
+    ]
 
     centring, features = target.geometry.centring, []
     if target.is_differentiable and not target.is_slow and not (centring and centring.has_priors):
@@ -95,7 +97,9 @@ def diverse_starts(target: Target, count: int, size: int) -> Tensor:
     oddness = places.abs().amax(2).masked_fill(~log_p.isfinite(), -1)
     for merit, length in ((log_p, max(size // 64, count // 4)), (oddness, max(size // 16, count // 4))):
         shortlist = merit.topk(min(length, _SHORTLIST)).indices
-        starts.append(take(pool, shortlist.gather(1, furthest_apart(take(places, shortlist), count // 4))))
+        starts.append(
+            gather_rows(pool, shortlist.gather(1, furthest_apart(gather_rows(places, shortlist), count // 4)))
+        )
     z = torch.cat(starts, 1)
     return z.where(~is_artefact(target, z)[..., None], normal_like(target.rng, z))
 

@@ -16,7 +16,7 @@ def chunks(rows: Tensor, numbers_each: int) -> tuple[Tensor, ...]:
     return rows.split(max(1, 2**23 // numbers_each)) if len(rows) else ()
 
 
-def take(values: Tensor, index: Tensor) -> Tensor:
+def gather_rows(values: Tensor, index: Tensor) -> Tensor:
     """`values[i, index[i, j]]` for all `i` and `j`."""
     return values[torch.arange(len(values), device=values.device)[:, None], index]
 
@@ -26,7 +26,7 @@ def spaced(values: Tensor, count: int) -> Tensor:
     return values[:, torch.arange(count, device=values.device) * values.shape[1] // count]
 
 
-def or_impossible(log_values: Tensor) -> Tensor:
+def nonfinite_to_neg_inf(log_values: Tensor) -> Tensor:
     """Minus infinity in place of whatever is not finite."""
     return log_values.nan_to_num(-math.inf, -math.inf, -math.inf)
 
@@ -39,7 +39,7 @@ def furthest_apart(points: Tensor, count: int, given: Tensor | None = None) -> T
     chosen = [torch.zeros_like(points[:, :1, 0], dtype=torch.long)] if given is None else [*given.split(1, 1)]
     nearest = torch.full_like(points[..., 0], math.inf)
     for place in range(count - 1):
-        gaps = (points - take(points, chosen[place])).abs().amax(2)
+        gaps = (points - gather_rows(points, chosen[place])).abs().amax(2)
         nearest = nearest.minimum(gaps).scatter(1, chosen[place], -1.0)
         if place + 1 == len(chosen):
             chosen.append(nearest.argmax(1, keepdim=True))

@@ -13,7 +13,7 @@ from pyro_amortize.samplers.kernels import HMC, Metropolis
 from pyro_amortize.samplers.ladder import run_ladder
 from pyro_amortize.samplers.scouts import Scouts
 from pyro_amortize.samplers.target import Target
-from pyro_amortize.samplers.tensors import indices, or_impossible, spaced
+from pyro_amortize.samplers.tensors import indices, nonfinite_to_neg_inf, spaced
 from pyro_amortize.samplers.warmup import WARMUP_STEPS
 from pyro_amortize.samplers.weighing import proposal_of
 
@@ -31,7 +31,9 @@ def loses_mass(rng: Generator, density: LogDensity, guide: Approximation) -> boo
     """
     target, proposal = Target.of(rng, density), proposal_of(rng, guide)
     z, log_q = proposal.sample_and_log_prob(rng, _DRAWS)
-    log_weights = or_impossible(target(z) - log_q).sort(1).values[:, :-1]  # one lucky hit would hide the loss
+    log_weights = (
+        nonfinite_to_neg_inf(target(z) - log_q).sort(1).values[:, :-1]
+    )  # one lucky hit would hide the loss
     total = log_weights.logsumexp(1)
     is_efficient = 2 * total - (2 * log_weights).logsumexp(1) > math.log(_DRAWS * CRITERIA.min_ess / 16000)
 

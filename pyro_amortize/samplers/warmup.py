@@ -12,11 +12,18 @@ import torch
 from torch import Tensor
 
 from pyro_amortize.randomness import choices
-from pyro_amortize.samplers.adaptation import MAX_STEP_SIZE, REFINEMENTS, Chains, learn, tune, with_jumps
+from pyro_amortize.samplers.adaptation import (
+    MAX_STEP_SIZE,
+    REFINEMENTS,
+    Chains,
+    adapt_metric,
+    adapt_step_size,
+    with_independent_proposal,
+)
 from pyro_amortize.samplers.integrators import State
 from pyro_amortize.samplers.starts import is_artefact, is_deep_in_funnel
 from pyro_amortize.samplers.target import Target
-from pyro_amortize.samplers.tensors import furthest_apart, take
+from pyro_amortize.samplers.tensors import furthest_apart, gather_rows
 
 SUPERCHAINS = 8  # groups of chains that share a start, which nested R-hat compares
 WARMUP_STEPS = 64
@@ -29,10 +36,10 @@ _FULL_RANK_DIM = 32  # up to here a metric of full rank costs little
 _TRANSITION_SECONDS = 2e-4  # of Python's own work
 
 
-def approach(chains: Chains, steps: int) -> tuple[Chains, list[State]]:
+def reach_typical_set(chains: Chains, steps: int) -> tuple[Chains, list[State]]:
     """Windows in which each chain has its own step size, until none that matters is still climbing."""
     dim, wanted = chains.target.dim, min(chains.kernel.acceptance, 0.7)
-    chains = _without(chains, [], ~chains.state.log_p.isfinite())[0]
+    chains = _replace_lost_chains(chains, [], ~chains.state.log_p.isfinite())[0]
     rank, window = dim if dim <= _FULL_RANK_DIM else 0, [chains.state]
     for count in range(1, _MAX_APPROACH + 1 if steps else 0):
         before, window, num_steps = chains.state.log_p, [], chains.num_steps()
@@ -49,8 +56,8 @@ def approach(chains: Chains, steps: int) -> tuple[Chains, list[State]]:
         is_last = count >= _MIN_APPROACH and not ((rise > 10 + 3 * math.sqrt(dim)) & ~is_lost).any()
         if is_last or count == _MAX_APPROACH or count % _MIN_APPROACH == 1:
             is_lost |= is_artefact(chains.moving, chains.state.z)
-        chains, window = _without(chains, window, is_lost)
-        chains = learn(chains, window[-3:], rank, growth=10.0)
+        chains, window = _replace_lost_chains(chains, window, is_lost)
+        chains = adapt_metric(chains, window[-3:], rank, max_widening=10.0)
         if is_last:
             break
     return chains, window
@@ -62,10 +69,12 @@ def warm_up(chains: Chains, steps: int) -> tuple[Chains, list[State]]:
     factor = steps / WARMUP_STEPS * min(max(math.sqrt(64 / chains.state.z.shape[1]), 1), 2.5)
     for number in range(_MAX_WINDOWS if steps else 0):
         transitions, max_steps, rank = _WINDOWS[min(number, len(_WINDOWS) - 1)]
-        chains, window = tune(replace(chains, max_steps=max_steps), math.ceil(factor * transitions))
-        chains, window = _without(chains, window, _is_light(chains, window))
+        chains, window = adapt_step_size(
+            replace(chains, max_steps=max_steps), math.ceil(factor * transitions)
+        )
+        chains, window = _replace_lost_chains(chains, window, _is_light(chains, window))
         before, last_steps = chains.metric.scale, replace(chains, max_steps=_MAX_STEPS).num_steps()
-        chains = learn(
+        chains = adapt_metric(
             chains, window, dim if dim <= _FULL_RANK_DIM else rank, recentre=number != len(_WINDOWS) - 1
         )
         is_moving = (chains.metric.scale / before).log().abs().amax((1, 2)) > _SETTLED_CHANGE
@@ -80,8 +89,8 @@ def grouped(chains: Chains, leaders: Tensor, steps: int) -> Chains:
     members = _members(chains.target)
     chains = replace(chains, refinements=0 if chains.target.is_slow else REFINEMENTS)
     transitions = math.ceil(_LAST_WINDOW * steps / WARMUP_STEPS * (2 if members == 1 else 1))
-    chains, window = tune(chains.copied(leaders.repeat_interleave(members, 1)), transitions)
-    return with_jumps(chains, window, SUPERCHAINS)
+    chains, window = adapt_step_size(chains.copied(leaders.repeat_interleave(members, 1)), transitions)
+    return with_independent_proposal(chains, window, SUPERCHAINS)
 
 
 def _members(target: Target) -> int:
@@ -140,10 +149,12 @@ def _is_light(chains: Chains, window: Sequence[State], rise: Tensor | None = Non
     return is_light
 
 
-def _without(chains: Chains, window: list[State], is_lost: Tensor) -> tuple[Chains, list[State]]:
+def _replace_lost_chains(chains: Chains, window: list[State], is_lost: Tensor) -> tuple[Chains, list[State]]:
     """Each lost chain, with its past, becomes a copy of another, unless all of its data set's are lost."""
     if not (is_lost := is_lost & ~is_lost.all(1, keepdim=True)).any():
         return chains, window
     donors = choices(chains.target.rng, (~is_lost).to(chains.length), is_lost.shape[1])
     sources = donors.where(is_lost, torch.arange(is_lost.shape[1], device=donors.device))
-    return chains.copied(sources), [State(*(take(part, sources) for part in state)) for state in window]
+    return chains.copied(sources), [
+        State(*(gather_rows(part, sources) for part in state)) for state in window
+    ]

@@ -14,7 +14,7 @@ from pyro_amortize.samplers.modes import Modes
 from pyro_amortize.samplers.nested_laplace import fitting_cost
 from pyro_amortize.samplers.result import Result
 from pyro_amortize.samplers.search import weigh_modes
-from pyro_amortize.samplers.tensors import indices, take
+from pyro_amortize.samplers.tensors import gather_rows, indices
 from pyro_amortize.samplers.warmup import far_apart
 
 MAX_FIT_DIMENSIONS = 128  # beyond, a Student-t like a guide's draws is seldom close enough to be weighed
@@ -60,7 +60,7 @@ class WeighModes:
     def __call__(self, job: Job, last: Result | None) -> Result:
         target, scouts = job.target, job.scouts()
         points, count = scouts.points(), target.affordable(0.01 / target.dim, 2, 4)
-        starts = take(points, far_apart(scouts.window, count))
+        starts = gather_rows(points, far_apart(scouts.window, count))
         scale = (points - points.median(1, keepdim=True).values).abs().median(1).values.clamp(1e-12, 1.0)
         modes = Modes.above(target, starts, scale)
         best = modes.distinct()[0]

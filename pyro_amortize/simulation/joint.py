@@ -96,7 +96,7 @@ def from_values(rng: Generator, program: Program, values: Values, tally: Tally) 
     """Simulations that were made earlier on the example's arguments, given by site."""
     structure, example = program.structure, program.example
     count = len(next(iter(values.values())))
-    if structure.carried or structure.masked or structure.dynamic_support:
+    if structure.autoregressive_args or structure.masked or structure.dynamic_support:
         return simulate(rng, program, example, count, values, tally)
     tally.attempted += count
     outputs: Outputs = {("value", name): value for name, value in values.items()}

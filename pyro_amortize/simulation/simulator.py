@@ -21,7 +21,7 @@ from pyro_amortize.program.layout import join, take
 from pyro_amortize.program.program import Program
 from pyro_amortize.randomness import chunk_seed, draw_seed
 from pyro_amortize.simulation.joint import CHUNK_ELEMENTS, LOOP_CHUNK, PATIENCE, Tally, simulate
-from pyro_amortize.simulation.store import Plan, Store, require_simulations_of
+from pyro_amortize.simulation.store import ChunkPlan, SimulationStore, require_simulations_of
 from pyro_amortize.workers import spread
 
 
@@ -81,7 +81,7 @@ class Simulator:
 
         Finished chunks are kept: the same call resumes a run that was killed, and a larger `n` adds to it.
         """
-        store = Store(folder)
+        store = SimulationStore(folder)
         with locked(folder):
             plan = self._planned(store, n, seed)
             missing = {index: count for index, count in enumerate(plan.counts) if not store.has(index)}
@@ -89,7 +89,7 @@ class Simulator:
                 store.write(index, values)
         return store.folder
 
-    def _planned(self, store: Store, n: int, seed: int | None) -> Plan:
+    def _planned(self, store: SimulationStore, n: int, seed: int | None) -> ChunkPlan:
         """The folder's plan, extended to `n`. One that has no finished chunk belongs to nobody."""
         program, folder = self._program, store.folder
         shapes = {name: list(site.shape) for name, site in program.example.layout.sites.items()}
@@ -97,7 +97,7 @@ class Simulator:
         plan = (
             store.read_plan()
             if is_used
-            else Plan(draw_seed(torch.default_generator) if seed is None else seed, shapes, [])
+            else ChunkPlan(draw_seed(torch.default_generator) if seed is None else seed, shapes, [])
         )
         if plan.shapes != shapes or seed not in (None, plan.seed) or n < sum(plan.counts):
             raise ValueError(
@@ -116,7 +116,7 @@ class Simulator:
     @staticmethod
     def read(folder: str | Path) -> dict[str, Tensor]:
         """All the finished simulations in a folder, as `sample` gives them."""
-        store = Store(folder)
+        store = SimulationStore(folder)
         chunks = [store.read(index) for index in range(len(store.read_plan().counts)) if store.has(index)]
         return join(chunks) if chunks else {}
 

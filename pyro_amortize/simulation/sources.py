@@ -76,7 +76,7 @@ class Source:
     """A fixed set of training examples. Subclasses give others in `next_pool`.
 
     Attributes:
-        pilot: The examples that set the scalings, and that training starts on.
+        train_set: The examples that set the scalings, and that training starts on.
         held_out: Those that it is judged on.
         count: The number of examples in all, or None if there is no end to them.
         kind, detail: Where they come from, as in `FitReport`.
@@ -84,7 +84,7 @@ class Source:
         epochs: How often each pool is used.
     """
 
-    pilot: list[JointDraws]
+    train_set: list[JointDraws]
     held_out: list[JointDraws]
     tally: Tally
     count: int | None
@@ -95,7 +95,7 @@ class Source:
 
     @property
     def has_more(self) -> bool:
-        """Whether `next_pool` gives other examples than the pilot."""
+        """Whether `next_pool` gives other examples than the training set."""
         return self.count is None
 
     @staticmethod
@@ -106,16 +106,16 @@ class Source:
             raise ValueError(
                 f"Training needs at least {MIN_SIMULATIONS} valid simulations, and there are {count}."
             )
-        held_out, pilot = split(parts, max(min(count // 10, MAX_HELD_OUT), 2))
-        return Source(pilot, held_out, tally, count)
+        held_out, train_set = split(parts, max(min(count // 10, MAX_HELD_OUT), 2))
+        return Source(train_set, held_out, tally, count)
 
     def next_pool(self, rng: Generator, budget: Budget, limit: int | None = None) -> list[JointDraws]:
         """The examples to train on next."""
-        return self.pilot
+        return self.train_set
 
     def lengths(self, program: Program) -> dict[str, list[int]]:
         """The least and the greatest length of each axis."""
-        ends = length_ranges(program, [part.data for part in self.pilot + self.held_out])
+        ends = length_ranges(program, [part.data for part in self.train_set + self.held_out])
         return {
             name: list(pair) for name, pair in (ends | (self.design.sizes if self.design else {})).items()
         }

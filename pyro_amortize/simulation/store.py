@@ -21,7 +21,7 @@ PLAN, CHUNK = "plan of simulations", "chunk of simulations"
 
 
 @dataclass
-class Plan:
+class ChunkPlan:
     """Chunk `i` holds `counts[i]` simulations, and its seed follows from `seed` and `i`."""
 
     seed: int
@@ -29,7 +29,7 @@ class Plan:
     counts: list[int]
 
 
-class Store:
+class SimulationStore:
     """The files of one folder of simulations."""
 
     def __init__(self, folder: str | Path) -> None:
@@ -40,12 +40,12 @@ class Store:
     def exists(self) -> bool:
         return self._plan_file.exists()
 
-    def read_plan(self) -> Plan:
+    def read_plan(self) -> ChunkPlan:
         if not self.exists:
             raise ValueError(f"{self.folder} holds no stored simulations. Make them with Simulator.write.")
-        return Plan(**read_tensors(self._plan_file, PLAN, VERSION)[1])
+        return ChunkPlan(**read_tensors(self._plan_file, PLAN, VERSION)[1])
 
-    def write_plan(self, plan: Plan) -> None:
+    def write_plan(self, plan: ChunkPlan) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
         write_tensors(self._plan_file, {}, asdict(plan), PLAN, VERSION)
 
@@ -71,11 +71,11 @@ def require_simulations_of(program: Program, folder: str | Path, *kinds: Kind) -
     known, layout = identity.require_owner(folder, program), program.example.layout
     if known is None or (program.structure.no_density and not known.model.simulations):
         kinds = (*kinds, *UNKNOWN, Kind.OBSERVED)
-    if changed := _changed_sites(program, Store(folder), list(layout.of_kind(*kinds))):
+    if changed := _changed_sites(program, SimulationStore(folder), list(layout.of_kind(*kinds))):
         raise identity.refusal(folder, f"another model: the sites {changed} differ")
 
 
-def _changed_sites(program: Program, store: Store, names: list[str]) -> list[str]:
+def _changed_sites(program: Program, store: SimulationStore, names: list[str]) -> list[str]:
     """Simulate again from the stored parameters, and compare the distributions."""
     parts: list[Values] = []
     for index, _ in enumerate(store.read_plan().counts if names else ()):

@@ -15,7 +15,7 @@ from pyro_amortize.program.program import Program
 from pyro_amortize.randomness import permutation
 from pyro_amortize.simulation.joint import JointDraws, Tally, from_values
 from pyro_amortize.simulation.sources import Source
-from pyro_amortize.simulation.store import Store, require_simulations_of
+from pyro_amortize.simulation.store import SimulationStore, require_simulations_of
 
 RESIDENT_ELEMENTS = 2**23  # a larger store is streamed
 
@@ -32,7 +32,7 @@ class StoredSource(Source):
             self._read, counts = lambda index: values, {0: len(next(iter(values.values())))}
         elif isinstance(source, str | Path):
             require_simulations_of(program, source)
-            store = Store(source)
+            store = SimulationStore(source)
             counts = {
                 index: count for index, count in enumerate(store.read_plan().counts) if store.has(index)
             }
@@ -56,17 +56,19 @@ class StoredSource(Source):
         tally.require_some()
         first, self._order = Source.of(parts, tally), []
         valid = first.count if len(self.windows) == 1 else total
-        super().__init__(first.pilot, first.held_out, tally, valid, "stored", f"{total:,} stored simulations")
+        super().__init__(
+            first.train_set, first.held_out, tally, valid, "stored", f"{total:,} stored simulations"
+        )
 
     @property
     def has_more(self) -> bool:
         return len(self.windows) > 1
 
     def next_pool(self, rng: Generator, budget: Budget, limit: int | None = None) -> list[JointDraws]:
-        """The windows in random order. The pilot is the first, less what is held out."""
+        """The windows in random order. The training set is the first, less what is held out."""
         self._order = self._order or permutation(rng, len(self.windows)).tolist()
         index = self._order.pop()
-        return self._window(rng, index, Tally()) if index else self.pilot
+        return self._window(rng, index, Tally()) if index else self.train_set
 
     def _window(self, rng: Generator, index: int, tally: Tally) -> list[JointDraws]:
         values = join([take(self._read(chunk), slice(count)) for chunk, count in self.windows[index].items()])

@@ -84,7 +84,7 @@ def test_reused_and_new_simulations_together_follow_the_truncated_prior(guide, l
     with seeded(0):
         for trained, count in [(None, 2000), (True, 2000), (True, 2000), (True, last_count)]:
             _, source, reused, _ = rounds._simulate(trained, count, Budget())
-    z = torch.cat([part.z.flatten() for part in source.pilot + source.held_out])
+    z = torch.cat([part.z.flatten() for part in source.train_set + source.held_out])
     assert reused > 1000 and len(z) == reused + last_count
     assert stats.kstest(z, stats.truncnorm(*ends[-1]).cdf).statistic < 0.035
 

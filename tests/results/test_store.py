@@ -11,7 +11,7 @@ import torch
 import xarray as xr
 
 import pyro_amortize as pa
-from pyro_amortize.results.store import Store, open_store
+from pyro_amortize.results.store import DrawStore, open_store
 
 X = torch.linspace(-1.5, 1.5, 8)
 Y = torch.linspace(-2, 2, 600)[:, None] * X + torch.randn(600, 8, generator=torch.Generator().manual_seed(0))
@@ -62,7 +62,7 @@ def test_xarray_opens_the_store_lazily(stored):
 
 
 def test_a_killed_run_goes_on_to_the_same_draws(guide, stored, tmp_path, monkeypatch):
-    append, sizes = Store.append, []
+    append, sizes = DrawStore.append, []
 
     def dying(store, run, *rest):
         sizes.append(len(run))
@@ -71,7 +71,7 @@ def test_a_killed_run_goes_on_to_the_same_draws(guide, stored, tmp_path, monkeyp
                 append(store, run, *rest)
         append(store, run, *rest)
 
-    monkeypatch.setattr(Store, "append", dying)
+    monkeypatch.setattr(DrawStore, "append", dying)
     with pytest.raises(ZeroDivisionError):
         streamed(guide, store=tmp_path)
     resumed = streamed(guide, store=tmp_path)

@@ -13,7 +13,7 @@ import torch
 
 import pyro_amortize as pa
 from pyro_amortize.results.columns import Column
-from pyro_amortize.results.store import Store
+from pyro_amortize.results.store import DrawStore
 from tests.helpers import exact_slope, fitted, normal_mean
 
 Y = 1 + torch.arange(9.0).sin()
@@ -184,9 +184,9 @@ def test_an_unfinished_first_window_leaves_nothing_behind(tmp_path, monkeypatch)
     def other(y):
         pyro.sample("y", dist.Normal(pyro.sample("ghost", dist.Normal(0.0, 1.0)), 1.0), obs=y)
 
-    commit = Store._commit
+    commit = DrawStore._commit
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(Store, "_commit", lambda store: 1 / 0 if store.windows else commit(store))
+        patch.setattr(DrawStore, "_commit", lambda store: 1 / 0 if store.windows else commit(store))
         stored(other, [(Y,)], tmp_path)
     assert (tmp_path / "posterior" / "ghost").exists()
     many = stored(normal_mean, [(Y,)], tmp_path)

@@ -27,7 +27,7 @@ from pyro_amortize.samplers.result import Result
 from pyro_amortize.samplers.scouts import Scouts
 from pyro_amortize.samplers.starts import is_deep_in_funnel
 from pyro_amortize.samplers.target import StoppedError, Target
-from pyro_amortize.samplers.warmup import WARMUP_STEPS, approach, warm_up
+from pyro_amortize.samplers.warmup import WARMUP_STEPS, reach_typical_set, warm_up
 from pyro_amortize.samplers.weighing import WeighHierarchy, WeighModes
 from tests.helpers import RNG
 from tests.toys import assert_right, codes
@@ -296,7 +296,7 @@ def test_chains_leave_the_part_of_a_funnel_where_rounding_makes_all_groups_equal
     z[:, ::5, 1], z[:, ::5, 2:] = -22.0, 1.0
     target = Target.of(RNG, target)
     assert is_deep_in_funnel(target, z)[0].nonzero().flatten().tolist() == list(range(0, 32, 5))
-    chains = approach(Chains.start(HMC(), target, z), 64)[0]
+    chains = reach_typical_set(Chains.start(HMC(), target, z), 64)[0]
     assert chains.original(chains.state.z)[..., 1].min() > -3 and chains.step_size.median() > 0.05
 
 

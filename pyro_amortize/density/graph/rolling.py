@@ -72,17 +72,19 @@ class RolledLoop:
         num_carried, num_stepped = len(states + fixed), self.num_states + self.num_series
 
         def backward(*tensors: Tensor) -> list[Tensor]:
-            carried, rest = tensors[:num_carried], tensors[num_carried:]
+            autoregressive_args, rest = tensors[:num_carried], tensors[num_carried:]
             own = [*rest[:num_stepped], *rest[num_stepped + len(used) :]]
             found = self.body.run(*(x.requires_grad_(i in varied) for i, x in enumerate(own)))
-            seeds = [*carried[: len(states)], *rest[num_stepped : num_stepped + len(used)]]
+            seeds = [*autoregressive_args[: len(states)], *rest[num_stepped : num_stepped + len(used)]]
             pairs = [
                 (found[i], x) for i, x in zip([*states, *used], seeds, strict=True) if found[i].requires_grad
             ]
             ends, sources = [pair[0] for pair in pairs], [own[i] for i in varied]
             slopes = torch.autograd.grad(ends, sources, [pair[1] for pair in pairs], materialize_grads=True)
             slope = dict(zip(varied, slopes, strict=True))
-            totals = [total + slope[i] for total, i in zip(carried[len(states) :], fixed, strict=True)]
+            totals = [
+                total + slope[i] for total, i in zip(autoregressive_args[len(states) :], fixed, strict=True)
+            ]
             return [*(slope[i] for i in states), *totals, *(slope[i] for i in series)]
 
         examples = [*(inputs[i] for i in states + fixed), *inputs[:num_stepped], *(outputs[i] for i in used)]

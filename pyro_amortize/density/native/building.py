@@ -24,7 +24,7 @@ from pyro_amortize.density.native.translation import Translation
 MAX_STATEMENTS = 20_000  # LLVM takes about a millisecond for each
 
 
-class Plan:
+class BuildPlan:
     """The statements of a graph `(z, *data) -> outputs`. All outputs get the type of `z`.
 
     Attributes:
@@ -66,7 +66,7 @@ class Build:
         parts: The address of each run of statements, and the handovers between them.
     """
 
-    def __init__(self, plan: Plan, mixes_data: bool) -> None:
+    def __init__(self, plan: BuildPlan, mixes_data: bool) -> None:
         self.arena, module = Arena(host_lanes()), Module()
         users: dict[Buffer, set[Any]] = defaultdict(set)
         parts_using: dict[Buffer, set[int]] = defaultdict(set)

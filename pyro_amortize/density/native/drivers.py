@@ -90,7 +90,7 @@ class Trajectory(NamedTuple):
     work: Any
 
 
-class Driver:
+class EntryPoint:
     """A compiled driver. It is called with its `Blocks` and its own arguments, and releases the GIL."""
 
     def __init__(self, write: Callable[["_Block", Any], None], arguments: Any, kind: str) -> None:
@@ -109,13 +109,13 @@ class Driver:
 
 
 @cache
-def evaluation(kind: str) -> Driver:
-    return Driver(_evaluate, Evaluation, kind)
+def evaluation(kind: str) -> EntryPoint:
+    return EntryPoint(_evaluate, Evaluation, kind)
 
 
 @cache
-def trajectory(kind: str) -> Driver:
-    return Driver(_integrate, Trajectory, kind)
+def trajectory(kind: str) -> EntryPoint:
+    return EntryPoint(_integrate, Trajectory, kind)
 
 
 def _goes_on(blocks: Blocks) -> Value:

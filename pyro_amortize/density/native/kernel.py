@@ -15,7 +15,7 @@ from pyro_amortize.density.graph.lowering import lower
 from pyro_amortize.density.graph.nodes import Graph, Level, Node
 from pyro_amortize.density.native import drivers
 from pyro_amortize.density.native.assembling import KINDS
-from pyro_amortize.density.native.building import Build, Plan
+from pyro_amortize.density.native.building import Build, BuildPlan
 from pyro_amortize.density.native.code import BITS, BOOL, host_lanes
 from pyro_amortize.density.native.memory import ALIGNMENT, stored_kind
 from pyro_amortize.density.native.statements import Buffer, Handover, Space, View
@@ -40,7 +40,7 @@ class NativeKernel:
     backend = "machine code"
 
     def __init__(self, graph: Graph) -> None:
-        self.plan, self.shapes = Plan(graph), [node.shape for node in graph.outputs]
+        self.plan, self.shapes = BuildPlan(graph), [node.shape for node in graph.outputs]
         self.dtype, self.dim = graph.inputs[0].value.dtype, graph.inputs[0].size
         self.handovers = {part: _Handed(part) for part in self.plan.parts if isinstance(part, Handover)}
         origins = [origin for _, origin in self.plan.inputs if isinstance(origin, Node)]
@@ -157,7 +157,7 @@ class NativeFunction:
 
     def _run(
         self,
-        driver: drivers.Driver,
+        driver: drivers.EntryPoint,
         own: tuple[int, ...],
         build: Build,
         arena_size: int,

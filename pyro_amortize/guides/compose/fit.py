@@ -20,8 +20,8 @@ from pyro_amortize.guides.kind import GuideConfig
 from pyro_amortize.guides.options import FitOptions
 from pyro_amortize.guides.proposing import GuideProposer
 from pyro_amortize.guides.reader import ModelReader
-from pyro_amortize.nn.coverage import Coverage, CoverageConfig
 from pyro_amortize.nn.estimators.base import OptimiserSettings
+from pyro_amortize.nn.training_range import CoverageConfig, TrainingRange
 from pyro_amortize.program.checks import check_values
 from pyro_amortize.program.layout import Datasets, take
 from pyro_amortize.program.program import Program
@@ -68,31 +68,33 @@ class ComposedOptions(GuideConfig):
         fit = Fit.begin(rng, program, options, earlier)
         simulations = GroupSimulations(fit, self.plate, data)
         groups, limit = simulations.groups, options.num_simulations
-        pilot = simulations.draw(
+        train_set = simulations.draw(
             rng, simulations.pool_size if limit is None else limit - groups.tally.attempted
         )
-        amortizer = trainable_copy(earlier.amortizer) if earlier else self._untrained(simulations, pilot)
+        amortizer = trainable_copy(earlier.amortizer) if earlier else self._untrained(simulations, train_set)
         scored = simulations.scored
         signal = f"the joint score of {scored}" if scored else "contrasts between simulations alone"
         fit.report.source_detail = f"{GROUPS} groups at a time; a group's score was learned from {signal}"
         fit.report.varied = [name for name in groups.pool if name not in program.structure.mask_arguments]
         fit.report.whitening = "none"
         with fit.until_interrupted():
-            _train(fit, simulations, amortizer, pilot, data, is_resumed=earlier is not None)
-        coverage = Coverage(CoverageConfig(simulations.tables, {}, 1, False)).to(program.model.device)
-        coverage.fit_ranges([part.data for part in pilot])
+            _train(fit, simulations, amortizer, train_set, data, is_resumed=earlier is not None)
+        coverage = TrainingRange(CoverageConfig(simulations.tables, {}, 1, False)).to(program.model.device)
+        coverage.fit_ranges([part.data for part in train_set])
         return fit.finish(amortizer, coverage, groups.tally)
 
     def title(self, family: str) -> str:
         return f"{family}, composed over '{self.plate}'"
 
-    def _untrained(self, simulations: GroupSimulations, pilot: list[JointDraws]) -> CompositionalAmortizer:
+    def _untrained(
+        self, simulations: GroupSimulations, train_set: list[JointDraws]
+    ) -> CompositionalAmortizer:
         table, layout = simulations.tables[1], simulations.groups.template.layout
-        rows = torch.cat([features(table, part.data).flatten(0, 1) for part in pilot])
+        rows = torch.cat([features(table, part.data).flatten(0, 1) for part in train_set])
         config = CompositionalConfig.chosen(table, rows.shape[1], layout, self.width or 48, self.blocks or 2)
         amortizer = config.build(None).to(rows.device)
         amortizer.columns.fit(rows)
-        theta = torch.cat([part.z[:, 0, : config.global_size] for part in pilot]).double()
+        theta = torch.cat([part.z[:, 0, : config.global_size] for part in train_set]).double()
         likelihood, ordered, edge = amortizer.likelihood, theta.sort(0).values, len(theta) // 4000
         likelihood.scaler.fit(theta)
         likelihood.step.copy_(0.02 / likelihood.scaler.factor.clamp_min(1))
@@ -120,11 +122,11 @@ def _train(
     fit: Fit,
     simulations: GroupSimulations,
     amortizer: CompositionalAmortizer,
-    pilot: list[JointDraws],
+    train_set: list[JointDraws],
     example: Datasets,
     is_resumed: bool,
 ) -> None:
-    options, first = fit.options, simulations.examples(amortizer, pilot)
+    options, first = fit.options, simulations.examples(amortizer, train_set)
     held = min(size_of(first) // 8, 8 * BATCH)
     held_out, first = take(first, slice(held)), take(first, slice(held, None))
     is_fresh = options.num_simulations is None and simulations.is_batched

@@ -120,8 +120,8 @@ def _require_supported(program: Program, axis: Axis) -> None:
     structure, layout, plate = program.structure, program.example.layout, axis.name
     if obstacle := structure.no_simulator or structure.no_prior_draws:
         refuse(plate, f"it needs simulations, and {obstacle}.")
-    if structure.carried:
-        refuse(plate, f"the model reads its data '{structure.carried[0]}' as an input.")
+    if structure.autoregressive_args:
+        refuse(plate, f"the model reads its data '{structure.autoregressive_args[0]}' as an input.")
     if structure.dynamic_support:
         refuse(
             plate,

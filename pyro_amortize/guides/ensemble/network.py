@@ -14,8 +14,8 @@ from torch import Generator, Tensor, nn
 
 from pyro_amortize.density.joint import JointDensity
 from pyro_amortize.guides.amortizer import Amortizer, AmortizerConfig, Conditioned, Trained
-from pyro_amortize.nn.coverage import Coverage, CoverageConfig
 from pyro_amortize.nn.estimators.base import LogWeight
+from pyro_amortize.nn.training_range import CoverageConfig, TrainingRange
 from pyro_amortize.nn.whitening import Pushforward
 from pyro_amortize.program.layout import Layout
 from pyro_amortize.randomness import integers, permutation
@@ -40,13 +40,13 @@ class EnsembleConfig(AmortizerConfig):
     def build(self, own: nn.Module | None) -> "EnsembleAmortizer":
         pairs = zip(self.members, own_modules(own, len(self.members)), strict=False)
         members = [member.build(module) for member, module in pairs]
-        return EnsembleAmortizer(members, [Coverage(coverage) for coverage in self.coverages])
+        return EnsembleAmortizer(members, [TrainingRange(coverage) for coverage in self.coverages])
 
 
 class EnsembleAmortizer(Amortizer[Conditioned]):
     """The first member says whether data are typical and in range, and the others must agree with it."""
 
-    def __init__(self, members: Sequence[Amortizer[Conditioned]], coverages: Sequence[Coverage]) -> None:
+    def __init__(self, members: Sequence[Amortizer[Conditioned]], coverages: Sequence[TrainingRange]) -> None:
         super().__init__()
         self.config = EnsembleConfig([m.config for m in members], [c.config for c in coverages])
         self.members: Any = nn.ModuleList(members)

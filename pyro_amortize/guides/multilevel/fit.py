@@ -77,7 +77,7 @@ def fit_multilevel(
     held_out = examples(source.held_out, num_held_out, 0.05)
     summaries = [part.pop("summary") for part in held_out]
     with fit.until_interrupted():
-        pool = examples(source.pilot, fits.count, 0.4)
+        pool = examples(source.train_set, fits.count, 0.4)
         summaries += [part.pop("summary") for part in pool]
         if not is_resumed:
             amortizer.scaler.fit(torch.cat([part["description"] for part in pool]))
@@ -94,7 +94,7 @@ def fit_multilevel(
             searched = fits.each(has_other, source.held_out[:4], min(num_held_out, 64), 0.8)
             report.missed, report.searched = float(torch.cat(searched).double().mean()), True
     tables = plan_tables(program, source.resized(program), False)
-    coverage = assessment.coverage_of(torch.cat(summaries), tables, program, source)
+    coverage = assessment.training_range_of(torch.cat(summaries), tables, program, source)
     return fit.finish(amortizer, coverage, source.tally, source.held_out)
 
 

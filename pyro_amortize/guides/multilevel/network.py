@@ -18,7 +18,7 @@ from pyro_amortize.program.layout import Layout
 from pyro_amortize.randomness import choices
 from pyro_amortize.samplers.hierarchies import has_other_field_mode, has_other_hyper_mode
 from pyro_amortize.samplers.nested_laplace import NestedLaplace, anchor_design
-from pyro_amortize.samplers.tensors import take
+from pyro_amortize.samplers.tensors import gather_rows
 from pyro_amortize.summaries.layers import ResidualMLP, Scaler, squash
 from pyro_amortize.training.examples import Batch
 
@@ -112,7 +112,7 @@ class MultilevelAmortizer(Amortizer[Conditioned]):
         residual = torch.cat([fit.whiten(fit.split.part(truth)[0]), noise], 1)
         log_q = torch.cat([fit.conditional_log_prob(truth), log_q], 1) + heavy_log_prob(residual, TAIL_SHARE)
         log_weights = (fit.target(torch.cat([truth, z], 1)) - log_q).nan_to_num(-1e30, -1e30, -1e30)
-        residual = take(residual, choices(rng, log_weights.softmax(1), TARGETS))
+        residual = gather_rows(residual, choices(rng, log_weights.softmax(1), TARGETS))
         examples = {"description": _describe(fit), "residual": residual.float()}
         usable = fit.log_marginal[:, 0].isfinite() & residual.isfinite().flatten(1).all(1)
         return {

@@ -68,7 +68,7 @@ def fit_npe(
     with fit.until_interrupted():
         _train(training, gradients)
     base = training.base
-    coverage = assessment.fit_coverage(base, base.encoder.tables, program, source, fit.time_share(0.5))
+    coverage = assessment.fit_training_range(base, base.encoder.tables, program, source, fit.time_share(0.5))
     return fit.finish(training.best, coverage, source.tally, source.held_out)
 
 
@@ -124,7 +124,10 @@ def _run_lengths(training: Training) -> Iterator[int]:
     """Several, if fresh simulations make a longer run a better one and the guide is cheap to measure."""
     is_fresh = training.source.count is None and not training.is_resumed
     is_measurable = training.regime.is_refined and training.base.main.estimator.has_cheap_density
-    steps, left = int(FIRST_RUN_WORK / effort.step_work(training.base, training.pilot)) + 1, training.steps
+    steps, left = (
+        int(FIRST_RUN_WORK / effort.step_work(training.base, training.train_set)) + 1,
+        training.steps,
+    )
     while is_fresh and is_measurable and not training.fit.options.checkpoint and 3 * steps < left:
         yield steps
         steps, left = 2 * steps, left - steps

@@ -98,19 +98,19 @@ class PosteriorAmortizer(Amortizer[Conditioned]):
         return self.encoder.own
 
     @torch.no_grad()
-    def initialise(self, pilot: list[Inputs], budget: Budget) -> None:
-        """Fit the scalings and preconditioners to the pilot examples."""
+    def initialise(self, train_set: list[Inputs], budget: Budget) -> None:
+        """Fit the scalings and preconditioners to the training set."""
         pairs = [
-            self._main_inputs(batch["features"], batch["features"][:, :0], batch["z"]) for batch in pilot
+            self._main_inputs(batch["features"], batch["features"][:, :0], batch["z"]) for batch in train_set
         ]
         features = torch.cat([features.repeat_interleave(z.shape[1], 0) for features, _, z in pairs])
         self.main.initialise(features, torch.cat([z.flatten(0, 1) for *_, z in pairs]), budget.share(0.6))
         if self.local:
-            tops, locals_ = zip(*(self._split(batch["z"]) for batch in pilot), strict=True)
+            tops, locals_ = zip(*(self._split(batch["z"]) for batch in train_set), strict=True)
             self.global_scaler.fit(torch.cat(tops)[:, 0])
             known = [
                 self._local_inputs(batch, batch["group_features"][..., :0], top)[0]
-                for batch, top in zip(pilot, tops, strict=True)
+                for batch, top in zip(train_set, tops, strict=True)
             ]
             self.local.initialise(torch.cat(known), torch.cat(locals_)[:, 0], budget)
 

@@ -89,7 +89,7 @@ def try_emulator(training: Training) -> None:
         return
     config = EmulatedConfig.chosen(training.base.config, training.estimator)
     emulated = EmulatedAmortizer(config, training.base).to(training.fit.program.model.device)
-    emulated.emulator.fit_prior(torch.cat([part["z"][:, 0] for part in training.pilot]))
+    emulated.emulator.fit_prior(torch.cat([part["z"][:, 0] for part in training.train_set]))
     train_emulator(training, emulated)
     if (gain := _gain_of_fit(training, emulated)) > HOPELESS:
         train_residual(training, emulated, 0.6)
@@ -102,7 +102,9 @@ def train_emulator(training: Training, amortizer: EmulatedAmortizer) -> None:
     options, emulator = training.fit.options, amortizer.emulator
     steps = options.capped(effort.plain_steps(training.source.count))
     training.fit.stages.run("emulator", emulator, training.examples, steps, options.budget.share(0.5))
-    emulator.fit_noise(*(torch.cat([part[name] for part in training.pilot]) for name in ("features", "z")))
+    emulator.fit_noise(
+        *(torch.cat([part[name] for part in training.train_set]) for name in ("features", "z"))
+    )
 
 
 def train_residual(training: Training, laplace: LaplaceAmortizer, time_share: float) -> None:
@@ -146,7 +148,7 @@ def _residual_examples(training: Training, laplace: LaplaceAmortizer) -> Example
         return Examples([], held_out, batch_size, None, refill, RESIDUAL_EPOCHS)
     kept = training.regime.num_simulations if isinstance(laplace, EmulatedAmortizer) else None
     return Examples(
-        fitted(fit.rng, split(source.pilot, kept or 4 * count)[0]), held_out, batch_size, source.count
+        fitted(fit.rng, split(source.train_set, kept or 4 * count)[0]), held_out, batch_size, source.count
     )
 
 

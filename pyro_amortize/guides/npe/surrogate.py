@@ -40,14 +40,14 @@ def try_surrogate(training: Training) -> None:
 
     A surrogate can be wrong, so the new weights stay only if real held-out simulations favour them.
     """
-    fit, base, pilot = training.fit, training.base, training.source.pilot
-    total = sum(size_of(part) * effort.batch_size(base, part) for part in training.pilot)
-    if not _may_gain(training, mean_batch := total / sum(map(size_of, training.pilot))):
+    fit, base, train_set = training.fit, training.base, training.source.train_set
+    total = sum(size_of(part) * effort.batch_size(base, part) for part in training.train_set)
+    if not _may_gain(training, mean_batch := total / sum(map(size_of, training.train_set))):
         return
     surrogate = _trained_surrogate(training)
 
     def refill(rng: Generator) -> list[Batch]:
-        return merged(training.pilot + [surrogate.simulate(rng, part, COPIES) for part in pilot])
+        return merged(training.train_set + [surrogate.simulate(rng, part, COPIES) for part in train_set])
 
     epochs = round(EPOCHS * effort.MAX_BATCH / mean_batch)  # large data sets are slow to draw
     examples = replace(training.examples, pool=[], count=None, refill=refill, epochs=epochs)
@@ -74,9 +74,9 @@ def _may_gain(training: Training, mean_batch: float) -> bool:
 
 def _trained_surrogate(training: Training) -> "Surrogate":
     fit, source = training.fit, training.source
-    surrogate = Surrogate(fit.rng, training.base, source.pilot, fit.time_share(0.05))
+    surrogate = Surrogate(fit.rng, training.base, source.train_set, fit.time_share(0.05))
     networks = {"surrogate prior": surrogate.prior, "surrogate likelihood": surrogate.likelihood}
-    sides = surrogate.pairs(source.pilot), surrogate.pairs(source.held_out)
+    sides = surrogate.pairs(source.train_set), surrogate.pairs(source.held_out)
     for (stage, network), share, pairs, held in zip(networks.items(), (PRIOR_EFFORT, 1), *sides, strict=True):
         pool, held_out = network.examples(fit.rng, **pairs), network.examples(fit.rng, **held)
         examples = Examples(
@@ -113,14 +113,14 @@ class Surrogate:
     """
 
     def __init__(
-        self, rng: Generator, base: PosteriorAmortizer, pilot: list[JointDraws], budget: Budget
+        self, rng: Generator, base: PosteriorAmortizer, train_set: list[JointDraws], budget: Budget
     ) -> None:
         self.encoder, self.columns = base.encoder, learnable_columns(base)
-        z = torch.cat([part.z[:, 0] for part in pilot])
+        z = torch.cat([part.z[:, 0] for part in train_set])
         self.scaler = Scaler(z.shape[1]).to(z.device)
         self.scaler.fit(z)
         self.prior, self.likelihood = (
-            Conditional(rng, **pairs, budget=budget) for pairs in self.pairs(pilot)
+            Conditional(rng, **pairs, budget=budget) for pairs in self.pairs(train_set)
         )
 
     def pairs(self, parts: list[JointDraws]) -> tuple[Pairs, Pairs]:

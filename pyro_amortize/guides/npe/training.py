@@ -34,7 +34,7 @@ class Training:
     Attributes:
         base: The network that reads the data.
         best: The guide so far: `base`, or a normal fit that starts from it.
-        pilot: The source's first examples, as the encoder prepares them.
+        train_set: The source's first examples, as the encoder prepares them.
         steps: Those planned for each stage.
     """
 
@@ -43,7 +43,7 @@ class Training:
     estimator: EstimatorOptions
     base: PosteriorAmortizer
     best: Amortizer[Conditioned]
-    pilot: list[Batch]
+    train_set: list[Batch]
     is_resumed: bool
     steps: int = 0
 
@@ -51,22 +51,22 @@ class Training:
     def untrained(
         cls, fit: Fit, source: Source, estimator: EstimatorOptions, summary: Summary | nn.Module | None
     ) -> Self:
-        """A new network, whose scalings and linear guess are fitted to the pilot."""
+        """A new network, whose scalings and linear guess are fitted to the training set."""
         program = fit.program
         tables = plan_tables(program, source.resized(program), summary is not None)
-        encoder = Encoder.fitted(tables, [part.data for part in source.pilot], summary)
-        pilot = encoded(encoder, source.pilot)
+        encoder = Encoder.fitted(tables, [part.data for part in source.train_set], summary)
+        train_set = encoded(encoder, source.train_set)
         config = PosteriorConfig.chosen(
-            encoder, program.example.layout, pilot[0], estimator, _regime(fit, source)
+            encoder, program.example.layout, train_set[0], estimator, _regime(fit, source)
         )
         base = PosteriorAmortizer(config, encoder).to(program.model.device)
-        base.initialise(pilot, fit.time_share(0.15))
-        training = cls(fit, source, estimator, base, base, pilot, False)
+        base.initialise(train_set, fit.time_share(0.15))
+        training = cls(fit, source, estimator, base, base, train_set, False)
         training.steps = training._planned_steps()
         if folder := fit.options.checkpoint:
             base, steps = checkpoints.started(folder, program, base, training.steps)
             training = cls(
-                fit, source, estimator, base, base, encoded(base.encoder, source.pilot), False, steps
+                fit, source, estimator, base, base, encoded(base.encoder, source.train_set), False, steps
             )
         return training
 
@@ -74,7 +74,7 @@ class Training:
     def resumed(cls, fit: Fit, source: Source, estimator: EstimatorOptions, earlier: Amortizer[Any]) -> Self:
         """Training that goes on from a network's weights."""
         base: Any = getattr(earlier, "base", earlier)
-        training = cls(fit, source, estimator, base, earlier, encoded(base.encoder, source.pilot), True)
+        training = cls(fit, source, estimator, base, earlier, encoded(base.encoder, source.train_set), True)
         training.steps = training._planned_steps()
         return training
 
@@ -91,11 +91,11 @@ class Training:
             return encoded(encoder, source.next_pool(rng, self.fit.options.budget))
 
         # From every part, since each may have a size of its own, and some sizes need no training at all.
-        share = VALIDATED_BATCHES * max(map(batch_size, self.pilot)) / sum(map(len, source.held_out))
+        share = VALIDATED_BATCHES * max(map(batch_size, self.train_set)) / sum(map(len, source.held_out))
         held_out = encoded(encoder, [part[: math.ceil(share * len(part))] for part in source.held_out])
         more = refill if source.has_more else None
         return Examples(
-            self.pilot, cut(held_out, VALIDATION_BATCH), batch_size, source.count, more, source.epochs
+            self.train_set, cut(held_out, VALIDATION_BATCH), batch_size, source.count, more, source.epochs
         )
 
     def train(
@@ -158,7 +158,7 @@ class Training:
     def _planned_steps(self) -> int:
         forms = [table.form for table in self.base.encoder.tables if not table.flat_rows]
         is_rich = bool(self.source.resized(self.fit.program)) or "groups" in forms or "series" in forms
-        steps = effort.planned_steps(self.base, self.pilot, self.source.count, is_rich)
+        steps = effort.planned_steps(self.base, self.train_set, self.source.count, is_rich)
         return self.fit.options.capped(steps * effort.estimator_effort(self.base, self.regime))
 
 

@@ -20,12 +20,15 @@ def without_whitening(
         max_size: The most coordinates. An ODE's density, which scores the networks, costs a call for each.
         unlocated: The share of the prior's variance that is left along such a direction.
     """
-    base, pilot = training.base, training.pilot
+    base, train_set = training.base, training.train_set
     if training.is_resumed or not training.regime.needs_accuracy:
         return None
     if base.local or base.categories or base.own_module is not None or base.main.size > max_size:
         return None
-    features, z = torch.cat([p["features"] for p in pilot]), torch.cat([p["z"][:, 0] for p in pilot]).double()
+    features, z = (
+        torch.cat([p["features"] for p in train_set]),
+        torch.cat([p["z"][:, 0] for p in train_set]).double(),
+    )
     centred, residual = z - z.mean(0), z - base.main.preconditioner(features)[0]
     # The slopes of the residual on the latents: 1 along a direction that the guess ignores, 0 if it is exact.
     slopes = torch.linalg.pinv(centred, rtol=1e-9) @ residual.clamp(*centred.aminmax())

@@ -26,7 +26,7 @@ MIN_NOISE = 1e-3
 MAX_NOISE = 80.0
 
 Schedule = Callable[[Tensor], Tensor]
-Target = Callable[[Tensor], Tensor]
+Prediction = Callable[[Tensor], Tensor]
 
 
 def cosine(t: Tensor) -> Tensor:
@@ -72,7 +72,7 @@ def edm_target(angle: Tensor) -> Tensor:
 
 
 SCHEDULES: dict[str, Schedule] = {"cosine": cosine, "linear": linear, "exploding": exploding, "edm": edm}
-TARGETS: dict[str, Target] = {"v": v_target, "noise": noise_target, "edm": edm_target}
+TARGETS: dict[str, Prediction] = {"v": v_target, "noise": noise_target, "edm": edm_target}
 
 
 @dataclass(frozen=True)

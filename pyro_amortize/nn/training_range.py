@@ -20,7 +20,7 @@ MARGIN = 0.1  # of a covariate's range, since the range is that of a finite samp
 
 @dataclass(frozen=True)
 class CoverageConfig(Config):
-    """The sizes of a `Coverage`.
+    """The sizes of a `TrainingRange`.
 
     Attributes:
         tables: How the data are laid out.
@@ -39,7 +39,7 @@ class CoverageConfig(Config):
     truncation: list[int] | None = None
 
 
-class Coverage(nn.Module):
+class TrainingRange(nn.Module):
     """The trained lengths of the axes, the ranges of the covariates, and how typical a summary is."""
 
     ranges: Tensor
