@@ -62,12 +62,16 @@ def random_state(generators: Sequence[Any] = ()) -> list[bytes]:
 
 
 def generator(seed: int | None, device: torch.device | str = "cpu") -> Generator:
-    """A generator for the package's own draws. With no seed, `pyro.set_rng_seed` decides them.
-
-    Its stream differs from the one that `seeded` gives the user's code for the same seed.
-    """
+    """A generator for the package's own draws. With no seed, `pyro.set_rng_seed` decides them."""
     seed = draw_seed(torch.default_generator) if seed is None else operator.index(seed)
-    return Generator(device).manual_seed(chunk_seed(seed % 2**63, OWN_STREAM))
+    return Generator(device).manual_seed(seed)
+
+
+@contextmanager
+def seeded_with_generator(seed: int, device: torch.device | str) -> Iterator[Generator]:
+    """As `seeded`, for the user's code, and with an independent generator for the package's."""
+    with seeded(seed):
+        yield generator(chunk_seed(seed % 2**63, OWN_STREAM), device)
 
 
 def draw_seed(rng: Generator) -> int:

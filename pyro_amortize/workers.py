@@ -9,7 +9,7 @@ import torch
 from torch import Generator
 
 from pyro_amortize.internals import as_worker
-from pyro_amortize.randomness import generator, seeded
+from pyro_amortize.randomness import seeded_with_generator
 
 T = TypeVar("T")
 Work = Callable[[Generator, Any], T]
@@ -40,10 +40,10 @@ def _on_worker(run: Callable[[int, Any], T], seed: int, item: Any) -> T:
 
 
 def _run(work: Work[T], device: torch.device | str, dtype: torch.dtype, seed: int, item: Any) -> T:
-    with seeded(seed):
+    with seeded_with_generator(seed, device) as rng:
         before = torch.get_default_dtype()
         torch.set_default_dtype(dtype)  # a worker does not inherit it
         try:
-            return work(generator(seed, device), item)
+            return work(rng, item)
         finally:
             torch.set_default_dtype(before)

@@ -19,7 +19,7 @@ from pyro_amortize.io.identity import RandomInput, Setup
 from pyro_amortize.program.execution import Values
 from pyro_amortize.program.program import Program
 from pyro_amortize.program.sketches import sketch
-from pyro_amortize.randomness import draw_seed, generator, generators_in, seeded
+from pyro_amortize.randomness import draw_seed, generator, generators_in, seeded, seeded_with_generator
 from pyro_amortize.simulation.sources import Source
 from pyro_amortize.training.ranks import is_distributed, rank
 
@@ -47,8 +47,8 @@ def fitting(seed: int | None, folder: Path | None, device: torch.device) -> Iter
             raise ValueError(
                 f"The checkpoint in {folder} has the seed {agreed[0]}. Use it, or another folder."
             )
-        with seeded(agreed[0]):  # for the model, and for the first weights of torch's layers
-            yield generator(agreed[0], device)
+        # torch's layers, like the model, take their first weights from the global generator.
+        yield stack.enter_context(seeded_with_generator(agreed[0], device))
 
 
 def claim(folder: Path, config: Config, program: Program, options: FitOptions, source: Source) -> None:

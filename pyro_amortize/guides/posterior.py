@@ -32,11 +32,13 @@ class Posterior:
         self._program, self._data, self._q = program, data, q
 
     @exclusive()
+    @torch.no_grad()
     def sample(self, n: int, seed: int | None = None) -> dict[str, Tensor]:
         """`n` draws, as {site: (n, *site shape)}."""
         rng = generator(seed, self._program.model.device)
-        with seeded(draw_seed(rng)), torch.no_grad():
-            return take(self._program.complete(self._data, self._q.sample(rng, n)), 0)
+        z = self._q.sample(rng, n)
+        with seeded(draw_seed(rng)):
+            return take(self._program.complete(self._data, z), 0)
 
     @exclusive()
     def log_prob(self, values: Mapping[str, Any]) -> Tensor:

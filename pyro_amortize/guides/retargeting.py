@@ -13,7 +13,7 @@ from pyro_amortize.guides.reader import ProgramCache
 from pyro_amortize.program.fingerprint import Fingerprint
 from pyro_amortize.program.layout import take
 from pyro_amortize.program.program import Program
-from pyro_amortize.randomness import generator, seeded
+from pyro_amortize.randomness import seeded_with_generator
 from pyro_amortize.settings import Settings
 
 COMPARED_DRAWS, COMPARED_IF_SLOW = 2000, 400
@@ -79,8 +79,7 @@ def _new_mass(old: Program, new: Program) -> NewMass | None:
     count = (
         COMPARED_DRAWS if old.simulation.is_vectorised and new.simulation.is_vectorised else COMPARED_IF_SLOW
     )
-    rng = generator(0, new.model.device)
-    with seeded(0):
+    with seeded_with_generator(0, new.model.device) as rng:
         before = take(old.constrain(own, prior_draws(rng, old, own, count))[0], 0)
         after = take(new.constrain(data, prior_draws(rng, new, data, count))[0], 0)
     found = []

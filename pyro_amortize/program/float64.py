@@ -38,7 +38,7 @@ class Float64Program(Program):
         self.probe = copy.copy(written.probe)
         self.probe.instance = replace(self.probe.instance, model=self.model)
         self.probe.note(dynamic_support=dynamic)
-        self.example = widened(written.example)
+        self.structure, self.example = self.probe.structure, widened(written.example)
 
     @cached_property
     def evaluation(self) -> Batching:

@@ -45,7 +45,7 @@ class Program:
         max_elements: float = math.inf,
     ) -> None:
         self.model = Model(model, device or torch.device("cpu"))
-        known = structure or Structure(declared=list(observed))
+        self.structure = known = structure or Structure(declared=list(observed))
         # A copy, since the experiments must tell arguments apart by their memory and may write into them.
         call = example if isinstance(example, Call) else self.bind(example)
         call = Call(self.model.signature, Copier()(call.values), call.named)
@@ -53,16 +53,13 @@ class Program:
         call = scout(self.model, known, call, structure is None, max_elements)
         with seeded(0), torch.no_grad(), self.model.isolated():
             self.probe = probe = analyse(self.model, call, known, structure is not None, for_inference)
+            self.structure = probe.structure
             layout = Layout(probe.visits, call, self.structure)
         self.has_data = all(probe.visits[name].argument is not None for name in probe.observed)
         masks = {
             name: probe.visits[name].spread_mask() for name in self.structure.masked if name in probe.visits
         }
         self.example = Datasets(call, layout, 1, {}, take(probe.observed, None), take(masks, None))
-
-    @property
-    def structure(self) -> Structure:
-        return self.probe.structure
 
     def restructured(self, **fields: Any) -> "Program":
         """The same model on the same example, with these fields of its structure set."""

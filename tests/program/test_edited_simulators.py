@@ -12,6 +12,7 @@ import torch
 
 import pyro_amortize as pa
 from pyro_amortize.io.files import locked
+from pyro_amortize.io.fingerprints import read_fingerprint
 from pyro_amortize.program.fingerprint import Fingerprint
 from pyro_amortize.program.program import Program
 from tests.helpers import fitted, line, ran
@@ -83,7 +84,7 @@ def through_a_delta(path):
 
 
 def saved(fingerprint):
-    return Fingerprint.from_dict(json.loads(json.dumps(fingerprint.to_dict())))
+    return read_fingerprint(json.loads(json.dumps(fingerprint.to_dict())))
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from pyro_amortize.guides.kind import GuideConfig
 from pyro_amortize.guides.options import FitOptions
 from pyro_amortize.guides.rounds import fit_on_simulations
 from pyro_amortize.program.program import Program
-from pyro_amortize.randomness import draw_seed, generator, seeded
+from pyro_amortize.randomness import draw_seed, seeded_with_generator
 from pyro_amortize.simulation.sources import Source
 
 
@@ -104,8 +104,8 @@ class EnsembleOptions(GuideConfig):
                     fit.options, budget=fit.options.budget.share(1 / (count - k)), checkpoint=folder
                 )
                 before = next(iter(members[k:]), None)
-                with seeded(seeds[k]):
-                    member = Fit.begin(generator(seeds[k], fit.rng.device), fit.program, options, before)
+                with seeded_with_generator(seeds[k], fit.rng.device) as rng:
+                    member = Fit.begin(rng, fit.program, options, before)
                     members[k : k + 1] = [config.fit_on(member, source, before, modules[k])]
                 if member.report.interrupted:
                     raise KeyboardInterrupt
