@@ -104,9 +104,11 @@ def _regions(posterior: Posterior, draws: Draws) -> Iterator[tuple[str, np.ndarr
             yield f"the upper tail of {name}", values > high
 
 
-def measure(seed: int) -> dict[str, Any]:
+def measure(seed: int, sampler_seed: int | None = None) -> dict[str, Any]:
     kind, dim, posterior = case(seed)
-    mcmc = pa.Amortized(posterior.model, seed=seed, disable_progbar=True)
+    mcmc = pa.Amortized(
+        posterior.model, seed=seed if sampler_seed is None else sampler_seed, disable_progbar=True
+    )
 
     def run() -> dict[str, Any]:
         try:

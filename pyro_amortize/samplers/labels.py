@@ -58,10 +58,15 @@ class Ordering:
 
     def shuffled(self, rng: Generator, result: Result) -> Result:
         """The draws relabelled at random, which must leave the density as it is."""
-        z = result.draws
-        order = z.new_empty(*z.shape[:2], self.coordinates.shape[1]).uniform_(generator=rng).argsort(2)
-        result.require(self.labels.is_symmetric(spaced(z, _COMPARED), spaced(order, _COMPARED)), "labels")
-        return replace(result, draws=self.labels.permuted(z, order))
+        draws, is_symmetric = shuffled(rng, self.labels, result.draws)
+        result.require(is_symmetric, "labels")
+        return replace(result, draws=draws)
 
     def _scores(self, z: Tensor) -> Tensor:
         return (self.direction[:, None, :, None] * z[..., self.coordinates]).sum(2)
+
+
+def shuffled(rng: Generator, labels: Labels, z: Tensor) -> tuple[Tensor, Tensor]:
+    """Points `(B, n, d)` relabelled at random, and whether that leaves each data set's density as it is."""
+    order = z.new_empty(*z.shape[:2], labels.coordinates.shape[1]).uniform_(generator=rng).argsort(2)
+    return labels.permuted(z, order), labels.is_symmetric(spaced(z, _COMPARED), spaced(order, _COMPARED))

@@ -14,7 +14,7 @@ from pyro_amortize.samplers.importance import unseen_share
 from pyro_amortize.samplers.integrators import State
 from pyro_amortize.samplers.job import Job
 from pyro_amortize.samplers.kernels import has_jumps
-from pyro_amortize.samplers.labels import Ordering
+from pyro_amortize.samplers.labels import Ordering, shuffled
 from pyro_amortize.samplers.result import Result
 from pyro_amortize.samplers.target import Target
 from pyro_amortize.samplers.tensors import indices, spaced
@@ -84,10 +84,13 @@ class RunChains:
         target, count = chains.target, max(job.num_draws, MIN_DRAWS)
         is_apart = result.has_failed("separate_modes") | (result.diagnostics["r_hat"] > UNMIXED_R_HAT)
         rows = indices(is_apart & ~result.has_failed("drift", "noisy_tail", "no_density"))
-        if len(rows) and target.geometry.labels:
-            ordered = self._in_one_labelling(job, target.select(rows), result.draws[rows], scouted[rows])
-            result.overwrite(rows, ordered, ~ordered.has_failed("labels"))
-            rows = rows[ordered.has_failed("labels")]
+        if len(rows) and (labels := target.geometry.labels):
+            # The labels were found far out, where rounding can hide that they matter.
+            is_symmetric = shuffled(target.rng, labels.select(rows), result.draws[rows])[1]
+            if len(own := rows[is_symmetric]):
+                ordered = self._in_one_labelling(job, target.select(own), result.draws[own], scouted[own])
+                result.overwrite(own, ordered, ~ordered.has_failed("labels"))
+                rows = torch.cat([rows[~is_symmetric], own[ordered.has_failed("labels")]])
         for row in rows[:, None] if self.uses_gradient else ():
             target.meter.show("Weighing the modes", 0)
             steps = job.warmup_steps or WARMUP_STEPS

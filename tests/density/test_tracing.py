@@ -243,7 +243,7 @@ def test_a_graph_serves_new_data_and_follows_every_change_of_the_model():
 def test_a_wrong_graph_is_not_used(monkeypatch):
     total = algebra.Algebra.total
     monkeypatch.setattr(algebra.Algebra, "total", lambda self, x: self.mul(total(self, x), 1.01))
-    density = traced(density_of(regression, pairs(2)))
+    density = traced(density_of(regression, pairs(2, rows=23)))  # a graph that no other test has built
     assert not kernel_of(density)
     assert_same(density, torch.randn(2, 4, 3))
 

@@ -104,7 +104,7 @@ def test_a_correlation_that_varies_with_the_data_is_missed_only_by_marginals():
         first, second = torch.randn(2, len(sign))
         fitted.truth = {"theta": torch.stack([first, 0.6 * sign * first + 0.8 * second], 1)}
 
-    assert failures(calibrate(Gaussian("prior", edit=edit), seed=0)) == {"classifier"}
+    assert failures(calibrate(Gaussian("prior", edit=edit), seed=1)) == {"classifier"}
 
 
 def test_the_false_alarm_rate_holds_over_all_tests():

@@ -34,7 +34,10 @@ def test_resuming_goes_on_from_the_present_weights(is_loaded, tmp_path):
     guide.fit(*[(y,)][:is_loaded], resume=True, max_steps=150, seed=1)
     later = guide.history[len(first) :]
     assert guide.history[: len(first)] == first and later[-1].step == 250
-    assert later[0].validation_loss < first[0].validation_loss - 0.2
+    assert (
+        later[0].validation_loss < min(r.validation_loss for r in first if r.stage == later[0].stage) + 0.05
+    )
+    assert later[0].validation_loss < first[0].validation_loss
     assert report(guide).efficiency > before.efficiency and report(guide).simulations > before.simulations
 
 

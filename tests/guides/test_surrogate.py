@@ -45,7 +45,8 @@ def test_it_follows_the_covariates_of_each_row_and_the_posterior_is_right(monkey
 
     monkeypatch.setattr(Surrogate, "simulate", recorded)
     fit(steps=200).save(tmp_path / "guide")
-    assert moments[0].abs()[1:].max() > 0.5 and (moments[0] - moments[1]).abs().max() < 0.2
+    simulated, real = moments[-2:]  # of the largest part
+    assert simulated.abs()[1:].max() > 0.5 and (simulated - real).abs().max() < 0.2
     guide, precision = pa.load(tmp_path / "guide", line), 1 + X @ X
     assert gains(guide)["surrogate"] > 0 and "on a learned surrogate of the simulator: +" in guide.explain()
     assert_near(

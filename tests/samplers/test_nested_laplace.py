@@ -116,7 +116,7 @@ def test_a_second_mode_in_a_single_group_is_found():
     is_folded = (y == y.max()) & torch.tensor([[[False]], [[True]]])
     target = hierarchy(lambda own, rows: log_normal(own.abs().where(is_folded[rows], own), y, 0.3), 2)
     fit = NestedLaplace.fit(target, SPLIT, torch.ones(2, GROUPS + 2))
-    assert has_other_field_mode(fit).tolist() == [False, True]
+    assert has_other_field_mode(RNG, fit).tolist() == [False, True]
 
 
 def test_rounding_gives_no_weight_to_the_far_end_of_a_funnel():
