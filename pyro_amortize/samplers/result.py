@@ -18,7 +18,7 @@ class Failure(NamedTuple):
     """A test that one data set failed.
 
     Attributes:
-        code: Which test. `workflow/reasons.py` has the words for each.
+        code: Which test. `run/reasons.py` has the words for each.
         values: What was found, and the limit.
         at_fault: Which of the watched values failed it, if the test can tell.
     """
