@@ -12,6 +12,7 @@ from pyro_amortize.guides.families import ConsistencyGuide, FlowGuide, FlowMatch
 from pyro_amortize.likelihood.learned import LearnedLikelihood
 from pyro_amortize.loading import load
 from pyro_amortize.program.simulated import Simulated
+from pyro_amortize.program.stored_model import from_simulations
 from pyro_amortize.results.mcmc import from_mcmc
 from pyro_amortize.run.amortized import Amortized
 from pyro_amortize.run.inputs import split
@@ -37,6 +38,7 @@ __all__ = [
     "compare",
     "diagnostics",
     "from_mcmc",
+    "from_simulations",
     "load",
     "split",
     "summaries",

@@ -10,6 +10,10 @@ class Criteria:
     Attributes:
         suspect_outlier_p: Data this atypical may have a mode that the guide never saw, so modes are searched.
         min_outlier_p: Data more atypical fail, where there is no density to correct them.
+        max_interval_misses: A guide is overconfident if its 90% intervals clearly miss a larger share of
+            held-out truths. `calibration_false_alarms` is the level of that test.
+        min_stored_gap: Between the distribution functions of stored simulations and the model's, which is
+            too small to matter. `stored_false_alarms` is the level of that test.
         max_missed: The share of held-out simulations whose truth a guide may miss and still be trusted.
         max_lost_mass: The share of a held-out posterior that such a guide may lack.
         max_edge_share: The share of uncorrected draws that may lie at the edge of a truncated prior.
@@ -49,7 +53,11 @@ class Criteria:
     """
 
     suspect_outlier_p: float = 0.005
-    min_outlier_p: float = 0.002
+    min_outlier_p: float = 0.005
+    max_interval_misses: float = 0.2
+    calibration_false_alarms: float = 0.01
+    min_stored_gap: float = 0.03
+    stored_false_alarms: float = 1e-4
     max_missed: float = 0.02
     max_lost_mass: float = 0.02
     max_edge_share: float = 0.03

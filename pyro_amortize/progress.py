@@ -11,7 +11,11 @@ _silent: ContextVar[bool] = ContextVar("silent", default=False)
 
 def progress_bar(description: str, total: float | None = None, delay: float = 2.0) -> tqdm:
     """A bar to use in a `with` block, with `update(amount)`. With no `total` it shows only the time."""
-    layout = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}{postfix}" if total else "{desc}: {elapsed}{postfix}"
+    layout = (
+        "{desc}: {percentage:3.0f}%|{bar}| {elapsed}, {remaining} left{postfix}"
+        if total
+        else "{desc}: {elapsed}{postfix}"
+    )
     options = {"delay": delay, "mininterval": 0.1 if total else 1.0, "leave": False}
     return tqdm(desc=description, total=total, bar_format=layout, disable=_silent.get(), **options)
 

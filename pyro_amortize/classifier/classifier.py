@@ -3,27 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pandas as pd
 import torch
 from scipy import stats
-from torch import nn
 
 from pyro_amortize.arguments import Arguments, as_arguments
 from pyro_amortize.classifier.models import Candidates
-from pyro_amortize.classifier.network import Classification
+from pyro_amortize.classifier.network import Classification, fit_classifier
+from pyro_amortize.classifier.saving import read_classifier, write_classifier
 from pyro_amortize.devices import as_device, one_torch_thread, placed
 from pyro_amortize.diagnostics.panels import BAND, single_axes
 from pyro_amortize.guides.options import FitOptions
 from pyro_amortize.internals import exclusive
-from pyro_amortize.program.layout import MAX_ELEMENTS
+from pyro_amortize.nn.readers import Readers, SummaryChoice
 from pyro_amortize.program.program import Program
+from pyro_amortize.program.stored_model import StoredModel
 from pyro_amortize.progress import silenced
 from pyro_amortize.randomness import draw_seed, generator, seeded
 from pyro_amortize.simulation.designs import Sizes
-from pyro_amortize.summaries import Summary
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -39,7 +40,8 @@ class ModelClassifier:
     >>> classifier.probabilities(y)  # doctest: +SKIP
 
     Args:
-        models: {name: Pyro model}. They take the same arguments, and observe the same data.
+        models: {name: Pyro model}. They take the same arguments, and observe the same data. Any may come
+            from `pa.from_simulations`.
         summary, observed, device: As for `FlowGuide`.
     """
 
@@ -47,7 +49,7 @@ class ModelClassifier:
         self,
         models: Mapping[str, Callable[..., Any]],
         *,
-        summary: Summary | nn.Module | None = None,
+        summary: SummaryChoice = None,
         observed: Sequence[str] | None = None,
         device: torch.device | str | None = None,
     ) -> None:
@@ -55,9 +57,10 @@ class ModelClassifier:
             raise TypeError(f"models must be {{name: model}}, not {models!r}.")
         if len(models) < 2:
             raise ValueError("A classifier needs two or more models to choose between.")
-        self.models, self._summary, self._device = dict(models), summary, as_device(device)
+        self.models, self._readers, self._device = dict(models), Readers.of(summary), as_device(device)
         self._observed = [observed] if isinstance(observed, str) else list(observed or ())
         self._classification: Classification | None = None
+        self._candidates: Candidates | None = None  # a loaded classifier reads its models at the first call
 
     def fit(
         self,
@@ -72,13 +75,24 @@ class ModelClassifier:
         seed: int | None = None,
         disable_progbar: bool = False,
         n_jobs: int | None = None,
+        batch_size: int | None = None,
+        learning_rate: float | None = None,
+        patience: int | None = None,
     ) -> Self:
         """Train afresh, with the arguments of `FlowGuide.fit`.
 
         The models share `num_simulations` equally. By default there are 30,000, or fewer for large data.
         """
         options = FitOptions.checked(
-            num_simulations, max_seconds, max_steps, sizes=sizes, design=design, n_jobs=n_jobs
+            num_simulations,
+            max_seconds,
+            max_steps,
+            sizes=sizes,
+            design=design,
+            n_jobs=n_jobs,
+            batch_size=batch_size,
+            learning_rate=learning_rate,
+            patience=patience,
         )
         example, device = as_arguments(model_args, model_kwargs), self._device
         rng = generator(seed, device)
@@ -89,19 +103,25 @@ class ModelClassifier:
             silenced(disable_progbar),
             placed(device),
         ):
-            if design and not example.args and not example.kwargs:
-                example = as_arguments(design())
-            programs = {
-                name: Program(model, example, self._observed, device=device, max_elements=MAX_ELEMENTS)
-                for name, model in self.models.items()
-            }
-            self._classification = Classification(rng, Candidates(programs), options, self._summary)
+            stored = [model for model in self.models.values() if isinstance(model, StoredModel)]
+            if not example.args and not example.kwargs:
+                example = as_arguments(design()) if design else stored[0].example if stored else example
+            candidates = Candidates.read(self.models, example, self._observed, device)
+            self._classification = fit_classifier(rng, candidates, options, self._readers)
+            self._candidates = candidates
         return self
 
     def probabilities(self, *args: Any, **kwargs: Any) -> pd.Series:
         """p(model | data), by name. A `PosteriorWarning` says if training did not cover these data."""
+        trained, arguments = self._trained(), Arguments(*args, **kwargs)
         with exclusive(), one_torch_thread(), placed(self._device):
-            found = self._trained()(Arguments(*args, **kwargs))
+            self._candidates = self._candidates or Candidates(
+                {
+                    name: Program(model, arguments, structure=trained.structures[name], device=self._device)
+                    for name, model in self.models.items()
+                }
+            )
+            found = trained(self._candidates, arguments)
         return pd.Series(found.numpy(), pd.Index(self.models, name="model"), name="probability")
 
     def confusion_matrix(self) -> pd.DataFrame:
@@ -129,6 +149,29 @@ class ModelClassifier:
         ax.set(xlabel="probability given to the model", ylabel="share in which it was the true model")
         ax.legend(fontsize="small")
         return ax
+
+    def save(self, path: str | Path) -> None:
+        """Write one safetensors file, atomically, for `pa.load(path, models)`. It holds no pickle."""
+        write_classifier(path, self._trained())
+
+    @classmethod
+    def load(
+        cls,
+        path: str | Path,
+        models: Mapping[str, Callable[..., Any]],
+        *,
+        summary: SummaryChoice = None,
+        device: torch.device | str | None = None,
+    ) -> Self:
+        """Open a file from `save`, as `pa.load(path, models)` does."""
+        trained = read_classifier(path, Readers.of(summary).own, as_device(device))
+        if models.keys() != trained.structures.keys():
+            raise ValueError(
+                f"{path} was trained on the models {list(trained.structures)}, not {list(models)}."
+            )
+        classifier = cls({name: models[name] for name in trained.structures}, summary=summary, device=device)
+        classifier._classification = trained
+        return classifier
 
     def _trained(self) -> Classification:
         if self._classification is None:

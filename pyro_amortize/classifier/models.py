@@ -1,21 +1,26 @@
 """Several models of the same data: one way to read those data, and simulations of all on shared designs."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import count
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Generator, Tensor
 
+from pyro_amortize.arguments import Arguments
 from pyro_amortize.errors import UnsupportedModelError
 from pyro_amortize.program.execution import Kind, Values
-from pyro_amortize.program.layout import Datasets, Layout, join
+from pyro_amortize.program.layout import MAX_ELEMENTS, Datasets, Layout, join
 from pyro_amortize.program.program import Program
+from pyro_amortize.program.stored_model import StoredModel
 from pyro_amortize.program.structure import Axis
 from pyro_amortize.randomness import permutation
-from pyro_amortize.simulation.joint import JointDraws, Tally, simulate
-from pyro_amortize.simulation.sources import Simulations
+from pyro_amortize.simulation.designs import Design
+from pyro_amortize.simulation.joint import CHUNK_ELEMENTS, JointDraws, Tally, simulate
+from pyro_amortize.simulation.sources import Chunk, Simulations, Source, split
+from pyro_amortize.simulation.stored import first_stored
 
 
 class Candidates:
@@ -30,7 +35,8 @@ class Candidates:
         self.programs, structures = dict(programs), [program.structure for program in programs.values()]
         first_name, first = next(iter(programs.items()))
         for name, program in programs.items():
-            if obstacle := program.structure.no_simulator or program.structure.no_prior_draws:
+            obstacle = program.structure.no_simulator or program.structure.no_prior_draws
+            if obstacle and name not in self.stored:
                 raise UnsupportedModelError(
                     f"The model '{name}' cannot be simulated, because {obstacle}. Compare its log_evidence."
                 )
@@ -44,6 +50,53 @@ class Candidates:
         groups = next((a.name for a in axes if a.exchangeable and a.name == lead.structure.group_axis), None)
         covariates = list(dict.fromkeys(name for structure in structures for name in structure.covariates))
         self.common = lead.restructured(axes=axes, group_axis=groups, covariates=covariates)
+
+    @classmethod
+    def read(
+        cls, models: Mapping[str, Any], example: Arguments, observed: Sequence[str], device: torch.device
+    ) -> Self:
+        """If any model has gaps or a varying length, all are read with the same."""
+        read = partial(Program, example=example, observed=observed, device=device, max_elements=MAX_ELEMENTS)
+        programs = {name: read(model) for name, model in models.items()}
+        structures = [program.structure for program in programs.values()]
+        ragged = dict(sorted(item for structure in structures for item in structure.ragged.items()))
+        gapped = sorted({name for structure in structures for name in structure.gapped})
+        shared = {"gapped": gapped, "ragged": ragged}
+        return cls(
+            {
+                name: program
+                if program.structure.incomplete == shared
+                else read(models[name], incomplete=shared)
+                for name, program in programs.items()
+            }
+        )
+
+    @property
+    def stored(self) -> dict[str, StoredModel]:
+        """The models that come from `from_simulations`."""
+        models = {name: program.model.function for name, program in self.programs.items()}
+        return {name: model for name, model in models.items() if isinstance(model, StoredModel)}
+
+    def stored_source(self, rng: Generator, most: int, n_jobs: int | None) -> Source:
+        """As many simulations of each model as the shortest store has. The others run on the example."""
+        count, tally, sides = min(most // len(self.programs), *map(len, self.stored.values())), Tally(), []
+        for name, program in self.programs.items():
+            if name in self.stored:
+                sides.append(first_stored(rng, program, self.stored[name].simulations, count))
+            else:
+                sides.append(
+                    Simulations(program, Design(program, None, None), None, n_jobs, None, tally).draw(
+                        rng, count
+                    )
+                )
+        count, layout = min(sum(map(len, parts)) for parts in sides), self.common.example.layout
+        drawn = [
+            (index, self.translated(part.data, program, layout))
+            for index, (program, parts) in enumerate(zip(self.programs.values(), sides, strict=True))
+            for part in split(parts, count)[0]
+        ]
+        mixed, size = _shuffled(rng, drawn), max(CHUNK_ELEMENTS // layout.elements, 1)
+        return Source.of([mixed[start : start + size] for start in range(0, len(mixed), size)], tally)
 
     def translated(self, data: Datasets, program: Program, layout: Layout) -> Datasets:
         """One model's data sets, with the names under which `common` reads them, and its `layout`."""
@@ -68,8 +121,8 @@ class CandidateSimulations(Simulations):
     def is_slow(self) -> bool:
         return not all(program.simulation.is_vectorised for program in self.candidates.programs.values())
 
-    def _chunk(self, rng: Generator, attempts: int) -> tuple[list[JointDraws], Tally]:
-        tally, parts, programs = Tally(), [], list(self.candidates.programs.values())
+    def _chunk(self, rng: Generator, task: Chunk) -> tuple[list[JointDraws], Tally, None]:
+        attempts, tally, parts, programs = task[0], Tally(), [], list(self.candidates.programs.values())
         while attempts - tally.attempted >= len(programs):
             for design, repeats in self.design.draw(rng, (attempts - tally.attempted) // len(programs)):
                 drawn = [
@@ -80,7 +133,7 @@ class CandidateSimulations(Simulations):
                     )
                 ]
                 parts += [_shuffled(rng, drawn)] if drawn else []
-        return parts, tally
+        return parts, tally, None
 
 
 def _shuffled(rng: Generator, drawn: list[tuple[int, Datasets]]) -> JointDraws:

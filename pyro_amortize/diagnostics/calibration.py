@@ -45,6 +45,7 @@ def calibrate(
     seed: int | None = None,
     quantities: Mapping[str, Quantity] | None = None,
     level: float = 0.05,
+    simulations: Any = None,
 ) -> CalibrationReport:
     """Simulate data sets from the model, fit each, and test whether the truth looks like one of its draws.
 
@@ -61,12 +62,14 @@ def calibrate(
         quantities: `{name: f}`, where f maps `{site: value}`, for one draw and its observed data, to a
             scalar tensor. It runs under `torch.func.vmap`.
         level: The most that the chance of failing a right posterior may be, over all tests together.
+        simulations: Stored ones that the guide was not trained on, as for `fit`, in place of new ones. For a
+            model from `pa.from_simulations` they default to those that training held out.
     """
     check_level(level)
     _check_count("data sets (num_datasets)", num_datasets, MIN_DATASETS)
     rng = generator(seed)
     with seeded(draw_seed(rng)):
-        fitted = hooks.simulate_and_fit(rng, amortized, model_args, model_kwargs, num_datasets)
+        fitted = hooks.simulate_and_fit(rng, amortized, model_args, model_kwargs, num_datasets, simulations)
         return assess(np.random.default_rng(draw_seed(rng)), fitted, quantities, level)
 
 

@@ -7,11 +7,14 @@ from typing import Any
 import torch
 from torch import Generator, Tensor
 
-from pyro_amortize.arguments import as_arguments
+from pyro_amortize.arguments import Arguments, as_arguments
 from pyro_amortize.errors import UnsupportedModelError
+from pyro_amortize.guides.guide import Guide
+from pyro_amortize.guides.options import FitOptions
 from pyro_amortize.program.execution import Values
 from pyro_amortize.program.layout import take
 from pyro_amortize.program.program import Program
+from pyro_amortize.program.stored_model import StoredModel
 from pyro_amortize.progress import silenced
 from pyro_amortize.randomness import draw_seed, generator
 from pyro_amortize.results.padding import gather_datasets
@@ -21,6 +24,7 @@ from pyro_amortize.run.driver import Given, Window, counting
 from pyro_amortize.simulation.designs import Design
 from pyro_amortize.simulation.joint import JointDraws
 from pyro_amortize.simulation.sources import Simulations, split
+from pyro_amortize.simulation.stored import first_stored
 
 
 @dataclass
@@ -35,7 +39,12 @@ class Fitted:
 
 
 def simulate_and_fit(
-    rng: Generator, amortized: Amortized, model_args: Any, model_kwargs: Mapping[str, Any] | None, count: int
+    rng: Generator,
+    amortized: Amortized,
+    model_args: Any,
+    model_kwargs: Mapping[str, Any] | None,
+    count: int,
+    stored: Any = None,
 ) -> Fitted:
     """With arguments, covariates stay as given; without, they are drawn as in training."""
     driver, settings = driver_of(amortized)
@@ -48,6 +57,7 @@ def simulate_and_fit(
     last_fit = chooser.guide.last_fit if chooser.guide else None
     is_given = model_args is not None or model_kwargs is not None
     known = last_fit.example if last_fit else chooser.example
+    known = known or (chooser.model.example if isinstance(chooser.model, StoredModel) else None)
     arguments = as_arguments(model_args or (), model_kwargs) if is_given else known
     if arguments is None:
         raise ValueError("calibrate needs model_args, since nothing has been fitted or run in this process.")
@@ -55,17 +65,9 @@ def simulate_and_fit(
         chooser.train(proposer, arguments, [])
         proposer = chooser.proposer(arguments, settings)
     target = proposer.target
-    if obstacle := target.structure.no_simulator or target.structure.no_prior_draws:
-        raise UnsupportedModelError(
-            f"Calibration simulates from the model, which is impossible because {obstacle}."
-        )
-    source = Program(target.model.function, arguments, structure=target.structure, device=target.model.device)
     options = last_fit.options if last_fit and not is_given else None
-    design = Design(source, options.sizes, options.design) if options else Design(source, None, None)
-    if is_given:
-        design.varied = []
-    parts = _simulate(generator(draw_seed(rng), source.model.device), Simulations(source, design), count)
-
+    parts = unseen_simulations(rng, target, chooser.guide, arguments, count, options, stored, is_given)
+    count = sum(map(len, parts))
     positions = list(torch.arange(count).split([len(part) for part in parts]))
     batches = [(at, part.data) for at, part in zip(positions, parts, strict=True)]
     with silenced(settings.disable_progbar), counting(count) as advance:
@@ -107,8 +109,31 @@ def simulate_and_fit(
     )
 
 
-def _simulate(rng: Generator, simulations: Simulations, count: int) -> list[JointDraws]:
-    parts: list[JointDraws] = []
+def unseen_simulations(
+    rng: Generator,
+    target: Program,
+    guide: Guide | None,
+    arguments: Arguments,
+    count: int,
+    options: FitOptions | None = None,
+    stored: Any = None,
+    keeps_covariates: bool = True,
+) -> list[JointDraws]:
+    """Those `stored`, or new ones on the design of `options`; with no simulator, those that were held out."""
+    model, structure = target.model.function, target.structure
+    program = Program(model, arguments, structure=structure, device=target.model.device)
+    rng = generator(draw_seed(rng), program.model.device)
+    if stored is None and isinstance(model, StoredModel) and guide and guide.trained:
+        stored, count = model.simulations, min(count, guide.trained.report.held_out)
+    if stored is not None:
+        return first_stored(rng, program, stored, count)
+    if obstacle := structure.no_simulator or structure.no_prior_draws:
+        raise UnsupportedModelError(
+            f"Calibration simulates from the model, which is impossible because {obstacle}."
+        )
+    design = Design(program, options.sizes, options.design) if options else Design(program, None, None)
+    design.varied = [] if keeps_covariates else design.varied
+    simulations, parts = Simulations(program, design), list[JointDraws]()
     while (missing := count - sum(map(len, parts))) > 0:
         parts += simulations.draw(rng, missing if not parts else max(missing, 32))
     return split(parts, count)[0]

@@ -105,6 +105,10 @@ class FitReport:
         searched: Whether `missed` is instead the share in which a search from distant starts found such mass.
         keeps_modes: Whether searches of held-out posteriors, from the prior's side, found no mass that the
             guide lacks. Otherwise, or if none were made, each data set is searched as it is answered.
+        held_out: How many simulations were kept out of training.
+        calibration: Of the raw draws on those, as the fields of a `Calibration`.
+        mismatch: How stored simulations differ from the model, if they do.
+        extra_simulations: Those that reading the model took, besides `simulations`.
         interrupted: Whether Ctrl-C ended training.
         members: For an ensemble, the fields that differ between its members. Those above are the first's.
         stale: In a file of version 1, the sites that were known to have changed before it was saved.
@@ -123,6 +127,10 @@ class FitReport:
     missed: float | None = None
     searched: bool = False
     keeps_modes: bool | None = None
+    held_out: int = 0
+    calibration: dict[str, Any] | None = None
+    mismatch: str = ""
+    extra_simulations: int = 0
     interrupted: bool = False
     members: list[dict[str, Any]] = field(default_factory=list)
     stale: list[str] = field(default_factory=list)
@@ -130,6 +138,15 @@ class FitReport:
     @property
     def is_from_prior(self) -> bool:
         return self.source in ("prior", "stored")
+
+    @property
+    def overconfidence(self) -> str:
+        """How the raw draws are too narrow, in words, or "". An ensemble's are if all its members' are."""
+        found = [own.get("calibration") for own in self.members] or [self.calibration]
+        if not all(own and own["is_overconfident"] for own in found):
+            return ""
+        words = "its 90% intervals hold the true '{site}' in {coverage:.0%} of {count} held-out simulations"
+        return words.format(**found[0] or {})
 
     @property
     def is_useful(self) -> bool:

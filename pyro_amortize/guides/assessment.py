@@ -16,6 +16,7 @@ from pyro_amortize.density.joint import JointDensity
 from pyro_amortize.errors import PosteriorWarning
 from pyro_amortize.guides.amortizer import Amortizer, Conditioned, FitReport
 from pyro_amortize.guides.npe.network import PosteriorAmortizer
+from pyro_amortize.nn.shapes import shape_statistics
 from pyro_amortize.nn.tables import Table
 from pyro_amortize.nn.training_range import REFERENCE, CoverageConfig, TrainingRange
 from pyro_amortize.program.program import Program
@@ -32,6 +33,7 @@ ASSESSED = 256  # held-out simulations that a measure takes by default
 MISSED_BY = 6.0  # nats by which the true latents outweigh all the guide's draws together
 MIN_SEARCHED, MAX_SEARCHED, SEARCHED_ELEMENTS = 4, 192, 20_000  # posteriors, and their sites' values in all
 SOLVER_ELEMENTS = 1000  # a density that solves an ODE costs about as much as so many
+REFERENCE_ELEMENTS = 2**24  # of the simulations that data are compared with
 MAX_LOSS = 30.0  # nats that one simulation can cost a guide: a missed mode counts, but not without limit
 
 
@@ -173,9 +175,15 @@ def training_range_of(
 ) -> TrainingRange:
     """The same, from summaries that are at hand."""
     seen, is_simulated = source.held_out + source.train_set, source.kind != "density"
-    config = CoverageConfig(tables, source.lengths(program), summaries.shape[1], not is_simulated)
+    reference = split(seen, min(2 * REFERENCE, max(REFERENCE_ELEMENTS // program.example.elements, 100)))[0]
+    shapes = torch.cat([shape_statistics(tables, part.data)[0] for part in reference])
+    config = CoverageConfig(
+        tables, source.lengths(program), summaries.shape[1], not is_simulated, shapes=shapes.shape[1]
+    )
     coverage = TrainingRange(config).to(summaries.device)
     coverage.fit_ranges([part.data for part in seen])
     if is_simulated and int(summaries.isfinite().all(1).sum()) >= 40:
         coverage.outliers.fit(summaries[: 2 * REFERENCE])
+        if coverage.shapes is not None and int(shapes.isfinite().all(1).sum()) >= 40:
+            coverage.shapes.fit(shapes)
     return coverage

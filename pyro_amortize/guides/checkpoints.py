@@ -104,6 +104,8 @@ def _setup(config: Config, program: Program, options: FitOptions, source: Source
         "sizes": str(source.design.sizes if source.design else {}),
         "max_steps": options.max_steps,
         "num_simulations": options.num_simulations,
+        "contamination": options.contamination,
+        "batch_size": options.batch_size,
     }
     return Setup(program, chosen, arrays, random)
 

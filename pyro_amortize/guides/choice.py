@@ -16,6 +16,7 @@ from pyro_amortize.guides.npe.fit import fit_npe
 from pyro_amortize.guides.options import FitOptions
 from pyro_amortize.guides.rounds import fit_on_simulations
 from pyro_amortize.nn.estimators.base import EstimatorOptions
+from pyro_amortize.nn.readers import DEFAULT_READERS, Readers
 from pyro_amortize.program.program import Program
 from pyro_amortize.simulation.sources import Source
 from pyro_amortize.summaries.base import Summary
@@ -26,14 +27,10 @@ class PosteriorOptions(GuideConfig):
     """The arguments of `FlowGuide` and its siblings."""
 
     estimator: EstimatorOptions
-    summary: Summary | None = None
+    summary: Summary | dict[str, Summary] | None = None
     gradients: bool | str = "auto"
 
     def __post_init__(self) -> None:
-        if not (self.summary is None or isinstance(self.summary, Summary)):
-            raise TypeError(
-                f"summary must be a network from pa.summaries or an nn.Module, not {self.summary!r}."
-            )
         if not isinstance(self.gradients, bool) and self.gradients != "auto":
             raise ValueError(f"gradients must be True, False or 'auto', not {self.gradients!r}.")
 
@@ -52,10 +49,12 @@ class PosteriorOptions(GuideConfig):
         self, fit: Fit, source: Source, earlier: Trained[Any] | None, own: nn.Module | None
     ) -> Trained[Any]:
         """A multilevel guide if the model is a hierarchy that suits one, and otherwise NPE."""
-        summary = self.summary if own is None else own
+        readers = Readers(self.summary, own)
         if earlier and isinstance(earlier.amortizer, MultilevelAmortizer):
             return fit_multilevel(fit, source, trainable_copy(earlier.amortizer), is_resumed=True)
-        may_be_multilevel = not earlier and self.gradients and summary is None
+        may_be_multilevel = (
+            not earlier and self.gradients and readers == DEFAULT_READERS and not fit.options.contamination
+        )
         if may_be_multilevel and (multilevel := suitable_multilevel(fit, source, self.estimator)):
             return fit_multilevel(fit, source, multilevel, is_resumed=False)
-        return fit_npe(fit, source, self.estimator, summary, self.gradients, earlier)
+        return fit_npe(fit, source, self.estimator, readers, self.gradients, earlier)

@@ -80,6 +80,11 @@ def _training(trained: Trained[Any]) -> list[str]:
         lines.append(
             f"{report.simulations:,} simulations, of which {report.dropped:.1%} were invalid and dropped"
         )
+    if report.extra_simulations:
+        lines.append(
+            f"{report.extra_simulations:,} more simulations, to read the model and to notice later edits"
+        )
+    lines += [report.mismatch] * bool(report.mismatch)
     if report.varied:
         lines.append(f"{', '.join(report.varied)} varied from the example: {RULE}")
     for name, (least, most) in trained.coverage.lengths.items():
@@ -98,11 +103,18 @@ def _findings(report: FitReport) -> list[str]:
             f"on held-out simulations: median importance efficiency {report.efficiency:.0%}; "
             f"the true values were missed in {report.missed:.1%}"
         )
+    if found := report.calibration:
+        lines.append(
+            f"calibration on {found['count']} held-out simulations: 90% intervals hold "
+            f"{found['coverage']:.0%} of the true values, at worst ('{found['site']}')"
+            + ", so it is OVERCONFIDENT"
+            * found["is_overconfident"]
+        )
     if report.keeps_modes is not None:
-        found = (
+        outcome = (
             "no mass that it lacks"
             if report.keeps_modes
             else "mass that it lacks, so each data set is searched"
         )
-        lines.append(f"a search of held-out posteriors found {found}")
+        lines.append(f"a search of held-out posteriors found {outcome}")
     return lines

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import nn
 
 from pyro_amortize.guides.choice import PosteriorOptions
 from pyro_amortize.guides.compose.fit import ComposedOptions
@@ -16,7 +15,7 @@ from pyro_amortize.nn.estimators import (
     FlowOptions,
     ScoreOptions,
 )
-from pyro_amortize.summaries import Summary
+from pyro_amortize.nn.readers import Readers, SummaryChoice
 
 
 class FlowGuide(Guide):
@@ -27,9 +26,9 @@ class FlowGuide(Guide):
 
     Args:
         model: An unmodified Pyro model.
-        summary: A network from `pa.summaries`, or any module that maps scaled rows (batch, rows, columns), or
-            vectors (batch, columns) if the data have no rows, to (batch, k). By default the model's
-            symmetries choose.
+        summary: A network from `pa.summaries`, a module of your own, or {site: either}. A module for a site,
+            or for an image, maps its scaled values (batch, *site) to (batch, k). Any other gets scaled rows
+            (batch, rows, columns), or (batch, columns) if there are none. By default the model chooses.
         observed: The names of the data sites, for a model that is called without data.
         gradients: Whether the posterior may be whitened with the density's gradients. "auto" tries them where
             they could help, and never under `num_simulations`. They are kept only if held-out simulations
@@ -45,7 +44,7 @@ class FlowGuide(Guide):
         self,
         model: Callable[..., Any],
         *,
-        summary: Summary | nn.Module | None = None,
+        summary: SummaryChoice = None,
         observed: Sequence[str] | None = None,
         gradients: bool | str = "auto",
         device: torch.device | str | None = None,
@@ -80,7 +79,7 @@ class ScoreGuide(Guide):
         self,
         model: Callable[..., Any],
         *,
-        summary: Summary | nn.Module | None = None,
+        summary: SummaryChoice = None,
         observed: Sequence[str] | None = None,
         gradients: bool | str = "auto",
         device: torch.device | str | None = None,
@@ -120,7 +119,7 @@ class FlowMatchingGuide(Guide):
         self,
         model: Callable[..., Any],
         *,
-        summary: Summary | nn.Module | None = None,
+        summary: SummaryChoice = None,
         observed: Sequence[str] | None = None,
         gradients: bool | str = "auto",
         device: torch.device | str | None = None,
@@ -147,7 +146,7 @@ class ConsistencyGuide(Guide):
         self,
         model: Callable[..., Any],
         *,
-        summary: Summary | nn.Module | None = None,
+        summary: SummaryChoice = None,
         observed: Sequence[str] | None = None,
         gradients: bool | str = "auto",
         device: torch.device | str | None = None,
@@ -162,10 +161,10 @@ class ConsistencyGuide(Guide):
 def _guide_arguments(
     model: Callable[..., Any],
     options: EstimatorOptions,
-    summary: Summary | nn.Module | None,
+    summary: SummaryChoice,
     observed: Sequence[str] | None,
     gradients: bool | str,
     device: torch.device | str | None,
 ) -> tuple[Any, ...]:
-    own, built_in = (summary, None) if isinstance(summary, nn.Module) else (None, summary)
-    return model, PosteriorOptions(options, built_in, gradients), observed, device, own
+    readers = Readers.of(summary)
+    return model, PosteriorOptions(options, readers.built_in, gradients), observed, device, readers.own

@@ -3,18 +3,22 @@
 import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Self, TypeVar
 
 from torch import Generator
 
 from pyro_amortize.budget import Budget
+from pyro_amortize.guides import calibration
 from pyro_amortize.guides.amortizer import Amortizer, FitReport, Trained
 from pyro_amortize.guides.assessment import keeps_modes
+from pyro_amortize.guides.calibration import calibrate_held_out
 from pyro_amortize.guides.options import FitOptions
+from pyro_amortize.guides.provenance import mismatch
 from pyro_amortize.nn.training_range import TrainingRange
 from pyro_amortize.program.fingerprint import Fingerprint
 from pyro_amortize.program.program import Program
+from pyro_amortize.simulation.contamination import ContaminatedSource
 from pyro_amortize.simulation.joint import JointDraws, Tally
 from pyro_amortize.simulation.sources import Source
 from pyro_amortize.training.stages import Stages
@@ -47,8 +51,8 @@ class Fit:
         report = (
             replace(copy.deepcopy(earlier.report), interrupted=False, stale=[]) if earlier else FitReport()
         )
-        stages = Stages(rng, list(earlier.history) if earlier else [], options.checkpoint)
-        return cls(rng, program, options, stages, report, Fingerprint.of(program))
+        stages = Stages(rng, list(earlier.history) if earlier else [], options.checkpoint, options.overrides)
+        return cls(rng, program, options, stages, report, options.fingerprint or Fingerprint.of(program))
 
     def time_share(self, share: float) -> Budget:
         """This share of the time that is left, for work outside the optimiser."""
@@ -59,6 +63,11 @@ class Fit:
         if self.report.is_from_prior:
             self.report.source, self.report.source_detail = source.kind, source.detail
         self.report.varied = source.design.varied if source.design else []
+        self.report.held_out = sum(map(len, source.held_out))
+        if source.kind == "stored":
+            clean = source.source if isinstance(source, ContaminatedSource) else source
+            parts = clean.held_out + clean.train_set
+            self.report.mismatch = mismatch(self.rng, self.program, parts, source.tally.share)
 
     @contextmanager
     def until_interrupted(self) -> Iterator[None]:
@@ -74,13 +83,18 @@ class Fit:
         coverage: TrainingRange,
         tally: Tally,
         held_out: Sequence[JointDraws] = (),
+        calibrated: int = calibration.MOST,
     ) -> Trained[Any]:
-        """The trained guide. The posteriors of `held_out` are searched for modes that it lacks."""
+        """The trained guide. So many of `held_out` are `calibrated`, and some are searched for lost modes."""
         report, program = self.report, self.program
         amortizer.set_trainable(False)
         report.simulations += tally.attempted
         report.dropped, report.dropped_because = tally.share, tally.reason if tally.dropped else ""
         if held_out:
+            found = calibrate_held_out(
+                self.rng, amortizer, program, held_out, self.time_share(0.5), calibrated
+            )
+            report.calibration = asdict(found)
             report.keeps_modes = keeps_modes(
                 self.rng, amortizer, program, report, held_out, self.time_share(1)
             )

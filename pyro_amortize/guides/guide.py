@@ -1,6 +1,7 @@
 """What all guides share."""
 
 import copy
+import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -25,11 +26,26 @@ from pyro_amortize.guides.posterior import Posterior
 from pyro_amortize.guides.reader import warn_of_change
 from pyro_amortize.guides.saving import SavedGuide, write_guide
 from pyro_amortize.internals import exclusive
+from pyro_amortize.program.execution import Values
+from pyro_amortize.program.fingerprint import Fingerprint
 from pyro_amortize.program.program import Program
 from pyro_amortize.program.reading import read
+from pyro_amortize.program.simulated import counting_simulations
+from pyro_amortize.program.stored_model import StoredModel
 from pyro_amortize.progress import silenced
+from pyro_amortize.randomness import draw_seed
 from pyro_amortize.simulation.designs import Sizes
 from pyro_amortize.training.schedule import Record
+
+SCARCE = 1500  # simulations, of which those for a full fingerprint would be over a tenth
+
+
+class _Unfinished(NamedTuple):
+    """The simulations of a fit that did not end, with the seed and the model that made them."""
+
+    seed: int
+    fingerprint: Fingerprint
+    kept: dict[int, Values]
 
 
 class LastFit(NamedTuple):
@@ -63,6 +79,7 @@ class Guide:
         self.config, self.reader, self.own = config, config.reader(model, names, as_device(device)), own
         self.trained: Trained[Any] | None = None
         self.last_fit: LastFit | None = None
+        self._unfinished: _Unfinished | None = None
 
     @property
     def model(self) -> Callable[..., Any]:
@@ -97,6 +114,10 @@ class Guide:
         disable_progbar: bool = False,
         n_jobs: int | None = None,
         checkpoint: str | Path | None = None,
+        batch_size: int | None = None,
+        learning_rate: float | None = None,
+        patience: int | None = None,
+        contamination: float = 0.0,
     ) -> Self:
         """Train the guide on simulations. Ctrl-C keeps the best weights; an error leaves the guide as it was.
 
@@ -110,7 +131,8 @@ class Guide:
             max_steps: A cap on the optimiser's steps in each stage. Unlike time, it repeats on any machine.
             sizes: The (least, most) rows to train on, or {plate name: (least, most)}.
             design: A function that draws `Arguments`: covariates, sizes, groupings or hyperparameters.
-            simulations: What `Simulator.sample` returned, or a folder from `Simulator.write`.
+            simulations: {site: array}, as from `Simulator.sample`, or a folder from `Simulator.write`. A
+                model from `pa.from_simulations` brings its own, and needs no example.
             focus: "auto" trains near the example's posterior where the prior is of no use; False never does.
                 A proposal takes the prior's place: {site: distribution}, or another guide's `posterior`.
             rounds: Spend `num_simulations` in so many rounds, each on the prior truncated round the example's
@@ -121,10 +143,18 @@ class Guide:
             disable_progbar: Hides the progress bar.
             n_jobs: Workers, as in joblib, for a model that runs in a loop.
             checkpoint: A folder that training keeps its state in. The same call resumes from it.
+            batch_size: Simulations in each step. By default 256, or fewer for large data.
+            learning_rate: The peak of the schedule. By default each estimator has its own.
+            patience: End a stage after so many validations with no improvement.
+            contamination: The share of wild rows that the guide learns to stand. It is for models with no
+                density, since a density corrects the draws to the model as it is written.
         """
         if not isinstance(rounds, Integral) or rounds < 1:
             raise ValueError(f"rounds must be a positive integer, not {rounds!r}.")
         example, device = as_arguments(model_args, model_kwargs), self.reader.device
+        if isinstance(self.model, StoredModel):
+            simulations = self.model.simulations if simulations is None else simulations
+            example = example if example.args or example.kwargs else self.model.example
         options = FitOptions.checked(
             num_simulations,
             max_seconds,
@@ -136,10 +166,16 @@ class Guide:
             n_jobs=n_jobs,
             checkpoint=None if checkpoint is None else Path(checkpoint),
             rounds=int(rounds),
+            batch_size=batch_size,
+            learning_rate=learning_rate,
+            patience=patience,
+            contamination=contamination,
         )
         earlier, last = (self.trained, self.last_fit) if resume else (None, None)
         if earlier:
             options = options.continuing(last.options if last else None, earlier.coverage.lengths)
+        if seed is None and checkpoint is None:
+            seed = self._unfinished.seed if self._unfinished else draw_seed(torch.default_generator)
         with (
             exclusive(),
             one_torch_thread(),
@@ -150,8 +186,11 @@ class Guide:
         ):
             if not example.args and not example.kwargs:
                 example = last.example if last else as_arguments(design()) if design else example
-            program = self.reader.resumable(earlier, example) if earlier else self.reader.read(example)
-            trained = self.config.fit(rng, program, example, options, self.own, earlier)
+            with counting_simulations() as extra:
+                program = self.reader.resumable(earlier, example) if earlier else self.reader.read(example)
+                for_simulator = self._with_simulator(program, options, seed)
+            trained = self.config.fit(rng, program, example, for_simulator, self.own, earlier)
+        trained.report.extra_simulations, self._unfinished = extra(), None
         self._adopt(program, trained, LastFit(Copier()(example), replace(options, simulations=None)))
         _warn_of(trained.report)
         return self
@@ -202,6 +241,18 @@ class Guide:
             )
         write_guide(path, SavedGuide(self._family, self.config, list(self.reader.observed), self.trained))
 
+    def _with_simulator(self, program: Program, options: FitOptions, seed: int | None) -> FitOptions:
+        """With its fingerprint, and with the output of an interrupted fit if the model is still the same."""
+        if not program.structure.no_density:
+            return options
+        is_scarce = options.simulations is not None or (options.num_simulations or math.inf) < SCARCE
+        fingerprint, last = Fingerprint.of(program, is_brief=is_scarce), self._unfinished
+        if program.simulation.is_vectorised or seed is None:
+            return replace(options, fingerprint=fingerprint)
+        is_same = last is not None and not last.fingerprint.changed_sites(program)
+        self._unfinished = _Unfinished(seed, fingerprint, last.kept if last and is_same else {})
+        return replace(options, fingerprint=fingerprint, kept=self._unfinished.kept)
+
     def _adopt(self, program: Program, trained: Trained[Any], last_fit: LastFit) -> None:
         self.reader.program, self.trained, self.last_fit = program, trained, last_fit
 
@@ -233,6 +284,18 @@ def _warn_of(report: FitReport) -> None:
     if report.dropped >= 0.01:
         warnings.warn(
             f"Dropped {report.dropped:.1%} of the simulations: {report.dropped_because}.", stacklevel=3
+        )
+    if report.mismatch:
+        warnings.warn(
+            f"The guide answers for another model: {report.mismatch}. Unless a density corrects its draws, "
+            "its data sets will fail. Give the model the priors and the likelihood of the simulations.",
+            stacklevel=3,
+        )
+    if report.overconfidence and report.efficiency is None:
+        warnings.warn(
+            f"The guide is overconfident: {report.overconfidence}. Unless a density corrects its draws, its "
+            "data sets will fail. Train on more simulations, or for longer.",
+            stacklevel=3,
         )
     if not report.is_useful and not report.interrupted:
         warnings.warn(

@@ -15,6 +15,7 @@ from pyro_amortize.density.priors import log_prior_ratio, prior_sites
 from pyro_amortize.density.tilt import Tilt
 from pyro_amortize.guides.amortizer import Trained
 from pyro_amortize.guides.guidance import MIN_PARTICLES, Guidance
+from pyro_amortize.nn.training_range import Oddness
 from pyro_amortize.nn.whitening import Pushforward
 from pyro_amortize.program import supports
 from pyro_amortize.program.execution import UNKNOWN, Kind, Values
@@ -147,7 +148,8 @@ class GuideProposer(Proposer):
         settings, coverage, own = self.settings, self.trained.coverage, self.program.adopt(data, self.target)
         joint = self.density(self.program, own)
         q, summaries = self.trained.amortizer(joint, settings.solver_steps)
-        findings = {"summaries": summaries, "outlier_p": coverage.outlier_p(summaries)}
+        oddness = coverage.oddness(summaries, own)
+        findings = {"summaries": summaries, "outlier_p": oddness.p}
         if (disagreement := q.disagreement(rng)) is not None:
             findings["disagreement"] = disagreement
         findings["in_range"] = coverage.in_range(self.trained.structure, own)
@@ -155,11 +157,13 @@ class GuideProposer(Proposer):
             typical = q.select(torch.arange(min(len(q), TILT_DATASETS))).sample(rng, TILT_DRAWS)
             self._require_usable_tilt(rng, self.program, own, typical)
         if self.has_density and settings.guidance == "corrected":
+            joint = joint if own is data else self.density(self.target, data)
             return self._as_start(
-                rng, q, own, joint if own is data else self.density(self.target, data), findings
+                rng, q, own, joint, findings, self._suspect(rng, q, findings, oddness.summary_p)
             )
         result = self._unchecked(rng, q, own, data)
         self._require_trustworthy(result, findings)
+        _require_typical(result, oddness)
         if region := coverage.truncation:
             share = region.edge_share(result.draws).maximum(region.edge_share(q.sample(rng, EDGE_DRAWS)))
             result.require(share <= CRITERIA.max_edge_share, "truncated", share)
@@ -171,7 +175,9 @@ class GuideProposer(Proposer):
         self._require_unchanged(result)
         result.require(not self.leaves_support, "new_support")
         result.require(findings["in_range"], "out_of_range")
-        result.require(~(findings["outlier_p"] < CRITERIA.min_outlier_p), "atypical", findings["outlier_p"])
+        report = self.trained.report
+        result.require(not report.overconfidence, "overconfident", report.overconfidence)
+        result.require(not report.mismatch, "mismatch", report.mismatch)
         if (gap := findings.get("disagreement")) is not None:
             result.require(gap <= CRITERIA.max_disagreement, "disagreement", gap)
 
@@ -203,9 +209,15 @@ class GuideProposer(Proposer):
         return Guidance(rng, q, log_weight, torch.arange(len(data)), own.layout.size)
 
     def _as_start(
-        self, rng: Generator, q: Pushforward, own: Datasets, joint: JointDensity, findings: dict[str, Tensor]
+        self,
+        rng: Generator,
+        q: Pushforward,
+        own: Datasets,
+        joint: JointDensity,
+        findings: dict[str, Tensor],
+        suspect: Tensor,
     ) -> Proposal:
-        data, refine, suspect = joint.data, self.settings.refine, self._suspect(rng, q, findings)
+        data, refine = joint.data, self.settings.refine
         start = self._guidance(rng, q, own, data, False).as_start() if self.tilt and refine else q
         if self._shares_coordinates(own, data):
             return Proposal(findings, joint, start, suspect)
@@ -219,13 +231,16 @@ class GuideProposer(Proposer):
         raw = None if refine else self.program.complete(own, q.sample(rng, self.settings.num_draws))
         return Proposal(findings, joint, FunctionApproximation(len(data), translated), suspect, values=raw)
 
-    def _suspect(self, rng: Generator, q: Pushforward, findings: dict[str, Tensor]) -> Tensor:
+    def _suspect(
+        self, rng: Generator, q: Pushforward, findings: dict[str, Tensor], outlier_p: Tensor
+    ) -> Tensor:
         """Weights cannot show a mode that the guide lacks, so any doubt calls for the search."""
         report = self.trained.report
         is_retargeted = self.target is not self.program or self.tilt is not None
         is_doubtful = is_retargeted or bool(self.changed) or not (report.is_from_prior or report.searched)
         is_doubtful |= (report.missed or 0) > CRITERIA.max_missed or not report.keeps_modes
-        suspect = (findings["outlier_p"] < CRITERIA.suspect_outlier_p) | ~findings["in_range"] | is_doubtful
+        is_doubtful |= bool(report.mismatch)
+        suspect = (outlier_p < CRITERIA.suspect_outlier_p) | ~findings["in_range"] | is_doubtful
         if not is_retargeted and len(rows := indices(suspect)):
             suspect[rows] = ~q.select(rows).covers_all_modes(rng)
         return suspect | (findings.get("disagreement", 0) > CRITERIA.max_disagreement)
@@ -239,3 +254,12 @@ class GuideProposer(Proposer):
         return all(
             supports.is_same(site.support, latent[name].support) for name, site in own.layout.latent.items()
         )
+
+
+def _require_typical(result: Result, oddness: Oddness) -> None:
+    is_odd, is_named = oddness.p < CRITERIA.min_outlier_p, torch.zeros_like(oddness.p, dtype=torch.bool)
+    for finding in dict.fromkeys(oddness.findings.values()):
+        has_it = is_named.new_tensor([oddness.findings.get(row) == finding for row in range(len(is_odd))])
+        result.require(~(is_odd & has_it), "odd_shape", finding, oddness.p)
+        is_named |= has_it
+    result.require(~is_odd | is_named, "atypical", oddness.p)

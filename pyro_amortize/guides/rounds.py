@@ -11,7 +11,7 @@ max(level - c(z), 0) p(z) and thins out those where c(z) > level: together they 
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -38,6 +38,7 @@ from pyro_amortize.randomness import choices, uniform
 from pyro_amortize.samplers.functions import FunctionDensity
 from pyro_amortize.samplers.mixture import StudentMixture, adapt
 from pyro_amortize.samplers.target import Target
+from pyro_amortize.simulation.contamination import ContaminatedSource
 from pyro_amortize.simulation.designs import Design
 from pyro_amortize.simulation.joint import JointDraws, Tally
 from pyro_amortize.simulation.sources import Simulations, Source
@@ -76,6 +77,8 @@ def fit_on_simulations(
     source = choose_source(rng, program, options)
     if options.checkpoint:
         checkpoints.claim(options.checkpoint, config, program, options, source)
+    if options.contamination:
+        source = ContaminatedSource(rng, source, options.contamination)
     return fit_on(Fit.begin(rng, program, options, earlier), source, earlier)
 
 
@@ -116,8 +119,13 @@ class Rounds:
                 trained.report.interrupted = True
                 break
             earlier = trained if reused >= MIN_KEPT_SHARE * used else None
-            caps = budget, source.count, self.options.max_steps
-            options = FitOptions(*caps, is_round=True, is_provisional=later > 0)
+            options = replace(
+                self.options,
+                budget=budget,
+                num_simulations=source.count,
+                is_round=True,
+                is_provisional=later > 0,
+            )
             history = trained.history if trained and not earlier else []
             trained, used = (
                 fit_on(Fit.begin(self.rng, self.program, options, earlier), source, earlier),
@@ -252,6 +260,7 @@ def _obstacle(program: Program) -> str | None:
 def _require_rounds(program: Program, options: FitOptions) -> None:
     given = {name: getattr(options, name) is not None for name in ("sizes", "design", "simulations")}
     given |= {"focus": options.has_proposal, "checkpoint": options.checkpoint is not None}
+    given["contamination"] = options.contamination > 0
     if names := [f"{name}=" for name, is_given in given.items() if is_given]:
         raise ValueError(
             "A guide that is trained in rounds makes its own simulations for one example, so it takes no "
@@ -270,6 +279,7 @@ def _require_rounds(program: Program, options: FitOptions) -> None:
 
 def _needs_focus(rng: Generator, program: Program, options: FitOptions) -> bool:
     is_free = options.focus == "auto" and options.simulations is None and options.num_simulations is None
+    is_free = is_free and not options.contamination
     if (
         not (program.structure.no_density and is_free)
         or options.sizes

@@ -4,26 +4,28 @@ import torch
 from torch import Generator
 
 from pyro_amortize.budget import Budget
-from pyro_amortize.criteria import CRITERIA
 from pyro_amortize.errors import UnsupportedModelError
 from pyro_amortize.guides import focus
 from pyro_amortize.guides.focus import from_user, pilot_fit, require_finite, widened_focus
 from pyro_amortize.guides.options import FitOptions
 from pyro_amortize.nn.encoder import Encoder
-from pyro_amortize.nn.tables import plan_tables
+from pyro_amortize.nn.planning import plan_tables
 from pyro_amortize.nn.training_range import REFERENCE
 from pyro_amortize.program.layout import Datasets, require_size
 from pyro_amortize.program.program import Program
 from pyro_amortize.randomness import permutation
 from pyro_amortize.simulation.designs import Design
 from pyro_amortize.simulation.joint import JointDraws, Tally
+from pyro_amortize.simulation.kept import Kept, KeptInFolder
 from pyro_amortize.simulation.sources import FreshSource, Simulations, Source, split
 from pyro_amortize.simulation.stored import StoredSource
 from pyro_amortize.summaries.outliers import OutlierScore
+from pyro_amortize.training.ranks import is_distributed
 
 MAX_GLOBAL_LATENTS = 5000
 SLOW_SIMULATIONS, SLOW_SIMULATIONS_EACH_STEP = 20_000, 16
 MAX_INVALID = 0.2
+OUTLYING_P = 0.002  # an example this atypical of the prior's simulations gets a focused guide
 DESIGNS_FOR_A_DENSITY = 128
 
 
@@ -46,6 +48,10 @@ def choose_source(rng: Generator, program: Program, options: FitOptions) -> Sour
                 "simulations= were made on the example's arguments, so sizes= and design= cannot apply."
             )
         return StoredSource(rng, program, options.simulations, options.num_simulations)
+    if program.structure.no_density and program.structure.no_simulator:
+        raise UnsupportedModelError(
+            f"The guide needs simulations=, because {program.structure.no_simulator}."
+        )
     design = Design(program, options.sizes, options.design)
     return (_from_density if program.structure.no_simulator else _simulated)(rng, program, options, design)
 
@@ -53,7 +59,7 @@ def choose_source(rng: Generator, program: Program, options: FitOptions) -> Sour
 def _simulated(rng: Generator, program: Program, options: FitOptions, design: Design) -> Source:
     """Simulations from the prior, unless that is of no use or the user gave a proposal."""
     obstacle, budget = program.structure.no_prior_draws, options.planning_budget
-    simulations = Simulations(program, design, None, options.n_jobs)
+    simulations = Simulations(program, design, None, options.n_jobs, _kept(program, options))
     if options.has_proposal:
         simulations.focus, names = from_user(rng, program, options.focus)
         return _source(
@@ -67,7 +73,7 @@ def _simulated(rng: Generator, program: Program, options: FitOptions, design: De
         )
     plain = None
     if not obstacle:
-        may_focus = may_focus and not options.num_simulations
+        may_focus = may_focus and not options.num_simulations and not options.contamination
         try:
             plain = _source(rng, simulations, options, budget.share(0.5 if may_focus else 1))
         except UnsupportedModelError:
@@ -90,6 +96,13 @@ def _simulated(rng: Generator, program: Program, options: FitOptions, design: De
         "corrects it to the model"
     )
     return _source(rng, Simulations(program, design, proposal, options.n_jobs), options, budget, detail)
+
+
+def _kept(program: Program, options: FitOptions) -> Kept | None:
+    """Under several processes, each has other simulations, and only one may write."""
+    if program.simulation.is_vectorised or options.checkpoint is None or is_distributed():
+        return options.kept
+    return KeptInFolder(options.checkpoint / "simulations", program)
 
 
 def _source(
@@ -118,14 +131,14 @@ def example_is_outlying(program: Program, source: Source) -> bool:
     if sum(map(len, seen)) < 200:
         return False
     with torch.random.fork_rng([]):
-        encoder = Encoder.fitted(plan_tables(program, source.resized(program), False), seen, None)
+        encoder = Encoder.fitted(plan_tables(program, source.resized(program)), seen)
     simulated, example = (
         torch.cat([encoder.prepare(data)["features"][:, :96] for data in side])
         for side in (seen, [program.example])
     )
     score = OutlierScore(simulated.shape[1], REFERENCE).to(simulated.device)
     score.fit(simulated)
-    return bool(score(example) < CRITERIA.min_outlier_p)
+    return bool(score(example) < OUTLYING_P)
 
 
 def _from_density(rng: Generator, program: Program, options: FitOptions, design: Design) -> Source:

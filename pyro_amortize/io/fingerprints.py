@@ -21,7 +21,7 @@ def read_fingerprint(fields: Mapping[str, Any]) -> Fingerprint:
         "known": [Reach(*state) for state in fields.get("known", ())],
         "example": {},
     }
-    parsed = dict(fields) | parsed
+    parsed = {"simulates": True} | dict(fields) | parsed
     sums = parsed.pop("sums", None)
     return FingerprintV1(**parsed, sums=sums) if sums else Fingerprint(**parsed)
 

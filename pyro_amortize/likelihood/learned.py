@@ -1,7 +1,8 @@
 """One trial's density, learned once from its simulator and then used in any Pyro model."""
 
 import inspect
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -20,9 +21,10 @@ from pyro_amortize.likelihood.network import LearnedTrials, LikelihoodConfig, Li
 from pyro_amortize.likelihood.outcomes import OutcomeConfig
 from pyro_amortize.program import supports
 from pyro_amortize.program.simulated import Simulated
+from pyro_amortize.program.stored_model import StoredModel, from_simulations
 from pyro_amortize.program.supports import support_of
 from pyro_amortize.progress import progress_bar, silenced
-from pyro_amortize.randomness import chunk_seed, draw_seed, generator, seeded
+from pyro_amortize.randomness import chunk_seed, draw_seed, generator, permutation, seeded
 from pyro_amortize.simulation.joint import Tally
 from pyro_amortize.training.examples import Examples, cut
 from pyro_amortize.training.schedule import Record
@@ -33,6 +35,8 @@ MIN_SIMULATIONS, MAX_VALUES, CHUNK = 100, 64, 10_000
 STEPS_PER_ROOT_SIMULATION, BATCH = 8, 1024
 
 KIND, VERSION = "learned likelihood", 2
+
+Trials = tuple[Tensor, Tensor]  # parameters (n, inputs), and what the trial returned for them
 
 
 class LearnedLikelihood:
@@ -46,7 +50,8 @@ class LearnedLikelihood:
     >>> pyro.sample("rt", likelihood(drift), obs=rt)  # doctest: +SKIP
 
     Args:
-        trial: `trial(rng, *parameters)`, as for `pa.Simulated`.
+        trial: `trial(rng, *parameters)`, as for `pa.Simulated`. Or a model from `pa.from_simulations` in
+            which each simulation is one trial; it brings its priors.
         priors: A distribution for each parameter, in the order of the arguments. They only decide where the
             density is learned, so let them cover every value that a later model may give one trial.
         batched: Whether `trial` takes whole arrays.
@@ -61,7 +66,7 @@ class LearnedLikelihood:
     def __init__(
         self,
         trial: Callable[..., Any],
-        priors: Mapping[str, Any],
+        priors: Mapping[str, Any] | None = None,
         *,
         batched: bool = False,
         device: torch.device | str | None = None,
@@ -70,6 +75,8 @@ class LearnedLikelihood:
     ) -> None:
         if not callable(trial):
             raise TypeError(f"The trial must be a function trial(rng, *parameters), not {trial!r}.")
+        if isinstance(trial, StoredModel):
+            priors = trial.priors if priors is None else priors
         if not (
             isinstance(priors, Mapping) and priors and all(hasattr(p, "sample") for p in priors.values())
         ):
@@ -95,17 +102,35 @@ class LearnedLikelihood:
         seed: int | None = None,
         disable_progbar: bool = False,
         n_jobs: int | None = None,
+        simulations: Mapping[str, Any] | None = None,
+        batch_size: int | None = None,
+        learning_rate: float | None = None,
+        patience: int | None = None,
     ) -> Self:
         """Simulate one trial at each of `num_simulations` prior draws, and train on them afresh.
 
+        With `simulations`, {name: array} as for `pa.from_simulations`, at most so many of those are used.
         The other arguments are those of `FlowGuide.fit`.
         """
         if self._trial is None:
             raise RuntimeError("A loaded likelihood has no simulator. Make a new LearnedLikelihood to train.")
-        options = FitOptions.checked(num_simulations, max_seconds, max_steps, n_jobs=n_jobs)
-        stages = Stages(generator(seed, self._device))
+        options = FitOptions.checked(
+            num_simulations,
+            max_seconds,
+            max_steps,
+            n_jobs=n_jobs,
+            batch_size=batch_size,
+            learning_rate=learning_rate,
+            patience=patience,
+        )
+        stages = Stages(generator(seed, self._device), overrides=options.overrides)
+        stored = self._trial if simulations is None else from_simulations(self._priors, simulations)
         with seeded(draw_seed(stages.rng)), silenced(disable_progbar), torch.no_grad():
-            raw, x, tally = self._simulations(stages.rng, options)
+            is_stored = isinstance(stored, StoredModel)
+            chunks = (
+                self._read(stages.rng, stored, options) if is_stored else self._simulated(stages.rng, options)
+            )
+            raw, x, tally = _valid_trials(chunks, options)
             network = LikelihoodNetwork(self._config(raw, x)).to(self._device)
             raw, x = raw.to(self._device), x.reshape(len(x), -1).to(self._device)
             network.initialise(raw, x)
@@ -160,39 +185,58 @@ class LearnedLikelihood:
         width = self._width or max(32, 8 * raw.shape[1])
         return LikelihoodConfig(shapes, logged, list(x.shape[1:]), outcomes, width, 2, self._components)
 
-    def _simulations(self, rng: Generator, options: FitOptions) -> tuple[Tensor, Tensor, Tally]:
-        """Parameters (n, inputs) and what the trial returned for them, without the failures."""
-        total, seed, budget = options.num_simulations or 0, draw_seed(rng), options.budget.share(0.5)
+    def _simulated(self, rng: Generator, options: FitOptions) -> Iterator[Trials]:
+        total, seed = options.num_simulations or 0, draw_seed(rng)
         chunk = CHUNK if self._batched else CHUNK // 10
         starts = enumerate(range(0, total, chunk))
         tasks = [(chunk_seed(seed, index), min(chunk, total - start)) for index, start in starts]
-        tally, parts = Tally(), []
-        tally.reason = "it returned NaN or inf, or raised a numerical error"
-        with progress_bar("Simulating", total, delay=0.5) as bar:
-            for raw, x in spread(self._chunk, tasks, options.n_jobs):
-                valid = x.reshape(len(x), -1).isfinite().all(1)
-                tally.attempted, tally.dropped = tally.attempted + len(x), tally.dropped + int((~valid).sum())
-                parts += [(raw[valid], x[valid])] if valid.any() else []
-                bar.update(len(x))
-                if budget.is_late:
-                    break
-        if (count := tally.attempted - tally.dropped) < MIN_SIMULATIONS:
-            raise ValueError(
-                f"Training needs at least {MIN_SIMULATIONS} valid simulations, and {count} of "
-                f"{tally.attempted} were."
-            )
-        return torch.cat([raw for raw, _ in parts]), torch.cat([x for _, x in parts]), tally
+        return spread(self._chunk, tasks, options.n_jobs)
 
-    def _chunk(self, rng: Generator, count: int) -> tuple[Tensor, Tensor]:
+    def _read(self, rng: Generator, stored: Any, options: FitOptions) -> Iterator[Trials]:
+        """Several arrays of data lie side by side, as the parts of a tuple do."""
+        rows = permutation(rng, len(stored))[: options.num_simulations].cpu().numpy()
+        _require_few(sum(math.prod(array.shape[1:]) for array in stored.data.values()))
+        arrays = {name: torch.as_tensor(array[rows]).float() for name, array in stored.simulations.items()}
+        raw, x = (
+            torch.cat([arrays[n].reshape(len(rows), -1) for n in names], 1)
+            for names in (self._priors, stored.data)
+        )
+        yield raw, arrays[next(iter(stored.data))] if len(stored.data) == 1 else x
+
+    def _chunk(self, rng: Generator, count: int) -> Trials:
         assert self._trial is not None
         draws = [prior.sample((count,)).cpu() for prior in self._priors.values()]
         x = Simulated.each(self._trial, draws, self._batched)
-        if x[0].numel() > MAX_VALUES:
-            raise UnsupportedModelError(
-                f"A trial returns {x[0].numel():,} values, and the limit is {MAX_VALUES}. Let it simulate "
-                "one independent trial, or use pa.Simulated with a guide."
-            )
+        _require_few(x[0].numel())
         return torch.cat([draw.reshape(count, -1).float() for draw in draws], 1), x.float()
+
+
+def _require_few(values: int) -> None:
+    if values > MAX_VALUES:
+        raise UnsupportedModelError(
+            f"A trial returns {values:,} values, and the limit is {MAX_VALUES}. Let it simulate one "
+            "independent trial, or use pa.Simulated with a guide."
+        )
+
+
+def _valid_trials(chunks: Iterator[Trials], options: FitOptions) -> tuple[Tensor, Tensor, Tally]:
+    """All that come in half of the time, without the failures."""
+    tally, parts, budget = Tally(), [], options.budget.share(0.5)
+    tally.reason = "it returned NaN or inf, or raised a numerical error"
+    with progress_bar("Simulating", options.num_simulations, delay=0.5) as bar:
+        for raw, x in chunks:
+            valid = x.reshape(len(x), -1).isfinite().all(1) & raw.isfinite().all(1)
+            tally.attempted, tally.dropped = tally.attempted + len(x), tally.dropped + int((~valid).sum())
+            parts += [(raw[valid], x[valid])] if valid.any() else []
+            bar.update(len(x))
+            if budget.is_late:
+                break
+    if (count := tally.attempted - tally.dropped) < MIN_SIMULATIONS:
+        raise ValueError(
+            f"Training needs at least {MIN_SIMULATIONS} valid simulations, and {count} of "
+            f"{tally.attempted} were."
+        )
+    return torch.cat([raw for raw, _ in parts]), torch.cat([x for _, x in parts]), tally
 
 
 def _in_order(trial: Callable[..., Any], priors: Mapping[str, Any]) -> dict[str, Any]:

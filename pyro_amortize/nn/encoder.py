@@ -1,22 +1,27 @@
 """From data sets to the inputs of the conditional densities: fixed features, and learned summaries."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from pyro_amortize.configs import Config
+from pyro_amortize.nn import features
+from pyro_amortize.nn.planning import choose_networks, main_table
+from pyro_amortize.nn.readers import DEFAULT_READERS, Readers, SiteModules
 from pyro_amortize.nn.tables import Rows, Table, extract
 from pyro_amortize.program.layout import Datasets, join
-from pyro_amortize.summaries import CNN, DeepSet, Summary
+from pyro_amortize.summaries import Summary
 from pyro_amortize.summaries.layers import Scaler, squash
-from pyro_amortize.summaries.moments import group_moments, table_moments, table_quantiles
+from pyro_amortize.summaries.moments import group_moments, table_moments
 
 Inputs = dict[str, Tensor]  # every tensor has one leading row for each data set
 
-POSITION_SCALE = 0.05
+
+FITTED_ELEMENTS, MIN_FITTED = 2**22, 500  # of the data, and the least data sets, that set the scalings
 
 
 @dataclass(frozen=True)
@@ -27,34 +32,15 @@ class EncoderConfig(Config):
         tables: How the data are laid out.
         widths: Those of the tensors that `Encoder.prepare` gives.
         networks: The summary network of each table that has one, by the table's index.
-        has_own_module: Whether the user's own module reads the main table.
+        has_own_module: Whether the user's own modules read anything: the `own_sites`, or else the main table.
+        own_sites: Those that the user's modules get whole, in their own shapes.
     """
 
     tables: list[Table]
     widths: dict[str, int]
     networks: dict[str, Summary]
     has_own_module: bool = False
-
-
-def main_table(tables: list[Table]) -> int:
-    """The index of the table that the user's `summary=` reads."""
-    return next((i for i, table in enumerate(tables) if table.form in ("set", "series", "groups")), 0)
-
-
-def choose_networks(tables: list[Table], summary: Summary | nn.Module | None) -> dict[str, Summary]:
-    networks: dict[str, Summary] = {}
-    for index, table in enumerate(tables):
-        if table.form == "vector" or (index == main_table(tables) and isinstance(summary, nn.Module)):
-            continue
-        if index == main_table(tables) and isinstance(summary, Summary):
-            networks[str(index)] = summary
-        elif table.form == "series":  # a short one is also read whole, so its network can be small
-            networks[str(index)] = CNN(width=16, depth=3, out_features=16) if table.flat_rows else CNN()
-        else:
-            networks[str(index)] = (
-                DeepSet(width=32, out_features=16) if table.form == "members" else DeepSet()
-            )
-    return networks
+    own_sites: list[str] = field(default_factory=list)
 
 
 class Encoder(nn.Module):
@@ -64,6 +50,7 @@ class Encoder(nn.Module):
         super().__init__()
         self.config, self.tables, self.main = config, config.tables, main_table(config.tables)
         self.columns = nn.ModuleList(Scaler(table.columns) for table in self.tables)
+        self.sites = nn.ModuleList(Scaler(1) for _ in config.own_sites)
         self.features = Scaler(config.widths.get("features", 0))
         self.group_features = Scaler(config.widths.get("group_features", 0))
         self.networks, self.own, self.member_width = nn.ModuleDict(), own, 0
@@ -76,25 +63,36 @@ class Encoder(nn.Module):
 
     @classmethod
     def fitted(
-        cls, tables: list[Table], train_set: Sequence[Datasets], summary: Summary | nn.Module | None
+        cls, tables: list[Table], train_set: Sequence[Datasets], readers: Readers = DEFAULT_READERS
     ) -> "Encoder":
         """An encoder whose scalings are those of the training set."""
+        elements, count = sum(len(data) * data.elements for data in train_set), sum(map(len, train_set))
+        share = max(FITTED_ELEMENTS / elements, MIN_FITTED / count)
+        train_set = [data[: math.ceil(share * len(data))] for data in train_set]
         extracted = [[extract(table, data) for table in tables] for data in train_set]
-        device, own = extracted[0][0].values.device, summary if isinstance(summary, nn.Module) else None
-        tables = [_with_positive(table, [rows[i] for rows in extracted]) for i, table in enumerate(tables)]
+        device, own, own_sites = extracted[0][0].values.device, readers.own, readers.own_sites
+        if own is not None and not own_sites and (main := tables[main_table(tables)]).form == "image":
+            own_sites = [main.data[0].name]
+        tables = [features.fitted(table, [rows[i] for rows in extracted]) for i, table in enumerate(tables)]
         draft = cls(EncoderConfig(tables, {}, {})).to(device)
         for index, scaler in enumerate(draft.columns):
             scaler.fit(torch.cat([rows[index].values[rows[index].present] for rows in extracted]))  # type: ignore[operator]
         unscaled = [draft._unscaled(rows) for rows in extracted]
         widths = {name: value.shape[-1] for name, value in unscaled[0].items() if value.is_floating_point()}
-        encoder = cls(EncoderConfig(tables, widths, choose_networks(tables, summary), own is not None), own)
+        networks = choose_networks(tables, readers, own_sites)
+        encoder = cls(EncoderConfig(tables, widths, networks, own is not None, own_sites), own)
         encoder.to(device).columns = draft.columns
         for name in {"features", "group_features"} & set(widths):
             getattr(encoder, name).fit(join([{"": part[name].flatten(0, -2)} for part in unscaled])[""])
+        for name, scaler in zip(own_sites, encoder.sites, strict=True):
+            scaler.fit(torch.cat([_whole_site(data, name).reshape(-1, 1) for data in train_set]))  # type: ignore[operator]
         return encoder
 
     def prepare(self, data: Datasets) -> Inputs:
-        return self.prepare_rows(self.extract(data))
+        inputs = self.prepare_rows(self.extract(data))
+        for index, (name, scaler) in enumerate(zip(self.config.own_sites, self.sites, strict=True)):
+            inputs[f"site{index}"] = squash(scaler(_whole_site(data, name)[..., None])[..., 0])
+        return inputs
 
     def extract(self, data: Datasets) -> list[Rows]:
         return [extract(table, data) for table in self.tables]
@@ -121,13 +119,17 @@ class Encoder(nn.Module):
             members = torch.cat([groups[..., :0].float(), *pooled], -1)
         summaries = [inputs["features"][:, :0].float()]
         for index, table in enumerate(self.tables):
-            if index == self.main and self.own is not None:
-                summaries.append(self._call_own(inputs, self.own))
-            elif table.form not in ("vector", "members"):
-                rows = inputs[f"rows{index}"]
+            if index == self.main and self.own is not None and not self.config.own_sites:
+                summaries.append(_call_own(self.own, inputs["own"][:, 0] if index == 0 else inputs["own"]))
+            elif str(index) in self.networks and table.form != "members":
+                rows, present = inputs[f"rows{index}"], inputs[f"present{index}"]
                 if table.form == "groups" and members is not None:
                     rows = torch.cat([rows, members], -1)
-                summaries.append(self.networks[str(index)](rows, inputs[f"present{index}"]))
+                if table.grid:
+                    rows, present = rows.unflatten(1, table.grid), present.unflatten(1, table.grid)
+                summaries.append(self.networks[str(index)](rows, present))
+        for index, module in enumerate(self._site_modules.values()):
+            summaries.append(_call_own(module, inputs[f"site{index}"]))
         return torch.cat(summaries, -1), members
 
     def describe(self) -> list[str]:
@@ -135,41 +137,49 @@ class Encoder(nn.Module):
         forms = {"vector": "a vector", "groups": "a set of groups", "members": "a set within each group"}
         lines = []
         for index, table in enumerate(self.tables):
-            module = dict(self.networks).get(str(index), self.own if index == self.main else None)
-            reader = "an MLP" if module is None else type(module).__name__.removesuffix("Network")
+            is_own = index == self.main and self.own is not None and not self.config.own_sites
+            modules = [self._site_modules.get(variable.name) for variable in table.data]
+            modules.insert(0, self.own if is_own else dict(self.networks).get(str(index)))
+            readers = [
+                type(module).__name__.removesuffix("Network") for module in modules if module is not None
+            ]
             form = forms.get(table.form, f"a {table.form} along '{table.axis}'")
+            if table.grid:
+                form = f"an image of {table.grid[0]} by {table.grid[1]}"
+            elif table.is_ragged:
+                form = f"a {table.form} of varying length"
             if names := ", ".join(variable.name for variable in table.variables[:8]):
-                lines.append(f"{names}: {form}, read by {reader}")
+                lines.append(f"{names}: {form}, read by {' and '.join(readers) or 'an MLP'}")
         return lines
 
-    def _call_own(self, inputs: Inputs, module: nn.Module) -> Tensor:
-        dtype = next((parameter.dtype for parameter in module.parameters()), torch.float32)
-        values = inputs["own"].to(dtype)
-        return module(values[:, 0] if self.main == 0 else values).reshape(len(values), -1).float()
+    @property
+    def _site_modules(self) -> dict[str, Any]:
+        modules = self.own if isinstance(self.own, SiteModules) else [self.own]
+        return dict(zip(self.config.own_sites, modules, strict=False))
 
     def _unscaled(self, extracted: list[Rows]) -> Inputs:
         """All inputs, the two kinds of features still on their own scales."""
         scaled = [
-            Rows(scaler(rows.values) * rows.present[..., None], rows.present, rows.group)
+            Rows(scaler(rows.values).nan_to_num(0) * rows.present[..., None], rows.present, rows.group)
             for scaler, rows in zip(self.columns, extracted, strict=True)
         ]
         inputs: Inputs = {}
-        features = [scaled[0].values[:, 0]]
+        found = [scaled[0].values[:, 0], *features.vector_features(self.tables[0], extracted[0])]
         for index, (table, rows) in enumerate(zip(self.tables, scaled, strict=True)):
             if table.form == "vector":
                 continue
             if table.form == "groups":
                 rows, inputs["group_features"], within = self._groups(rows, scaled)
-                features += within
-            moments, inputs[f"rows{index}"] = _read_table(table, rows)
-            features += moments + _black_box_features(table, extracted[index])
-            inputs[f"present{index}"] = rows.present
+                found += within
+            moments, read = features.read_table(table, rows)
+            found += moments + features.black_box_features(table, extracted[index])
+            inputs[f"rows{index}"], inputs[f"present{index}"] = read.values, read.present
             if rows.group is not None:
                 inputs[f"group{index}"] = rows.group
-        if self.own is not None:
+        if self.own is not None and not self.config.own_sites:
             main = scaled[self.main].values
             inputs["own"] = squash(main if main.shape[2] else inputs["group_features"])
-        return inputs | {"features": torch.cat(features, 1)}
+        return inputs | {"features": torch.cat(found, 1)}
 
     def _groups(self, own: Rows, scaled: list[Rows]) -> tuple[Rows, Tensor, list[Tensor]]:
         """The groups as a table, each group's features, and the moments within groups."""
@@ -200,49 +210,12 @@ class Encoder(nn.Module):
         return Rows(table_rows, present), torch.cat([table_rows, *extras], -1), within
 
 
-def _read_table(table: Table, rows: Rows) -> tuple[list[Tensor], Tensor]:
-    """A table's fixed features, and its rows for a network: scaled, and whitened by their moments."""
-    values, present = rows.values, rows.present
-    covariates = values.shape[2] - 1 if table.form == "groups" else table.covariates
-    moments, whitened = table_moments(values, present, covariates)
-    count = present.sum(1, keepdim=True).double()
-    features = [moments, count.log1p(), (1 + count).rsqrt()]
-    columns = [squash(values), squash(whitened)]
-    if table.form == "series":
-        steps = torch.arange(values.shape[1], device=values.device).expand_as(present)[..., None]
-        time = POSITION_SCALE * steps if table.time_column is None else values[..., table.time_column, None]
-        columns.insert(0, time.float())
-        features += _lagged_moments(values, present, steps.double(), covariates)
-        if table.flat_rows:
-            features.append(functional.pad(values, (0, 0, 0, table.flat_rows - values.shape[1])).flatten(1))
-    return features, torch.cat(columns, -1)
+def _whole_site(data: Datasets, name: str) -> Tensor:
+    """With NaN in its gaps."""
+    values = (data.observed[name] if name in data.observed else data.leaf(name)).double()
+    return values.where(data.masks[name], torch.nan) if name in data.masks else values
 
 
-def _with_positive(table: Table, train_set: list[Rows]) -> Table:
-    if not table.is_black_box:
-        return table
-    is_positive = (torch.cat([rows.values[rows.present] for rows in train_set]) > 0).all(0)
-    return replace(table, positive=[j for j in range(table.covariates, table.columns) if is_positive[j]])
-
-
-def _black_box_features(table: Table, rows: Rows) -> list[Tensor]:
-    """What a few simulations teach a pooling network badly: extremes, and moments on a log scale."""
-    if not table.is_black_box:
-        return []
-    features = [table_quantiles(rows.values[..., table.covariates :], rows.present)]
-    if table.positive:
-        logged = rows.values.clone()
-        logged[..., table.positive] = logged[..., table.positive].clamp_min(1e-38).log()
-        features.append(table_moments(logged, rows.present, table.covariates)[0])
-    return features
-
-
-def _lagged_moments(values: Tensor, present: Tensor, steps: Tensor, covariates: int) -> list[Tensor]:
-    """Regressions of the data on time, and on their own last values."""
-    data = values[..., covariates:]
-    if data.shape[2] > 4:
-        return []
-    previous = functional.pad(data, (0, 0, 1, -1))
-    follows = present & functional.pad(present, (1, -1))
-    trend = table_moments(torch.cat([POSITION_SCALE * steps, data], -1), present, 1)[0]
-    return [trend, table_moments(torch.cat([previous, data], -1), follows, data.shape[2])[0]]
+def _call_own(module: nn.Module, values: Tensor) -> Tensor:
+    dtype = next((parameter.dtype for parameter in module.parameters()), torch.float32)
+    return module(values.to(dtype)).reshape(len(values), -1).float()

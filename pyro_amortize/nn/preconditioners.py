@@ -1,6 +1,9 @@
 """Preconditioners: closed-form guesses at a posterior's location and scale, and the choice of features."""
 
 import math
+from collections import deque
+from collections.abc import Iterator
+from copy import deepcopy
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +14,9 @@ from pyro_amortize.summaries.layers import spread_rows, squash
 ROUNDS = 14
 DEGREES_OF_FREEDOM = 4.0
 PRUNING = 3.0  # a weight must explain about this many times its noise to stay
+FEW_ROWS = (
+    30  # for each feature. With fewer, a fit can follow its noise, so a fifth are held out to judge it.
+)
 MAX_WORK = 4e8  # multiplications a round
 MAX_GRAM_VALUES = 2**23  # beyond this, all coordinates share one regression matrix
 
@@ -65,6 +71,29 @@ class LinearPreconditioner(nn.Module):
         rows = min(max(4000, int(self.max_work / (size * width**2))), 20_000)
         kept = spread_rows(z, rows)
         features, z = features[kept].clamp(-1e15, 1e15), z[kept].double()
+        if len(z) >= FEW_ROWS * width or len(z) < 50:
+            deque(self._rounds(features, z, shared, budget), 0)
+            return
+        is_held = torch.arange(len(z), device=z.device) % 5 == 0
+        rounds = self._rounds(features[~is_held], z[~is_held], shared, budget)
+        states = [
+            (self._calibrate(features[is_held], z[is_held]), deepcopy(self.state_dict())) for _ in rounds
+        ]
+        self.load_state_dict(max(states, key=lambda state: state[0])[1])
+
+    def _calibrate(self, features: Tensor, z: Tensor) -> float:
+        """Widen or narrow the scales to the errors on held-out rows, and give their mean log density."""
+        loc, scale = self(features)
+        ratio = ((z - loc) / scale).abs().quantile(0.8, 0).clamp_min(1e-3) / 1.28  # of a normal
+        self.scale_weights[0] += ratio.log()
+        self.scale_limits += ratio.log()
+        standard = (z - loc) / (ratio * scale)
+        fits = (DEGREES_OF_FREEDOM + 1) / 2 * _robustness(standard).log() - (ratio * scale).log()
+        return float(fits.mean().nan_to_num(-math.inf))
+
+    def _rounds(self, features: Tensor, z: Tensor, shared: bool, budget: Budget) -> Iterator[None]:
+        """Yields whenever it has set the weights: first to the prior's, then after each round."""
+        size, width = z.shape[1], features.shape[1] + 1
         centre = z.median(0).values
         deviations = (z - centre).abs()
         spread = 1.48 * torch.where(deviations > 0, deviations, torch.nan).nanmedian(0).values.nan_to_num(1)
@@ -75,6 +104,9 @@ class LinearPreconditioner(nn.Module):
         caution = 1 / (1 + design.square().amax(1, keepdim=True) / 100)
 
         scale, residual = torch.ones_like(target), target
+        none = features.new_zeros(width, size)
+        self._set(centre, spread, none, none, scale, residual)
+        yield
         precision = scale_precision = features.new_ones(
             size if size * width**2 <= MAX_GRAM_VALUES else 1, width
         )
@@ -90,20 +122,33 @@ class LinearPreconditioner(nn.Module):
                 tamed, logs, one / 1.23, scale_precision, True, round > 3
             )
             scale = (tamed @ scale_weights).clamp(-25, 10).exp()
+            self._set(centre, spread, loc_weights, scale_weights, scale, residual)
+            yield
             if budget.seconds_left < 0:
                 break
 
+    def _set(
+        self,
+        centre: Tensor,
+        spread: Tensor,
+        loc_weights: Tensor,
+        scale_weights: Tensor,
+        scale: Tensor,
+        residual: Tensor,
+    ) -> None:
+        """From a fit to latents that were standardised by `centre` and `spread`."""
+        count, size = residual.shape
         self.loc_weights.copy_(loc_weights * spread)
         self.loc_weights[0] += centre
         self.scale_weights.copy_(scale_weights)
         self.scale_weights[0] += spread.log()
         log_scale = (scale * spread).log()
         self.scale_limits.copy_(torch.stack([log_scale.amin(0) - 3, log_scale.amax(0) + 1]))
-        if len(self.correlation) and len(z) > 10 * size:
+        if len(self.correlation) and count > 10 * size:
             standard = (residual / scale).clamp(-6, 6)
-            covariance = standard.T @ standard / len(z)
+            covariance = standard.T @ standard / count
             self.correlation.copy_(
-                torch.linalg.cholesky(covariance + 1e-9 * torch.eye(size, device=z.device))
+                torch.linalg.cholesky(covariance + 1e-9 * torch.eye(size, device=scale.device))
             )
 
 

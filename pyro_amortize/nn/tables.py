@@ -1,7 +1,6 @@
 """How a model's data are laid out for the networks: as tables of rows, and one vector."""
 
 import math
-from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -15,13 +14,10 @@ from pyro_amortize.program import supports
 from pyro_amortize.program.execution import Kind
 from pyro_amortize.program.layout import Datasets, Site
 from pyro_amortize.program.program import Program
-from pyro_amortize.program.structure import Axis
 
-Form = Literal["vector", "set", "series", "groups", "members"]
+Form = Literal["vector", "set", "series", "groups", "members", "image"]
 
-LONGEST_VECTOR = 128  # a longer ordered axis is read as a series even without a plate
-MAX_FLAT_VALUES = 256  # a series of fixed length that is this small is also read whole, as a vector
-MAX_CLASSES, MAX_BLACK_BOX_COLUMNS = 32, 4
+MAX_CLASSES = 32
 
 
 @dataclass
@@ -44,27 +40,55 @@ class Variable(Config):
 
 @dataclass
 class Table(Config):
-    """Variables that share their rows. The rows of a `members` table each belong to a row of `groups`."""
+    """Variables that share their rows. The rows of a `members` table each belong to a row of `groups`.
+
+    Attributes:
+        labels: The argument with each row's group, in the long form.
+        flat_rows: The length of a series that is also read whole, as a vector.
+        is_black_box: Whether it comes from a simulator, so that its columns have no known support or shape.
+        positive: Those of such a table's columns that were always positive.
+        grid: An image's height and width. Its pixels are the rows.
+        is_ragged: Whether its mask only marks where the rows end.
+        centres_gaps: Whether a missing entry is read as its column's centre, and a series keeps its place.
+        lags: The autocorrelations that a series gives as features.
+        frequencies: Those of the cycles that all simulated series had.
+        patch: So many steps of a long series make one row for its network.
+        is_robust: Whether moments are also taken without the wild rows.
+        samples: In a vector, the first column, rows and width of each variable whose entries looked alike.
+    """
 
     form: Form
     axis: str | None
     variables: list[Variable]
-    labels: str | None = None  # the argument with each row's group, in the long form
+    labels: str | None = None
     first_label: int = 0
     time_column: int | None = None
     flat_rows: int = 0
-    is_black_box: bool = False  # a set from a simulator, whose columns have no known support or shape
-    positive: list[int] = field(default_factory=list)  # those of its columns that were always positive
+    is_black_box: bool = False
+    positive: list[int] = field(default_factory=list)
+    grid: list[int] = field(default_factory=list)
+    is_ragged: bool = False
+    centres_gaps: bool = False
+    lags: int = 0
+    frequencies: list[float] = field(default_factory=list)
+    patch: int = 1
+    is_robust: bool = False
+    samples: list[list[int]] = field(default_factory=list)
+
+    @property
+    def data(self) -> list[Variable]:
+        """Its variables that are not covariates. They come last."""
+        return [variable for variable in self.variables if not variable.is_covariate]
 
     @property
     def flags(self) -> bool:
         """Whether masks need columns of their own, because a row can be present in part."""
-        data = [variable for variable in self.variables if not variable.is_covariate]
+        data = self.data
         in_part = (
             self.form in ("vector", "groups")
             or sum(variable.columns // variable.classes for variable in data) > 1
         )
-        return in_part and any(variable.masked for variable in data)
+        return in_part and not self.is_ragged and any(variable.masked for variable in data)
 
     @property
     def columns(self) -> int:
@@ -78,83 +102,14 @@ class Table(Config):
 
 @dataclass
 class Rows:
-    """A table's contents: float64 `values` (B, N, C), `present` (B, N), and each row's group."""
+    """A table's contents: float64 `values` (B, N, C), `present` (B, N), and each row's group.
+
+    A value is NaN only in a gap of a table that `centres_gaps`.
+    """
 
     values: Tensor
     present: Tensor
     group: Tensor | None = None
-
-
-def plan_tables(program: Program, resized: Collection[str], wants_rows: bool) -> list[Table]:
-    """Choose each input's table from the measured symmetries. The vector comes first, then any groups."""
-    structure, example = program.structure, program.example
-    has_latents = {a.name for a in structure.axes if any(site in structure.latent for site in a.sites)}
-    sets = [axis for axis in structure.axes if axis.exchangeable and axis.name not in has_latents]
-    series = [
-        axis
-        for axis in structure.axes
-        if axis not in sets and axis.name != structure.group_axis
-        if axis.plated
-        or axis.name in resized
-        or axis.length > LONGEST_VECTOR
-        or _is_first_of_data(program, axis, wants_rows)
-    ]
-    inputs = [(name, False) for name in structure.covariates + structure.autoregressive_args]
-    inputs += [(name, True) for name in structure.observed]
-
-    def axes_of(name: str, is_site: bool, among: list[Axis]) -> list[Axis]:
-        return [axis for axis in among if name in (axis.sites if is_site else axis.arguments)]
-
-    nested = (axes_of(name, True, sets) for name in structure.observed)
-    groups = structure.groups or next((axes[0] for axes in nested if len(axes) > 1), None)
-    sets = [axis for axis in sets if axis is not groups]
-    tables: dict[tuple[Form, str | None], Table] = {("vector", None): Table("vector", None, [])}
-    if groups:
-        tables["groups", groups.name] = Table("groups", groups.name, [])
-    for name, is_site in inputs:
-        in_groups = axes_of(name, is_site, [groups] if groups else [])
-        along = axes_of(name, is_site, sets) or ([] if in_groups else axes_of(name, is_site, series))
-        if (
-            not in_groups
-            and (ordered := axes_of(name, is_site, series))
-            and ordered[0].length > along[0].length
-        ):
-            along = ordered
-        label = next(
-            (n for n in (groups.labels if groups and along else ()) if n in along[0].arguments), None
-        )
-        form: Form = "groups" if in_groups else "vector"
-        if along:
-            form = "members" if in_groups or label else "set" if along[0] in sets else "series"
-        axis = next((axis.name for axis in along + in_groups), None)
-        table = tables.setdefault((form, axis), Table(form, axis, []))
-        if groups and label and not in_groups:
-            table.labels, table.first_label = label, groups.labels[label]
-        if is_site or name != label:
-            dims = [(a.sites if is_site else a.arguments)[name] for a in in_groups + along[:1]]
-            table.variables.append(describe_variable(program, name, is_site, dims))
-    for table in tables.values():
-        if table.form == "members" and not table.labels:
-            # A covariate of the inner axis alone would need broadcasting; it was given its own table above.
-            table.variables = [variable for variable in table.variables if len(variable.dims) == 2]
-        if table.form == "set" and structure.no_density:
-            table.is_black_box = 0 < table.columns - table.covariates <= MAX_BLACK_BOX_COLUMNS
-        if table.form == "series":
-            rows = extract(table, example).values[0]
-            rising = (rows[1:] > rows[:-1]).all(0)[: table.covariates].nonzero()
-            table.time_column = int(rising[0]) if len(rising) else None
-            table.flat_rows = (
-                len(rows) if table.axis not in resized and rows.numel() <= MAX_FLAT_VALUES else 0
-            )
-    return [table for table in tables.values() if table.variables or table.form in ("vector", "groups")]
-
-
-def _is_first_of_data(program: Program, axis: Axis, wants_rows: bool) -> bool:
-    """Sites named in sequence form a series; and a summary network of the user's choice needs rows."""
-    structure = program.structure
-    return axis is structure.axes[0] and (
-        wants_rows or any(name in axis.arguments for name in structure.autoregressive_args)
-    )
 
 
 def describe_variable(program: Program, name: str, is_site: bool, dims: list[int]) -> Variable:
@@ -189,7 +144,7 @@ def extract(table: Table, data: Datasets) -> Rows:
     parts, masks = [], []
     for variable in table.variables:
         value = data.observed[variable.name] if variable.is_site else data.leaf(variable.name)
-        _require_shape(variable, value)
+        _require_shape(variable, value, table.grid)
         rows = _as_rows(value, variable.dims)
         if variable.masked:
             mask = _as_rows(
@@ -197,14 +152,15 @@ def extract(table: Table, data: Datasets) -> Rows:
             )
             masks.append(mask)
             rows = torch.where(mask, rows, 0.5 if variable.scale == "logit" else 1)
-        parts.append(_rescaled(rows.double(), variable))
+        rows = _rescaled(rows.double(), variable).nan_to_num(0, 0, 0)
+        if variable.masked and table.centres_gaps and table.flags:
+            rows = rows.where(mask.repeat_interleave(variable.classes, 2), torch.nan)
+        parts.append(rows)
     device = next(iter(data.observed.values()), torch.zeros(0)).device
     if not parts:
         length = max(data.layout.num_groups, 1) if table.form == "groups" else 1
         parts = [torch.zeros(len(data), length, 0, dtype=torch.float64, device=device)]
-    values = torch.cat(
-        [part.to(device) for part in [*parts, *(masks if table.flags else [])]], -1
-    ).nan_to_num(0, 0, 0)
+    values = torch.cat([part.to(device) for part in [*parts, *(masks if table.flags else [])]], -1)
     present = torch.ones(values.shape[:2], dtype=torch.bool, device=device)
     if masks and not table.flags:
         present = masks[0][..., 0]
@@ -228,12 +184,14 @@ def _as_rows(value: Tensor, dims: list[int]) -> Tensor:
     return moved.reshape(len(value), math.prod(moved.shape[1 : len(dims) + 1]), -1)
 
 
-def _require_shape(variable: Variable, value: Tensor) -> None:
-    others = [length for dim, length in enumerate(value.shape[1:]) if dim not in variable.dims]
-    if others != variable.shape or value.dim() - 1 != len(variable.dims) + len(variable.shape):
-        expected: list[object] = [*variable.shape]
-        for dim in sorted(variable.dims):
-            expected.insert(dim, "rows")
+def _require_shape(variable: Variable, value: Tensor, grid: list[int]) -> None:
+    expected: list[object] = [*variable.shape]
+    for dim, length in sorted(zip(variable.dims, grid or ["rows"] * len(variable.dims), strict=True)):
+        expected.insert(dim, length)
+    found = value.shape[1:]
+    if len(found) != len(expected) or any(
+        own not in (size, "rows") for own, size in zip(expected, found, strict=True)
+    ):
         raise DataError(
             f"The {'site' if variable.is_site else 'argument'} '{variable.name}' has shape "
             f"{tuple(value.shape[1:])}, but the guide reads ({', '.join(map(str, expected))}). Reshape the "

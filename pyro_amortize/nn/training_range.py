@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from pyro_amortize.configs import Config
+from pyro_amortize.criteria import CRITERIA
+from pyro_amortize.nn.shapes import shape_statistics
 from pyro_amortize.nn.tables import Table, extract
 from pyro_amortize.nn.truncation import Truncation
 from pyro_amortize.program.layout import Datasets
@@ -28,6 +30,7 @@ class CoverageConfig(Config):
         features: The length of a data set's summary.
         of_data: For a guide fitted to a density: the data count as covariates, since nothing simulated them.
         reference: The number of simulated summaries that are kept.
+        shapes: The number of statistics of the data's tails, shape and order.
         truncation: The number of ellipsoids and of coordinates, if the prior was truncated.
     """
 
@@ -37,6 +40,21 @@ class CoverageConfig(Config):
     of_data: bool
     reference: int = REFERENCE
     truncation: list[int] | None = None
+    shapes: int = 0
+
+
+class Oddness(NamedTuple):
+    """How unlike the simulations some data sets are.
+
+    Attributes:
+        p: From both tests, by Šidák's correction. NaN where there were too few simulations to say.
+        summary_p: From the guide's summaries alone.
+        findings: In words, for the data sets whose tails, shape or order are odd.
+    """
+
+    p: Tensor
+    summary_p: Tensor
+    findings: dict[int, str]
 
 
 class TrainingRange(nn.Module):
@@ -56,6 +74,7 @@ class TrainingRange(nn.Module):
         self.register_buffer("is_fixed", torch.zeros(columns, dtype=torch.bool))
         self.register_buffer("checksum", torch.zeros((), dtype=torch.float64))
         self.outliers = OutlierScore(config.features, config.reference)
+        self.shapes = OutlierScore(config.shapes, config.reference) if config.shapes else None
         self.truncation = Truncation(*config.truncation) if config.truncation else None
 
     @property
@@ -93,11 +112,20 @@ class TrainingRange(nn.Module):
             outside |= (lengths.get(name, least) < least) | (lengths.get(name, least) > most)
         return ~outside
 
-    def outlier_p(self, features: Tensor) -> Tensor:
-        """NaN where there were too few simulations to say."""
-        if not self.outliers.count:
-            return features.new_full((len(features),), torch.nan)
-        return self.outliers(features)
+    def oddness(self, summaries: Tensor, data: Datasets) -> Oddness:
+        """Compare data sets, and a guide's summaries of them, with the simulations."""
+        p = self.outliers(summaries) if self.outliers.count else summaries.new_full((len(data),), torch.nan)
+        if self.shapes is None or not self.shapes.count:
+            return Oddness(p, p, {})
+        statistics, names = shape_statistics(self.tables, data)
+        shape_p = self.shapes(statistics)
+        rows = (shape_p < CRITERIA.min_outlier_p).nonzero()[:, 0]
+        found = zip(*(part.tolist() for part in (rows, *self.shapes.oddest(statistics[rows]))), strict=True)
+        findings = {
+            row: f"the {names[at]} is too {'high' if is_high else 'low'}" for row, at, is_high in found
+        }
+        least = p.minimum(shape_p)
+        return Oddness(least * (2 - least), p, findings)
 
     def _checksum(self, extents: Tensor) -> Tensor:
         weights = torch.arange(2, 2 + len(self.is_fixed), device=extents.device).double().sqrt()

@@ -10,6 +10,7 @@ from pyro_amortize.program.execution import Instance
 from pyro_amortize.program.layout import Layout
 from pyro_amortize.program.model import Model
 from pyro_amortize.program.probing import Probe
+from pyro_amortize.program.simulated import Simulated
 from pyro_amortize.program.structure import Structure
 from pyro_amortize.program.symmetry import Symmetries
 
@@ -31,6 +32,9 @@ def analyse(model: Model, call: Call, structure: Structure, is_known: bool, for_
     if is_known:
         probe.choose_points()
         return probe
+    probe.may_simulate = True
+    sites = {name: visit.base for name, visit in probe.visits.items() if isinstance(visit.base, Simulated)}
+    probe.note(simulated={name: site.dims for name, site in sites.items()})
     roles.find_derived(probe)
     probe.choose_points()
     roles.find_density(probe)
@@ -40,11 +44,13 @@ def analyse(model: Model, call: Call, structure: Structure, is_known: bool, for_
     layout = Layout(probe.visits, call, probe.structure)
     feeds = roles.find_arguments(probe, layout)
     obstacles.find_simulator(probe, layout, feeds)
-    _require_density_or_simulator(probe.structure)
+    if all(site.can_simulate for site in sites.values()):
+        _require_density_or_simulator(probe.structure)
     Symmetries(probe, layout, feeds).find()
     counts = {name for axis in probe.structure.axes for name in axis.counts}
     covariates = [name for name in probe.structure.covariates if name not in counts]
     probe.note(covariates=covariates, declared=list(probe.observed))  # later calls may leave their data out
+    probe.may_simulate = False
     return probe
 
 

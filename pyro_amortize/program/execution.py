@@ -25,6 +25,7 @@ from pyro_amortize.errors import DataError, UnsupportedModelError
 from pyro_amortize.program import minibatches, supports
 from pyro_amortize.program.arithmetic import Arithmetic, AsWritten
 from pyro_amortize.program.calls import Call
+from pyro_amortize.program.gaps import as_data, masked_event_dims, padded
 from pyro_amortize.program.learned import Learned, noticing, stacked
 from pyro_amortize.program.model import Model
 from pyro_amortize.program.simulated import Simulated
@@ -61,6 +62,7 @@ class Visit:
     frames: tuple[Any, ...]
     arithmetic: Arithmetic = field(default_factory=AsWritten)
     is_marked: bool = False  # for enumeration, by the model itself
+    masked_event_dims: int = 0  # a simulator's mask may also run along these
     value: Tensor = field(init=False)
     argument: Tensor | None = None  # the observed value as the model passed it
     weights: Tensor | None = None  # of its terms, where the data are padded: numbers, or a mask
@@ -92,7 +94,9 @@ class Visit:
 
     def spread_mask(self) -> Tensor:
         """The mask in the value's shape."""
-        mask = self.mask.reshape(self.mask.shape + (1,) * len(self.base.event_shape))
+        mask = self.mask.reshape(
+            self.mask.shape + (1,) * (len(self.base.event_shape) - self.masked_event_dims)
+        )
         if (extra := mask.dim() - self.value.dim()) > 0:  # a plate has spread it over enumerated labels
             mask = mask.flatten(0, extra - 1).any(0)
         return mask.expand(self.value.shape)
@@ -240,6 +244,11 @@ class RunHandler(Messenger):
             )
         if name in self.visits:
             raise UnsupportedModelError(f"The site '{name}' is sampled twice. Give each site its own name.")
+        twin = self.visits.get(name.removesuffix("_unobserved") + "_observed")
+        if twin and twin.masked_event_dims and name.endswith("_unobserved"):
+            # The gaps of `obs_mask` belong to the same simulation, so they cannot be drawn apart.
+            msg["value"], msg["done"] = twin.value, True
+            return
         base, mask = _unwrap(msg["fn"], msg["mask"])
         kind = _classify(msg, base, mask, self.instance.structure)
         if name in self.instance.structure.declared and mask is False:
@@ -249,11 +258,10 @@ class RunHandler(Messenger):
                 f"The site '{name}' observes a DataFrame, and Pyro needs a tensor. In the model, write "
                 "obs=torch.tensor(frame[columns].to_numpy())."
             )
-        if isinstance(base, Simulated | Learned) and isinstance(msg["value"], tuple):
+        if isinstance(base, Learned) and isinstance(msg["value"], tuple):
             msg["value"] = stacked(msg["value"])
         if isinstance(base, Simulated):
-            shape = None if msg["value"] is None else torch.as_tensor(msg["value"]).shape
-            base.settle(shape, self.instance.model.memos.setdefault(name, {}))
+            self._settle(name, base, msg)
         event_dim = len(getattr(msg["fn"], "event_shape", ()))
         frames, is_marked = msg["cond_indep_stack"], bool(msg["infer"].get("enumerate"))
         visit = Visit(kind, base, mask, msg["scale"], event_dim, frames, self.arithmetic, is_marked)
@@ -268,9 +276,31 @@ class RunHandler(Messenger):
                     )
             msg["is_observed"] = True
             msg["value"] = self.observe(name, visit)
+            if isinstance(base, Simulated):
+                self._mask_gaps(name, visit, msg["value"])
         elif kind in UNKNOWN:
             value = self.choose(name, visit, msg)
             msg["value"] = self.arithmetic.precise(value) if isinstance(value, Tensor) else value
+
+    def _settle(self, name: str, site: Simulated, msg: Any) -> None:
+        structure, value = self.instance.structure, as_data(msg["value"])
+        if name in structure.ragged:
+            site.pad_to(structure.ragged[name])
+            value = None if value is None else padded(name, value, structure.ragged)
+        known = self.instance.observed.get(name) if value is None else torch.as_tensor(value)
+        memos = self.instance.model.memos.setdefault(name, {})
+        site.settle(None if known is None else known.shape, memos, structure.simulated.get(name, ()))
+        msg["value"] = value
+
+    def _mask_gaps(self, name: str, visit: Visit, value: Tensor) -> None:
+        """A simulation has its own length, but the gaps of the argument."""
+        structure = self.instance.structure
+        if name in structure.ragged or name in structure.gapped:
+            is_own = name in structure.ragged or visit.argument is None
+            visit.mask = ~(value if is_own else visit.argument).isnan()  # type: ignore[union-attr]
+        visit.masked_event_dims = visit.base.masked_event_dims = masked_event_dims(
+            name, visit.mask, visit.base
+        )
 
     def _pyro_post_param(self, msg: Any) -> None:
         self.instance.model.note_param(msg["name"])
@@ -280,9 +310,8 @@ class RunHandler(Messenger):
             msg["value"].unconstrained = partial(torch.detach, value.unconstrained().detach())
 
     def _pyro_post_sample(self, msg: Any) -> None:
-        if site_is_subsample(msg):
+        if site_is_subsample(msg) or (visit := self.visits.get(msg["name"])) is None:
             return
-        visit = self.visits[msg["name"]]
         visit.value = torch.as_tensor(msg["value"])
         # The model may write to what it is handed, as in `mu += 1`, and that must not change the site.
         if visit.kind in UNKNOWN or (visit.kind is Kind.OBSERVED and self.instance.model.writes_arguments):
@@ -319,6 +348,8 @@ def _unwrap(distribution: Any, mask: Any) -> tuple[Any, Any]:
                 mask = False
             elif inner is not True:
                 mask = inner if mask is None else mask & inner
+        elif isinstance(distribution, Simulated) and distribution.present is not None and mask is not False:
+            return distribution, distribution.present if mask is None else mask & distribution.present
         else:
             return distribution, mask
         distribution = distribution.base_dist

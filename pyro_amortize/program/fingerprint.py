@@ -5,6 +5,8 @@ simulations, unless the simulator's code and the values that it reads are as the
 """
 
 import math
+import platform
+import sys
 import warnings
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -12,6 +14,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import pyro
 import torch
 from torch import Tensor
@@ -48,6 +51,10 @@ class Fingerprint:
         simulations: Of a model with no density, on the arguments of the trial `simulated_on`.
         known: The states of the simulator's code and values in which it is known to give those simulations.
         volatile: The paths of the values that the simulator changes by running, such as a counter.
+        platform: If the simulations are too few to clear a change of state, the `_platform` on which
+            such a change counts by itself.
+        is_private: Whether the simulator reaches the example's arrays, so that no file may hold their hash.
+        simulates: Whether each trial holds a simulation, as in the files of earlier releases.
         example: The example's arrays.
         ignored: Sites that are not compared, and `held`, the values that they take in place of their own.
     """
@@ -61,13 +68,19 @@ class Fingerprint:
     simulated_on: str = SCALED
     known: list[Reach] = field(default_factory=list)
     volatile: list[str] = field(default_factory=list)
+    platform: str | None = None
+    is_private: bool = True
+    simulates: bool = False
     example: Values = field(default_factory=dict, repr=False)
     ignored: list[str] = field(default_factory=list)
     held: list[Values] = field(default_factory=lambda: [{}], repr=False)
 
     @classmethod
-    def of(cls, program: Program, ignoring: Collection[str] = ()) -> "Fingerprint":
-        """The model as it is now. Latent sites that it is `ignoring` may later change, even in support."""
+    def of(cls, program: Program, ignoring: Collection[str] = (), is_brief: bool = False) -> "Fingerprint":
+        """The model as it is now. Latent sites that it is `ignoring` may later change, even in support.
+
+        One that `is_brief` spends few simulations, and then takes any change of the simulator as an edit.
+        """
         if not ignoring and program in _taken and not _taken[program].changed_sites(program):
             return _taken[program]
         call, structure = program.example.call, program.structure
@@ -89,21 +102,33 @@ class Fingerprint:
                 for visits in program.probe.surveys
             ],
         )
-        fingerprint._record(program, call)
+        fingerprint._record(program, call, is_brief)
         if fingerprint.simulations and not ignoring:
             _taken[program] = fingerprint
         return fingerprint
 
     def to_dict(self) -> dict[str, Any]:
         """Without the example's trial, and without any hash that the data could have entered."""
-        kept = ("arrays", "numbers", "observed", "ranges", "simulated_on", "volatile")
+        kept = (
+            "arrays",
+            "numbers",
+            "observed",
+            "ranges",
+            "simulated_on",
+            "volatile",
+            "platform",
+            "simulates",
+        )
         is_made_up = self.simulations is not None and self.simulated_on != EXAMPLE
         trials = {name: sums for name, sums in self.trials.items() if name != EXAMPLE}
-        known = [state for state in self.known[:1] if state.rest == "" or not trials]
+        known = [
+            [s.named, s.rest if trials and not (s.rest and self.is_private) else None] for s in self.known[:1]
+        ]
         return {name: getattr(self, name) for name in kept} | {
             "trials": trials,
             "simulations": asdict(self.simulations) if self.simulations and is_made_up else None,
-            "known": [[state.named, "" if trials else None] for state in known],
+            "known": known,
+            "is_private": self.is_private,
         }
 
     def changed_sites(self, program: Program, call: Call | None = None) -> list[str]:
@@ -132,25 +157,44 @@ class Fingerprint:
         if changed or sample is None:
             return list(changed)
         state = self._reach(program, call, _made_up_run(runs))
-        if any(known.vouches_for(state) for known in self.known):
+        is_known = any(known.vouches_for(state) for known in self.known)
+        if is_known and not state.reads_outside:
             return []
         with self._simulator(program, call, sample.names) as draw:
+            if is_known and sample.first_repeats(draw, generators):  # a file that no code names could differ
+                return []
+            if self.known and self.known[0].named == state.named and self._lacks_program(program, call):
+                return []
             sites = sample.changed(draw, generators)
+        if not sites and self.platform == _platform():
+            return sample.names
         if not sites and state.rest is not None:
             self.known.append(state)
         return sites
 
-    def _record(self, program: Program, call: Call) -> None:
+    def _lacks_program(self, program: Program, call: Call) -> bool:
+        """Whether the simulator needs a file or a module that this machine lacks."""
+        with seeded(0, _generators(program, call)), _plainly(program, call) as instance:
+            instance = replace(instance, leaves=self._leaves(program, call, self.simulated_on))
+            try:
+                instance.run_with(Forward(instance, self.held[0]))
+            except Exception as error:
+                return isinstance(error, FileNotFoundError | ImportError)
+        return False
+
+    def _record(self, program: Program, call: Call, is_brief: bool) -> None:
         generators = _generators(program, call)
         runs = {trial: run for trial in PATTERNS if (run := self._trial(program, call, trial, generators))}
         self.trials = {trial: _sums(run) for trial, run in runs.items()}
         self.simulated_on = next((trial for trial in (SCALED, "positive") if trial in runs), EXAMPLE)
-        if program.structure.no_density and self.simulated_on in runs:
-            self._record_simulator(program, call, _made_up_run(runs), generators)
+        if program.structure.no_density and not program.structure.no_simulator and self.simulated_on in runs:
+            self._record_simulator(program, call, _made_up_run(runs), generators, is_brief)
         if runs.keys() <= {EXAMPLE}:  # first, since a file keeps only that one
             self.known.insert(0, self._reach(program, call, {}))
 
-    def _record_simulator(self, program: Program, call: Call, run: Terms, generators: list[Any]) -> None:
+    def _record_simulator(
+        self, program: Program, call: Call, run: Terms, generators: list[Any], is_brief: bool
+    ) -> None:
         sampled = {name: visit for name, (visit, _) in run.items() if visit.kind in (Kind.OBSERVED, *UNKNOWN)}
         opaque = [name for name, visit in sampled.items() if not has_log_prob(visit)]
         names = [
@@ -158,15 +202,22 @@ class Fingerprint:
         ]
         choices = [self._roots(program, call, run, is_paired) for is_paired in (False, True)]
         before = [reach.leaves(roots) for roots in choices]
+        self.is_private = "model" in choices[0] or reach.holds_any(choices[0], call.arrays.values())
+        # Few simulations will do only where the simulator's state is known in full, also to a file.
+        rest = Reach.of(choices[0], ()).rest
+        is_brief = (
+            is_brief and "model" not in choices[0] and rest is not None and not (rest and self.is_private)
+        )
         with self._simulator(program, call, [name for name in names if name not in self.ignored]) as draw:
-            self.simulations = Sample.of(draw, generators)
+            self.simulations = Sample.of(draw, generators, is_brief)
+        self.is_private |= self.simulations.is_paired
+        self.platform = _platform() if is_brief and not self.simulations.is_paired else None
         # A site whose noise no seed controls is known to the trials by its name alone.
         for trial, sums in self.trials.items():
             noisy = differing_sites(sums, _sums(self._trial(program, call, trial, generators)))
             sums.update({name: [] for name in noisy + opaque * self.simulations.is_paired if name in sums})
         choice = self.simulations.is_paired
-        after = reach.leaves(choices[choice])
-        self.volatile = [path for path, leaf in before[choice].items() if after.get(path, leaf) != leaf]
+        self.volatile = reach.changed_paths(before[choice], reach.leaves(choices[choice]))
         self.known.append(self._reach(program, call, run))
 
     def _reach(self, program: Program, call: Call, run: Terms) -> Reach:
@@ -208,8 +259,12 @@ class Fingerprint:
                     return {}
                 return {name: visits[name].value for name in names if name in visits}
 
-            with seeded(0, program.model.generators(call)):
-                draw(0)  # a site spends random numbers on finding its shape, once
+            if (
+                not program.structure.simulated.keys() <= set(program.structure.observed)
+                or not program.structure.simulated
+            ):
+                with seeded(0, program.model.generators(call)):
+                    draw(0)  # a site with no data spends random numbers on finding its shape, once
             yield draw
 
     def _trial(self, program: Program, call: Call, trial: str, generators: list[Any]) -> Terms:
@@ -228,7 +283,7 @@ class Fingerprint:
                     MadeUp(instance, program, self.observed, pattern, held, counts_all)
                 )
                 return {
-                    name: (visit, density_or_stand_in(visit))
+                    name: (visit, density_or_stand_in(visit, self.simulates))
                     for name, visit in visits.items()
                     if visit.kind is not Kind.DETERMINISTIC or (visit.is_scored and visit.log_prob().any())
                 }
@@ -268,6 +323,11 @@ def unread(program: Program, call: Call) -> tuple[Any, ...]:
     """
     read = {*call.arrays, *call.labels, *program.structure.data, *_scalar_inputs(program)}
     return tuple(entry for entry in call.key if entry[0] not in read)
+
+
+def _platform() -> str:
+    """Elsewhere the same source has other instructions, and arrays are rounded otherwise."""
+    return f"{sys.version_info[:2]} {platform.machine()} {np.__version__} {random_streams()}"
 
 
 def _scalar_inputs(program: Program) -> set[str]:

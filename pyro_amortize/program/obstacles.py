@@ -64,6 +64,8 @@ def _why_no_simulator(probe: Probe, feeds: dict[str, set[str]]) -> str | None:
     for name, visit in probe.visits.items():
         if name in probe.instance.structure.derived:
             return f"the value observed at '{name}' depends on a latent"
+        if isinstance(visit.base, Simulated) and not visit.base.can_simulate:
+            return f"the site '{name}' has only stored simulations"
         if visit.kind is Kind.FACTOR:
             return f"the site '{name}' is a factor"
         if _adds_density(probe, name):

@@ -44,6 +44,7 @@ class Probe:
 
     def __init__(self, instance: Instance) -> None:
         self.instance = instance
+        self.may_simulate = False  # only the analysis has to know what a simulator's closure reads
         self.unsampled: set[str] = set()
         self.generators: list[Any] = []  # the model's own, which every experiment seeds alike
         surveys, failure = [], None
@@ -89,7 +90,7 @@ class Probe:
         instance = replace(self.instance, leaves=leaves or {}, observed={**absent, **(observed or {})})
         with seeded(0, self.generators):
             visits = instance.run(point)
-            terms = {name: density_or_stand_in(visit) for name, visit in visits.items() if visit.is_scored}
+            terms = {n: density_or_stand_in(v, self.may_simulate) for n, v in visits.items() if v.is_scored}
         masks = {name: visit.mask for name, visit in visits.items() if isinstance(visit.mask, Tensor)}
         return Response(terms, values_of(visits, Kind.OBSERVED), masks, visits)
 
@@ -187,15 +188,19 @@ def _implausibility(visits: Visits) -> float:
     return float(sum(terms))
 
 
-def density_or_stand_in(visit: Visit) -> Tensor:
-    """The log density or, where there is none, a stand-in that has the same dependencies and symmetries."""
+def density_or_stand_in(visit: Visit, may_simulate: bool = True) -> Tensor:
+    """The log density or, where there is none, a stand-in that has the same dependencies and symmetries.
+
+    Unless it `may_simulate`, that of a `Simulated` site follows only the site's parameters.
+    """
     if has_log_prob(visit):
         return visit.unchecked_log_prob()
     base = visit.base
     while isinstance(base, dist.torch_distribution.ExpandedDistribution):
         base = base.base_dist
     if isinstance(base, Simulated):
-        return (fold(visit.value, visit.value.dim() - len(base.event_shape)) + base.signature()).cos()
+        data = fold(visit.value.nan_to_num(0, 0, 0), visit.value.dim() - len(base.event_shape))
+        return (data + base.signature() + (base.closure_signature() if may_simulate else 0)).cos()
     parameters = [value for value in vars(base).values() if isinstance(value, Tensor)]
     batch_shape, event_dim = getattr(base, "batch_shape", ()), len(getattr(base, "event_shape", ()))
     if not parameters:

@@ -1,7 +1,7 @@
 """A model read into a form that can be evaluated and simulated in batches."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -17,6 +17,7 @@ from pyro_amortize.program.analysis import analyse
 from pyro_amortize.program.batching import AllRunsFailedError, Batching, Outputs
 from pyro_amortize.program.calls import Call
 from pyro_amortize.program.execution import UNKNOWN, Instance, Kind, Values, log_probs, values_of
+from pyro_amortize.program.gaps import find_gaps
 from pyro_amortize.program.guards import Guards, find_guards
 from pyro_amortize.program.layout import Datasets, Layout, Survey, take
 from pyro_amortize.program.model import Model
@@ -31,7 +32,8 @@ class Program:
 
     Latents are passed either as values by site, of shape (data sets, draws, *site), or as unconstrained
     vectors `z`, of shape (data sets, draws, size). A given `structure` is trusted and not searched for.
-    A model whose sites hold over `max_elements` values is refused after one run.
+    A model whose sites hold over `max_elements` values is refused at once. `incomplete` has the `gapped` and
+    `ragged` of another model's structure, whose data this one is to read in the same way.
     """
 
     def __init__(
@@ -43,6 +45,7 @@ class Program:
         device: torch.device | None = None,
         for_inference: bool = True,
         max_elements: float = math.inf,
+        incomplete: Mapping[str, Any] | None = None,
     ) -> None:
         self.model = Model(model, device or torch.device("cpu"))
         self.structure = known = structure or Structure(declared=list(observed))
@@ -50,6 +53,8 @@ class Program:
         call = example if isinstance(example, Call) else self.bind(example)
         call = Call(self.model.signature, Copier()(call.values), call.named)
         self.model.writes_arguments = False
+        if structure is None:
+            known = find_gaps(self.model, call, replace(known, **(incomplete or {})))
         call = scout(self.model, known, call, structure is None, max_elements)
         with seeded(0), torch.no_grad(), self.model.isolated():
             self.probe = probe = analyse(self.model, call, known, structure is not None, for_inference)
@@ -128,7 +133,7 @@ class Program:
     @cached_property
     def simulation(self) -> Batching:
         """How the model is batched when it draws."""
-        if self.structure.no_simulator and not self.structure.no_density:
+        if self.structure.no_simulator:
             return self.prior
         task = partial(forward.simulate, layout=self.example.layout, num_steps=forward.TEST_STEPS)
         batching = self._fastest(partial(verification.simulation_agrees, task, self.probe))
@@ -138,8 +143,8 @@ class Program:
     @cached_property
     def prior(self) -> Batching:
         """How the model is batched when it draws latents, and keeps its data."""
-        if self.structure.no_density:  # nothing to replay, so only a whole simulation shows shared noise
-            return self.simulation
+        if self.structure.no_density and not self.structure.no_simulator:
+            return self.simulation  # nothing to replay, so only a whole simulation shows shared noise
         return self._fastest(partial(verification.simulation_agrees, _draw_latents, self.probe))
 
     def _fastest(self, agrees: Callable[[Batching, Datasets], bool], may_stand_in: bool = False) -> Batching:
@@ -303,7 +308,10 @@ class Program:
 
         Raises `UnsupportedModelError` if its latents differ, since a guide then cannot draw them.
         """
-        other = Program(model, arguments, self.structure.observed, device=self.model.device)
+        known = self.structure
+        other = Program(
+            model, arguments, known.observed, device=self.model.device, incomplete=known.incomplete
+        )
         if other.structure.latent != self.structure.latent:
             raise UnsupportedModelError(
                 f"The model has the latent sites {other.structure.latent}, but the guide has "
@@ -332,4 +340,5 @@ def _placeholders(data: Datasets, z: Tensor) -> Values:
 def _draw_latents(instance: Instance, given: Values) -> Outputs:
     visits = instance.run(given)
     values = {("value", name): value for name, value in values_of(visits, *UNKNOWN, Kind.OBSERVED).items()}
-    return values | {("log_prob", name): value for name, value in log_probs(visits).items()}
+    terms = {} if instance.structure.no_density else log_probs(visits)
+    return values | {("log_prob", name): value for name, value in terms.items()}

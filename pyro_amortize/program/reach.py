@@ -5,13 +5,14 @@ It only spares work: while it stays the same, simulations need not be compared.
 
 import dis
 import hashlib
+import os
 import sys
 from collections import deque
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from enum import Enum
 from functools import partial
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -24,6 +25,7 @@ from pyro_amortize.randomness import GENERATORS
 LIBRARIES = {"torch", "numpy", "scipy", "pandas", "pyro", "pyro_amortize", *sys.stdlib_module_names}
 SCALARS = (type(None), bool, int, float, complex, str, bytes, np.generic, Enum, PurePath, torch.dtype)
 MAX_VALUES = 20_000  # more would take longer to read than most simulators take to run
+MAX_FILE_BYTES = 2**24  # a larger file is known by its size and its date
 MAX_LISTED = 16  # a longer list of numbers is one value
 # Code that uses one of these names reads something that is not in memory.
 OUTSIDE = {
@@ -40,18 +42,20 @@ class Reach:
         named: Of the code, and of the single numbers and strings that the code asks for by name.
         rest: Of all else, such as arrays, which may hold the user's data. Empty if there is nothing else,
             and None if it is not known.
+        reads_outside: Whether the code reads files or the environment. Only those that it names are hashed.
     """
 
     named: str
     rest: str | None
+    reads_outside: bool = field(default=False, compare=False)
 
     @classmethod
     def of(cls, roots: Mapping[str, Any], skipped: Collection[str]) -> "Reach":
         walk = _Walk(roots, skipped)
         named = [leaf for leaf in walk.leaves.items() if walk.is_named(leaf[1])]
         rest = [leaf for leaf in walk.leaves.items() if not walk.is_named(leaf[1])]
-        is_known = walk.is_complete and not walk.names & OUTSIDE
-        return cls(_hashed(named), (_hashed(rest) if rest else "") if is_known else None)
+        hashed = (_hashed(rest) if rest else "") if walk.is_complete else None
+        return cls(_hashed(named), hashed, bool(walk.names & OUTSIDE))
 
     def vouches_for(self, other: "Reach") -> bool:
         return self == other and self.rest is not None
@@ -69,6 +73,19 @@ def leaves(roots: Mapping[str, Any]) -> dict[str, Leaf]:
     return _Walk(roots, ()).leaves
 
 
+def changed_paths(before: Mapping[str, Leaf], after: Mapping[str, Leaf]) -> list[str]:
+    """Those of the values that differ, such as a counter's after a run."""
+    new_files = [path for path in after if path.startswith("outside ") and path not in before]
+    return [path for path, leaf in before.items() if after.get(path, leaf) != leaf] + new_files
+
+
+def holds_any(roots: Mapping[str, Any], arrays: Iterable[torch.Tensor]) -> bool:
+    """Whether the roots reach one of these arrays, in its own dtype or a real one."""
+    copies = [array.to(dtype) for array in arrays for dtype in (array.dtype, torch.float32, torch.float64)]
+    texts = {leaves({"": array})[""].text for array in copies}
+    return any(leaf.text in texts for leaf in leaves(roots).values())
+
+
 class _Walk:
     def __init__(self, roots: Mapping[str, Any], skipped: Collection[str]) -> None:
         self.leaves: dict[str, Leaf] = {}
@@ -76,12 +93,14 @@ class _Walk:
         self.is_complete = True
         queue: deque[Any] = deque((name, root, frozenset()) for name, root in roots.items())
         seen: dict[int, Any] = {}  # it holds each object, so that no other can take its id
+        texts: dict[str, str] = {}
         while queue and len(self.leaves) < MAX_VALUES:
             path, item, keys = queue.popleft()
             if path in skipped or id(item) in seen:
                 continue
             if isinstance(item, SCALARS):
                 self.leaves[path] = Leaf(repr(item), keys)
+                texts |= {path: str(item)} if isinstance(item, str | PurePath) else {}
                 continue
             seen[id(item)] = item
             try:
@@ -90,6 +109,10 @@ class _Walk:
                 self.leaves[path], parts, self.is_complete = Leaf("", None), [], False
             queue.extend((f"{path}/{name}", part, own) for name, part, own in parts)
         self.is_complete &= not queue
+        texts |= {name: name for name in sorted(self.names)}
+        for path, text in texts.items() if self.names & OUTSIDE else ():
+            if f"outside {path}" not in skipped and (content := _outside(text)):
+                self.leaves[f"outside {path}"] = Leaf(content, None)
 
     def is_named(self, leaf: Leaf) -> bool:
         return leaf.keys is not None and leaf.keys <= self.names
@@ -121,6 +144,15 @@ class _Walk:
         fields = dict(item) if isinstance(item, Mapping) else _fields(item)
         parts = [(name, part, None if keys is None else keys | {name}) for name, part in fields.items()]
         return Leaf(str(len(fields)), keys), [*parts, ("class", type(item), keys)]
+
+
+def _outside(name: str) -> str:
+    """What the environment variable or the file of this name holds, if there is one."""
+    if not os.path.isfile(name):
+        return os.environ.get(name, "")
+    if (status := os.stat(name)).st_size > MAX_FILE_BYTES or not os.access(name, os.R_OK):
+        return f"{status.st_size} {status.st_mtime_ns}"
+    return hashlib.blake2b(Path(name).read_bytes()).hexdigest()
 
 
 def _variables(function: FunctionType, names: list[Any]) -> Iterator[tuple[str, Any]]:

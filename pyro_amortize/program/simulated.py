@@ -1,8 +1,12 @@
 """A plain function as a Pyro distribution that can be sampled, and has no density."""
 
 import copy
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -11,8 +15,13 @@ import torch
 from pyro.distributions import TorchDistribution, constraints
 from torch import Tensor
 
-from pyro_amortize.errors import DataError, is_invalid_draw, unless_invalid, warn_of_crash
+from pyro_amortize.errors import DataError, describe, is_invalid_draw, unless_invalid, warn_of_crash
+from pyro_amortize.program.reach import Reach, changed_paths, leaves
 from pyro_amortize.program.stand_ins import ArrayStandIn
+
+RAGGED = "If the number of rows varies by chance, use no plate, and pass max_events=."
+
+_simulations: ContextVar[defaultdict[Any, float] | None] = ContextVar("simulations", default=None)
 
 
 class Simulated(TorchDistribution):
@@ -27,6 +36,8 @@ class Simulated(TorchDistribution):
             A simulation is dropped if `fn` returns NaN or raises a numerical error.
         *params: Tensors and arrays. Anything else, such as a Python number, reaches `fn` as it is.
         batched: If true, `fn` gets many elements at once, along the first dimension of every array.
+        max_events: For a function outside any plate whose number of rows varies: the most that a data set
+            may have. By default it is found from a few simulations. Longer simulations are dropped.
 
     >>> def trial(rng, drift):
     ...     return rng.random() < 0.5, rng.wald(1 / drift, 1.0)
@@ -36,11 +47,21 @@ class Simulated(TorchDistribution):
 
     arg_constraints = {}  # noqa: RUF012
     support = constraints.real
+    can_simulate, has_gaps = True, False  # a site of stored simulations may differ
 
-    def __init__(self, fn: Callable[..., Any], *params: Any, batched: bool = False) -> None:
+    def __init__(
+        self, fn: Callable[..., Any], *params: Any, batched: bool = False, max_events: int | None = None
+    ) -> None:
         if not callable(fn):
             raise TypeError(f"Simulated takes a function fn(rng, *params) first, not {type(fn).__name__}.")
-        self.fn, self.batched = fn, batched
+        if max_events is not None and (batched or not isinstance(max_events, Integral) or max_events < 1):
+            raise ValueError(
+                f"max_events takes a positive integer, and no batched=True; it is {max_events!r}."
+            )
+        self.fn, self.batched, self.max_events = fn, batched, max_events
+        self.present: Tensor | None = None  # from `mask`
+        self.masked_event_dims = 0  # the dimensions of one simulation that the site's mask runs along
+        self._is_ragged = False
         given = [param.tensor if isinstance(param, ArrayStandIn) else param for param in params]
         self.params = [
             torch.tensor(np.asarray(p)) if isinstance(p, np.ndarray | pd.Series) else p for p in given
@@ -48,7 +69,7 @@ class Simulated(TorchDistribution):
         self._elements = torch.Size()
         self._kept: list[int] | None = None  # how many of each tensor's dimensions belong to one element
         self._returned: torch.Size | None = None
-        self._memo: dict[str, Any] = {}
+        self._memo: dict[Any, Any] = {}
         super().__init__(validate_args=False)
 
     @classmethod
@@ -68,6 +89,19 @@ class Simulated(TorchDistribution):
         if self._returned is None:
             self.settle(None, {})
         return torch.Size(self._returned or ())
+
+    @property
+    def event_dim(self) -> int:
+        """Pyro's `obs_mask` takes a mask to run along all the other dimensions."""
+        return len(self.event_shape) - self.masked_event_dims
+
+    def mask(self, mask: Any) -> Any:
+        """Unlike Pyro's own, it may also mark gaps within one simulation."""
+        if isinstance(mask, bool):
+            return super().mask(mask)
+        masked, mask = copy.copy(self), torch.as_tensor(mask).bool()
+        masked.present = mask if self.present is None else self.present & mask
+        return masked
 
     def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "Simulated":
         expanded = copy.copy(self)
@@ -91,26 +125,59 @@ class Simulated(TorchDistribution):
     def log_prob(self, value: Tensor) -> Tensor:
         raise NotImplementedError(f"{self} has no density. Fit the model with pa.Amortized.")
 
-    def settle(self, data: torch.Size | None, memos: dict[Any, dict[str, Any]]) -> None:
-        """Fix the shapes, given those of the `data`. `memos` saves a trial simulation at the next visit."""
+    def settle(
+        self, data: torch.Size | None, memos: dict[Any, dict[str, Any]], dims: Sequence[int] = ()
+    ) -> None:
+        """Fix the shapes, given those of the `data`.
+
+        That may take a trial simulation, unless the site's `dims` are known, or `memos` has its shapes.
+        """
         described = (p.shape if isinstance(p, Tensor) else int(type(p) is int and p) for p in self._numeric)
         self._memo = memo = memos.setdefault((data, self._elements, *described), {})
         if self._returned is None:
+            if data is not None and not self._elements and len(dims) == 1 + len(self._tensors):
+                memo["shapes"] = data[: dims[0]], list(dims[1:]), data[dims[0] :]
             if "shapes" not in memo:
                 memo["shapes"] = self._find_shapes(data)
             self._elements, self._kept, self._returned = memo["shapes"]
 
+    def pad_to(self, shape: Sequence[int]) -> None:
+        """Let the function return any number of rows, which NaN then fills up to this shape."""
+        self._is_ragged, self._returned = True, torch.Size(shape)
+        self._kept = [tensor.dim() for tensor in self._tensors]
+
+    @property
+    def dims(self) -> list[int]:
+        """How many dimensions run over elements, then how many of each tensor's one element gets."""
+        return [len(self._elements), *self._kept_dims(self._elements)]
+
+    def once(self) -> Tensor:
+        """What the function returns for the whole parameters, in whatever shape."""
+        return self._draw((), [tensor.detach() for tensor in self._tensors])
+
     def signature(self) -> Tensor:
-        """A value for each element that follows its parameters, and whatever else the function reads."""
+        """A value for each element that follows its parameters."""
         shape = self._elements
         parts = [fold(part, len(shape)) for part in self._split(shape)]
         numbers = [float(p) for p in self._numeric if not isinstance(p, Tensor)]
         total = sum((index + 1) ** 0.5 * part for index, part in enumerate([*parts, *numbers]))
-        # What a closure reads shows in one simulation with fixed parameters and noise.
-        fixed = self._memo.setdefault("parameters", self._first(shape))
-        with unless_invalid():
-            total = total + fold(self._simulate(0, [part[None] for part in fixed]).nan_to_num(0, 0, 0), 0)
         return total + torch.zeros(shape, dtype=torch.float64)
+
+    def closure_signature(self) -> Tensor | float:
+        """A number that follows whatever else the function reads: one simulation, with all else fixed."""
+        fixed = self._memo.setdefault("parameters", self._first(self._elements))
+        roots = {"fn": self.fn, "params": [p for p in self.params if not isinstance(p, Tensor)]}
+        before = leaves(roots) if "volatile" not in self._memo else None
+        if before is None and (state := Reach.of(roots, self._memo["volatile"])) in self._memo:
+            return self._memo[state]
+        total: Tensor | float = 0.0
+        with unless_invalid():
+            total = fold(self._simulate(0, [part[None] for part in fixed]).nan_to_num(0, 0, 0), 0)
+        if before is not None:  # it is simulated twice at first, which shows noise that no seed controls
+            self._memo["volatile"] = changed_paths(before, leaves(roots))
+        elif state.rest is not None:
+            self._memo[state] = total
+        return total
 
     @property
     def _numeric(self) -> list[Any]:
@@ -143,7 +210,8 @@ class Simulated(TorchDistribution):
         return DataError(
             f"{self} returns shape {tuple(returned)} for one element, in plates of shape "
             f"{tuple(self._elements)}, but the data have shape {tuple(data)}. Put a plate round the "
-            "independent elements, and stack several values of one element along the last dimension."
+            "independent elements, and stack several values of one element along the last dimension. "
+            + RAGGED
         )
 
     def _kept_dims(self, shape: torch.Size) -> list[int]:
@@ -170,6 +238,8 @@ class Simulated(TorchDistribution):
 
     def _simulate(self, seed: int, parts: list[Tensor], count: int = 1) -> Tensor:
         """One simulation for each of the `count` rows of `parts`."""
+        if (counts := _simulations.get()) is not None:
+            counts[getattr(self.fn, "__code__", None)] += count / self._elements.numel()
         rng = np.random.default_rng(seed)
         arrays = iter((part.double() if part.is_floating_point() else part).cpu().numpy() for part in parts)
         columns = [(True, next(arrays).copy()) if isinstance(p, Tensor) else (False, p) for p in self.params]
@@ -189,23 +259,40 @@ class Simulated(TorchDistribution):
         results: list[np.ndarray | None] = []
         for row in rows:
             try:
-                results.append(_stacked(self.fn(rng, *row), 0))
+                results.append(self._padded(_stacked(self.fn(rng, *row), 0)))
             except Exception as error:
                 if not is_invalid_draw(error):
                     raise
-                failure = error
+                failure, self._memo["failure"] = error, f"raised {describe(error)}"
                 results.append(None)
         # A bare NaN marks a failure, whatever the shape of a success.
         shapes = {value.shape for value in results if value is not None and not np.isnan(value).all()}
         if len(shapes) > 1:
-            raise DataError(f"{self} returns the shapes {sorted(shapes)}. Return one shape every time.")
+            raise DataError(
+                f"{self} returns the shapes {sorted(shapes)}. Return one shape every time. {RAGGED}"
+            )
         if all(value is None for value in results):
             raise failure
         if any(value is None for value in results):
             warn_of_crash(failure, self._memo)
         shape = shapes.pop() if shapes else tuple(self._returned or ())
-        blank = np.full(shape, np.nan)
+        blank = np.full(shape, np.inf if self._is_ragged else np.nan)
         return np.stack([blank if value is None or value.shape != shape else value for value in results])
+
+    def _padded(self, rows: np.ndarray) -> np.ndarray:
+        """Where NaN stands for the padding, a failure is infinite."""
+        if not self._is_ragged:
+            return rows
+        padded = np.full(self.event_shape, np.nan)
+        if np.isnan(rows).any() or not rows.ndim:
+            return np.full_like(padded, np.inf)
+        if len(rows) > len(padded):
+            self._memo["failure"] = f"returned over {len(padded):,} rows, which max_events= can raise"
+            return np.full_like(padded, np.inf)
+        if rows.size and rows.shape[1:] != padded.shape[1:]:
+            raise DataError(f"{self} returns rows of the shapes {rows.shape[1:]} and {padded.shape[1:]}.")
+        padded[: len(rows)] = rows.reshape(-1, *padded.shape[1:])
+        return padded
 
 
 class _OutsideVmap(torch.autograd.Function):
@@ -226,6 +313,17 @@ class _OutsideVmap(torch.autograd.Function):
     @staticmethod
     def vmap(info: Any, in_dims: Any, site: Simulated, *tensors: Tensor) -> tuple[Tensor, int]:
         return _OutsideVmap.apply(site, *batch_first(tensors, in_dims[1:], info.batch_size)), 0
+
+
+@contextmanager
+def counting_simulations() -> Iterator[Callable[[], int]]:
+    """A function that tells how many data sets' worth the busiest simulator has made inside the block."""
+    counts: defaultdict[Any, float] = defaultdict(float)
+    token = _simulations.set(counts)
+    try:
+        yield lambda: math.ceil(max(counts.values(), default=0))
+    finally:
+        _simulations.reset(token)
 
 
 def batch_first(tensors: Sequence[Tensor], dims: Sequence[int | None], size: int) -> list[Tensor]:

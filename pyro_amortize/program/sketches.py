@@ -59,12 +59,17 @@ class Sample:
     streams: float | None
 
     @classmethod
-    def of(cls, draw: Draw, generators: Sequence[Any] = ()) -> "Sample":
-        """`generators` are those of the function that can be seeded."""
+    def of(cls, draw: Draw, generators: Sequence[Any] = (), is_brief: bool = False) -> "Sample":
+        """`generators` are those of the function that can be seeded.
+
+        If it `is_brief` and the function follows its seed, only the repeated draws are made.
+        """
         first = [_seeded(draw, generators, index) for index in range(REPEATED)]
         groups = _grouped(first)
         before, again = _described(first, groups), _taken(draw, generators, groups, range(REPEATED))
         is_paired = not all(_is_close(*pair).all() for pair in zip(before, again, strict=True))
+        if is_brief and not is_paired:
+            return cls(groups, _rounded(before), False, random_streams())
         rows = _joined(before, _taken(draw, generators, groups, range(REPEATED, DRAWS)))
         if is_paired:
             rows = _paired(rows, _joined(again, _taken(draw, generators, groups, range(REPEATED, DRAWS))))
@@ -91,6 +96,13 @@ class Sample:
         if any(differ) and not (self.streams == random_streams() and self._repeats(draw, generators, now)):
             differ = [_is_shifted(*pair, len(before)) for pair in zip(before, now, strict=True)]
         return [name for group, differs in zip(self.groups, differ, strict=True) if differs for name in group]
+
+    def first_repeats(self, draw: Draw, generators: Sequence[Any] = ()) -> bool:
+        """Whether the first draw is as it was, as far as a seed can tell."""
+        if self.streams != random_streams():
+            return True
+        pairs = zip(self.rows, _taken(draw, generators, self.groups, range(1)), strict=True)
+        return all(_is_close(np.array(before), now)[0].all() for before, now in pairs)
 
     def _repeats(self, draw: Draw, generators: Sequence[Any], rows: list[np.ndarray]) -> bool:
         """A generator that seldom matters may have gone unseen in the first few draws."""

@@ -9,9 +9,9 @@ BASES = {
     "declaration": ("", "exchangeable: its elements are declared independent, and get alike parameters"),
     "simulations": (
         "ordered: its simulations depend on the position, or on their neighbours",
-        "exchangeable: a permutation test found no order in its simulations",
+        "exchangeable: it is a plate, and a permutation test found no order in its simulations",
     ),
-    "nothing": ("taken as ordered: there is no density to permute", "taken as exchangeable"),
+    "nothing": ("taken as ordered: no plate says otherwise", "taken as exchangeable"),
 }
 
 
@@ -49,6 +49,9 @@ class Structure:
     derived: list[str] = field(default_factory=list)  # they observe a value that follows a latent: no data
     computed: list[str] = field(default_factory=list)  # a Delta that observes its own value: no data either
     masked: list[str] = field(default_factory=list)
+    gapped: list[str] = field(default_factory=list)  # simulated sites in which NaN marks a gap
+    ragged: dict[str, list[int]] = field(default_factory=dict)  # those of varying length, as they are padded
+    simulated: dict[str, list[int]] = field(default_factory=dict)  # the `dims` of each `Simulated` site
     bounded: list[str] = field(default_factory=list)  # their supports have ends that no latent moves
 
     data: list[str] = field(default_factory=list)  # arguments that observed values come from
@@ -68,6 +71,11 @@ class Structure:
     def inputs(self) -> set[str]:
         """The arguments that the density depends on, even when the observed values are given by site."""
         return {*self.covariates, *self.mask_arguments, *self.autoregressive_args}
+
+    @property
+    def incomplete(self) -> dict[str, Any]:
+        """The fields that say how data with gaps, or of varying length, are read."""
+        return {"gapped": self.gapped, "ragged": self.ragged}
 
     @property
     def groups(self) -> Axis | None:

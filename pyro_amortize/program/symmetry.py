@@ -66,12 +66,18 @@ class Symmetries:
     def _distinct_data(self) -> Values:
         """Simulated data where the example's have ties, which would hide an asymmetry."""
         observed = {name: self.probe.observed[name] for name in self.structure.observed}
-        if self.structure.no_simulator or all(v.unique().numel() == v.numel() for v in observed.values()):
+        if self.structure.simulated.keys() >= observed.keys():  # the stand-in for a density takes any values
+            return {name: value + torch.rand(value.shape) for name, value in observed.items()}
+        has_ties = any(value.unique().numel() < value.numel() for value in observed.values())
+        if self.structure.no_simulator or not has_ties:
             return observed
         instance = self.probe.instance
-        drawn = observed
+        drawn = dict(observed)
         with unless_invalid():
             drawn = values_of(instance.run_with(Forward(instance, self.probe.points[0])), Kind.OBSERVED)
+        drawn |= {
+            n: observed[n] + torch.rand(observed[n].shape) for n in self.structure.simulated if n in observed
+        }
         return {
             name: drawn[name]
             if not drawn[name].isnan().any() and drawn[name].unique().numel() > value.unique().numel()
@@ -174,12 +180,12 @@ class Symmetries:
                 leaves[name] = self.arrays[name].index_select(dim, order)
         return point, observed, leaves
 
-    def _can_test_on_simulations(self, anchor: Member, min_length: int = 8) -> bool:
-        """A short vector outside a plate is more likely a record, and gives the test little to see."""
+    def _can_test_on_simulations(self, anchor: Member) -> bool:
+        """A test that finds no order proves nothing, so it can only overrule a plate."""
         structure = self.structure
-        if not structure.no_density or structure.autoregressive_args or not anchor.is_site:
+        if not structure.no_density or structure.no_simulator or structure.autoregressive_args:
             return False
-        return self._length(anchor) >= (2 if self._plate(anchor) else min_length)
+        return self._plate(anchor) is not None and self._length(anchor) > 1
 
     def _members_by_simulation(
         self, anchor: Member, num_points: int = 4, num_simulations: int = 24, max_columns: int = 8

@@ -21,7 +21,7 @@ REPLAYED = (0, 4, -1)
 
 def _batch_size(data: Datasets, structure: Structure) -> int:
     """A prime, which no dimension matches by chance. Large models and simulators run in small batches."""
-    return 257 if data.elements < 2**14 and not structure.no_density else 11
+    return 3 if structure.no_density else 257 if data.elements < 2**14 else 11
 
 
 def fastest(
@@ -121,11 +121,16 @@ def simulation_agrees(task: Task, probe: Probe, batching: Batching, data: Datase
     for (what, name), value in outputs.items():
         # The steps of a series that the test skips keep the example's gaps.
         may_stay = structure.stepwise and name in data.observed and data.observed[name].isnan().any()
+        may_stay = may_stay or (bool(structure.no_density) and _has_gaps(structure, name))
         if what == "value" and not may_stay and value.isnan().reshape(size, -1).any(1).all():
             return False
     return bool(structure.no_density) or all(
         _replays(probe.instance, data, take(outputs, row)) for row in REPLAYED
     )
+
+
+def _has_gaps(structure: Structure, name: str) -> bool:
+    return name in structure.ragged or (bool(structure.no_simulator) and name in structure.gapped)
 
 
 def _replays(instance: Instance, data: Datasets, outputs: Outputs) -> bool:

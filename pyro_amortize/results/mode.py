@@ -7,32 +7,36 @@ once, in coordinates that the draws whiten. So one unit is about one posterior s
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from pyro_amortize.density.joint import JointDensity
 from pyro_amortize.density.padding import read_padded
 from pyro_amortize.errors import UnsupportedModelError
+from pyro_amortize.guides.amortizer import Amortizer
 from pyro_amortize.program.execution import Kind, Values
 from pyro_amortize.program.layout import Datasets, take
 from pyro_amortize.program.program import Program
 from pyro_amortize.results.padding import gather_datasets
 from pyro_amortize.results.run import Draws, Run
+from pyro_amortize.samplers.interfaces import Approximation
 
 
 @torch.no_grad()
-def find_modes(run: Run) -> Values:
-    """(data sets, *site), with NaN for a data set that has no draws."""
+def find_modes(run: Run, guide: Amortizer[Any] | None = None) -> Values:
+    """(data sets, *site), with NaN for a data set that has no draws. A `guide` stands in for the density."""
     parts = run.require_draws()
     if not run.is_whole:
         raise ValueError("The joint mode needs the local sites. Run with local_sites=True.")
     for part in parts:
-        _require_density(part)
+        _require_density(part, guide)
     chunks = []
-    for part in _padded(parts) if len({part.data.layout.key for part in parts}) > 2 else parts:
+    for part in _padded(parts) if len({part.data.layout.key for part in parts}) > 2 and not guide else parts:
         step = max(1, 2**20 // (part.data.layout.size**2 + part.data.elements))
         chunks += [part[start : start + step] for start in range(0, len(part.data), step)]
-    modes, rising = zip(*map(_find, chunks), strict=True)
+    modes, rising = zip(*(_find(chunk, guide) for chunk in chunks), strict=True)
     positions = [chunk.positions for chunk in chunks]
     if unbounded := sorted(torch.cat(positions)[torch.cat(rising).cpu()].tolist()):
         which = f" for the data sets {run.listed(unbounded)}" if run.many else ""
@@ -55,9 +59,12 @@ def _padded(parts: list[Draws]) -> Iterator[Draws]:
             yield Draws(program, torch.stack([part.positions[row] for part, row in members]), data, values)
 
 
-def _require_density(part: Draws) -> None:
-    if obstacle := part.program.structure.no_density:
-        raise UnsupportedModelError(f"mode() needs the model's density, but {obstacle}.")
+def _require_density(part: Draws, guide: Amortizer[Any] | None) -> None:
+    if guide is None and (obstacle := part.program.structure.no_density):
+        raise UnsupportedModelError(
+            f"mode() needs the model's density, but {obstacle}. A guide's own serves too, but not with "
+            "model= or compose=."
+        )
     for name, site in part.data.layout.of_kind(Kind.LATENT, Kind.SUMMED).items():
         if site.support.is_discrete:
             raise UnsupportedModelError(
@@ -73,16 +80,19 @@ class _Height:
     data: Datasets
     centre: Tensor
     scale: Tensor
+    q: Approximation | None  # which stands in for the model's density
 
     def __getitem__(self, rows: Tensor) -> "_Height":
-        return _Height(self.program, self.data[rows], self.centre[rows], self.scale[rows])
+        q = None if self.q is None else self.q.select(rows)
+        return _Height(self.program, self.data[rows], self.centre[rows], self.scale[rows], q)
 
     def unwhiten(self, points: Tensor) -> Tensor:
         return (self.centre + points @ self.scale.mT).to(self.data.layout.dtype)
 
     def __call__(self, points: Tensor) -> Tensor:
         z = self.unwhiten(points)
-        height = self.program.log_joint(self.data, z) - sum(self.program.constrain(self.data, z)[1].values())
+        log_p = self.program.log_joint(self.data, z) if self.q is None else self.q.log_prob(z)
+        height = log_p - sum(self.program.constrain(self.data, z)[1].values())
         return height.to(points).nan_to_num(-math.inf, -math.inf, -math.inf)
 
     def slope(self, points: Tensor, step: float = 0.01) -> Tensor:
@@ -96,11 +106,16 @@ class _Height:
         return ((ahead - behind) / (2 * step)).view_as(points).nan_to_num(0, 0, 0)
 
 
-def _find(part: Draws, num_starts: int = 3, far: float = 5.0, steep: float = 0.3) -> tuple[Values, Tensor]:
+def _find(
+    part: Draws, guide: Amortizer[Any] | None, num_starts: int = 3, far: float = 5.0, steep: float = 0.3
+) -> tuple[Values, Tensor]:
     """Each data set's mode, and whether its density still rises there, `far` out and more than `steep`."""
     z = part.program.unconstrain(part.data, part.values)
     centre = z.mean(1, keepdim=True)
-    height = _Height(part.program, part.data, centre, _scale(z - centre))
+    q = guide and guide.approximation(JointDensity(part.program, part.data, compile=False))
+    if q is not None and not q.has_density:
+        raise UnsupportedModelError("mode() needs a density, and neither the model nor this guide has one.")
+    height = _Height(part.program, part.data, centre, _scale(z - centre), q)
     draws = torch.linalg.solve_triangular(height.scale, (z - centre).mT, upper=False).mT
     best = height(draws).topk(min(num_starts, z.shape[1])).indices
     points, values = _climb(height, draws.take_along_dim(best[..., None], 1))

@@ -240,13 +240,18 @@ class Amortized:
 
     @exclusive()
     def mode(self) -> dict[str, Tensor]:
-        """The joint MAP in the model's own parameters; after `run_many`, one row for each data set."""
+        """The joint MAP in the model's own parameters; after `run_many`, one row for each data set.
+
+        For a model with no density it is the mode of the guide's, which nothing has checked.
+        """
         if self.tilt is not None:
             raise NotImplementedError(
                 "mode() does not follow tilt=. Put the tilt in the model with pyro.factor."
             )
         last = last_run(self)
-        modes = chosen(find_modes(last), last.sites)
+        has_own = last.require_draws()[0].program.structure.no_density and self.model is None
+        is_usable = has_own and self.guide and not self._driver.chooser.serves_any_size
+        modes = chosen(find_modes(last, self.guide.trained.amortizer if is_usable else None), last.sites)
         return modes if last.many else take(modes, 0)
 
     @exclusive()

@@ -18,7 +18,7 @@ from pyro_amortize.guides.guide import Guide
 from pyro_amortize.guides.proposing import GuideProposer, Proposer
 from pyro_amortize.guides.reader import ProgramCache, can_serve, warn_of_change
 from pyro_amortize.guides.retargeting import Retargeting
-from pyro_amortize.nn.tables import plan_tables
+from pyro_amortize.nn.planning import plan_tables
 from pyro_amortize.program.fingerprint import unread
 from pyro_amortize.program.layout import Datasets
 from pyro_amortize.program.program import Program
@@ -122,10 +122,10 @@ class Chooser:
         if isinstance(proposer, GuideProposer):
             tables = proposer.trained.coverage.tables
         elif self.must_train(proposer):
-            tables = plan_tables(program, names, False)
+            tables = plan_tables(program, names)
         else:
             return names
-        return [table.axis for table in tables if table.axis and table.form != "groups"]
+        return [table.axis for table in tables if table.axis and table.form != "groups" and table.patch == 1]
 
     def must_train(self, proposer: Proposer) -> bool:
         """Whether nothing can be answered before a guide is trained."""

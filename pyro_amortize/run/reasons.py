@@ -90,6 +90,14 @@ WORDINGS = {
         "Train on a prior that covers the new one",
     ),
     "out_of_range": Wording("the sizes or covariates lie outside the range of training", _RETRAIN_RANGE),
+    "mismatch": Wording(
+        "{}", "Give the model the priors and the likelihood that the simulations were made with"
+    ),
+    "overconfident": Wording("the guide is overconfident: {}", "Train on more simulations, or for longer"),
+    "odd_shape": Wording(
+        "the data are unlike the model's simulations: {} (p = {:.1g})",
+        "Let the simulator make such data. If a few rows are wild, train with fit(contamination=0.05)",
+    ),
     "atypical": Wording(
         "the data are unlike the model's simulations (p = {:.1g})",
         "Check the data and their units, and whether the model's priors allow them",

@@ -1,9 +1,11 @@
 """Batches of simulations, with the invalid ones dropped."""
 
 import warnings
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import partial
 
+import joblib
 import torch
 from torch import Generator, Tensor
 
@@ -14,6 +16,7 @@ from pyro_amortize.program.execution import UNKNOWN, Kind, Values
 from pyro_amortize.program.layout import Datasets, take
 from pyro_amortize.program.program import Program
 from pyro_amortize.randomness import draw_seed, seeded
+from pyro_amortize.simulation.variation import random_gaps
 
 CHUNK_ELEMENTS = 2**21  # site elements that are simulated together
 LOOP_CHUNK = 32
@@ -71,9 +74,18 @@ class Tally:
 
 
 def simulate(
-    rng: Generator, program: Program, design: Datasets, repeats: int, given: Values, tally: Tally
+    rng: Generator,
+    program: Program,
+    design: Datasets,
+    repeats: int,
+    given: Values,
+    tally: Tally,
+    kept: Values | None = None,
 ) -> list[JointDraws]:
-    """Simulate `repeats` data sets on each design. `given` fixes sites, with one row for each simulation."""
+    """Simulate `repeats` data sets on each design. `given` fixes sites, with one row for each simulation.
+
+    The model's outputs are added to `kept`, and are taken from there if the same ones were made before.
+    """
     count = len(design) * repeats
     rows = design[torch.arange(len(design), device=program.model.device).repeat_interleave(repeats)]
     batching, task = program.simulation, partial(forward.simulate, layout=design.layout)
@@ -82,28 +94,64 @@ def simulate(
     tally.attempted += count
     # Each worker has a copy of the model's own generators, and all would draw the same noise.
     generators = program.model.generators(design.call) if program.structure.no_density else []
+    seed = draw_seed(rng)
+    prefix = "" if kept is None else _digest(seed, repeats, design, given, program.structure.inputs)
+    outputs: Outputs = {
+        tuple(key.split("/", 2)[1:]): value.to(program.model.device)
+        for key, value in (kept or {}).items()
+        if key.startswith(prefix)
+    }
     try:
-        with torch.no_grad(), seeded(draw_seed(rng), generators):
-            outputs = batching.map(task, source, given, draws)
+        with torch.no_grad(), seeded(seed, generators):
+            outputs = outputs or batching.map(task, source, given, draws)
     except AllRunsFailedError as error:
         tally.dropped, tally.cause = tally.dropped + count, error.__cause__
         tally.reason = f"the model raised {error.__cause__!r}"
         return []
+    if kept is not None:
+        kept.update({f"{prefix}/{what}/{name}": value for (what, name), value in outputs.items()})
     return _keep_valid(program, rows, {key: value.flatten(0, 1) for key, value in outputs.items()}, tally)
+
+
+def _digest(seed: int, repeats: int, design: Datasets, given: Values, inputs: Collection[str]) -> str:
+    """Of all that decides some simulations, but the model."""
+    leaves = [design.leaf(name) for name in sorted(inputs)]
+    return joblib.hash(
+        [seed, repeats, len(design), [x.numpy(force=True) for x in [*leaves, *given.values()]]]
+    )
 
 
 def from_values(rng: Generator, program: Program, values: Values, tally: Tally) -> list[JointDraws]:
     """Simulations that were made earlier on the example's arguments, given by site."""
     structure, example = program.structure, program.example
     count = len(next(iter(values.values())))
-    if structure.autoregressive_args or structure.masked or structure.dynamic_support:
+    if (
+        structure.autoregressive_args
+        or structure.dynamic_support
+        or (structure.masked and not structure.no_density)
+    ):
         return simulate(rng, program, example, count, values, tally)
     tally.attempted += count
     outputs: Outputs = {("value", name): value for name, value in values.items()}
     for name, site in example.layout.of_kind(*UNKNOWN, Kind.OBSERVED).items():
         if not supports.has_tensor_bounds(site.support):
-            outputs["valid", name] = site.support.check(values[name])
+            is_gap = values[name].isnan() if name in structure.masked else False
+            outputs["valid", name] = site.support.check(values[name]) | is_gap
+    outputs |= {("mask", name): _gaps(rng, program, name, values[name]) for name in structure.masked}
     return _keep_valid(program, example[torch.zeros(count, dtype=torch.long)], outputs, tally)
+
+
+def _gaps(rng: Generator, program: Program, name: str, stored: Tensor) -> Tensor:
+    """The mask of stored simulations: their own, or if they are whole, one that varies the example's."""
+    present, example = ~stored.isnan(), program.example.masks[name][0]
+    if name in program.structure.ragged:
+        return present
+    if present.all() and not example.all() and example.dim():
+        rows = example.reshape(len(example), -1)
+        rows = rows[:, :1] if (rows == rows[:, :1]).all() else rows
+        drawn = random_gaps(rng, torch.Size((len(stored), *rows.shape)))
+        return drawn.expand(-1, -1, example[0].numel()).reshape(stored.shape)
+    return present | ~present.reshape(len(stored), -1).any(1).view(-1, *[1] * example.dim())  # all NaN failed
 
 
 def _keep_valid(program: Program, rows: Datasets, outputs: Outputs, tally: Tally) -> list[JointDraws]:
@@ -119,9 +167,11 @@ def _keep_valid(program: Program, rows: Datasets, outputs: Outputs, tally: Tally
             unconstrained[name] = supports.unconstrain(site.support, values[name], layout.dtype)
 
     observed = {name: values[name] for name in layout.of_kind(Kind.OBSERVED)}
+    absent = {name: ~mask for name, mask in parts["mask"].items() if program.structure.no_density}
     checks = [
         *parts["valid"].items(),
-        *((name, value.isfinite()) for name, value in [*observed.items(), *parts["log_prob"].items()]),
+        *((name, value.isfinite() | absent.get(name, False)) for name, value in observed.items()),
+        *((name, value.isfinite()) for name, value in parts["log_prob"].items()),
         *(
             (name, supports.is_ordinary(layout.sites[name].support, value))
             for name, value in unconstrained.items()
@@ -133,7 +183,7 @@ def _keep_valid(program: Program, rows: Datasets, outputs: Outputs, tally: Tally
         passed = check.reshape(len(rows), -1).all(1)
         valid &= passed
         if (failures := len(rows) - int(passed.sum())) > worst:
-            worst, tally.reason = failures, f"the site '{name}' was not finite or left its support"
+            worst, tally.reason = failures, _why_invalid(program, name)
     tally.dropped += len(rows) - int(valid.sum())
 
     masks = {name: mask for name, mask in parts["mask"].items() if name in program.structure.masked}
@@ -145,3 +195,10 @@ def _keep_valid(program: Program, rows: Datasets, outputs: Outputs, tally: Tally
     )
     simulated = JointDraws(data, z, values)
     return [simulated] if not worst else [simulated[valid.nonzero()[:, 0]]] if valid.any() else []
+
+
+def _why_invalid(program: Program, name: str) -> str:
+    for memo in program.model.memos.get(name, {}).values():
+        if "failure" in memo:
+            return f"the simulator at '{name}' {memo['failure']}"
+    return f"the site '{name}' was not finite or left its support"

@@ -1,7 +1,7 @@
 """Sources of training examples: fresh simulations, or a fixed set of them."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from torch import Generator
@@ -9,12 +9,15 @@ from torch import Generator
 from pyro_amortize.budget import Budget
 from pyro_amortize.program.execution import Values
 from pyro_amortize.program.program import Program
+from pyro_amortize.progress import progress_bar
 from pyro_amortize.randomness import chunk_seed, draw_seed
 from pyro_amortize.simulation.designs import Design, length_ranges
 from pyro_amortize.simulation.joint import CHUNK_ELEMENTS, LOOP_CHUNK, PATIENCE, JointDraws, Tally, simulate
+from pyro_amortize.simulation.kept import Kept
 from pyro_amortize.workers import spread
 
 Focus = Callable[[Generator, int], Values]  # draws some of the latent sites, in place of their prior
+Chunk = tuple[int, Values | None]  # its number of simulations, and any outputs that were kept
 
 FIRST_CHUNK, FIRST_LOOP_CHUNK = 256, 4  # chunks double from here, since a deadline is read only between them
 CHUNK_OF_ONE_SIZE = 192  # with sizes=, each chunk has one size
@@ -25,12 +28,17 @@ POOL, POOL_ELEMENTS, MIN_POOL = 8192, 2**22, 32  # fresh simulations that are he
 
 @dataclass
 class Simulations:
-    """Fresh simulations of the model on a design, with some latents perhaps drawn by a `focus`."""
+    """Fresh simulations of the model on a design, with some latents perhaps drawn by a `focus`.
+
+    Attributes:
+        kept: The finished chunks of a slow model, by their seeds, so that an interrupted fit loses none.
+    """
 
     program: Program
     design: Design
     focus: Focus | None = None
     n_jobs: int | None = None
+    kept: Kept | None = None
     tally: Tally = field(default_factory=Tally)
 
     @property
@@ -40,13 +48,22 @@ class Simulations:
     def draw(self, rng: Generator, attempts: int, budget: Budget | None = None) -> list[JointDraws]:
         """The valid ones among `attempts` simulations, or among as many as the deadline allows."""
         seed, parts, n_jobs = draw_seed(rng), [], self.n_jobs if self.is_slow else 1
-        tasks = [(chunk_seed(seed, index), count) for index, count in enumerate(self._chunk_sizes(attempts))]
-        for simulated, tally in spread(self._chunk, tasks, n_jobs, self.program.model.device):
-            parts += simulated
-            self.tally.add(tally)
-            self.tally.require_some(after=PATIENCE)
-            if budget and budget.is_late and sum(map(len, parts)) >= MIN_SIMULATIONS:
-                break
+        counts = {chunk_seed(seed, index): count for index, count in enumerate(self._chunk_sizes(attempts))}
+        kept = self.kept if self.is_slow else None
+        tasks = [
+            (own, (count, None if kept is None else kept.get(own) or {})) for own, count in counts.items()
+        ]
+        chunks = spread(replace(self, kept=None)._chunk, tasks, n_jobs, self.program.model.device)
+        with progress_bar("Simulating", attempts) as bar:
+            for own, (simulated, tally, outputs) in zip(counts, chunks, strict=True):
+                if kept is not None and outputs:
+                    kept[own] = outputs
+                parts += simulated
+                self.tally.add(tally)
+                self.tally.require_some(after=PATIENCE)
+                bar.update(tally.attempted)
+                if budget and budget.is_late and sum(map(len, parts)) >= MIN_SIMULATIONS:
+                    break
         self.tally.require_some()
         return parts
 
@@ -62,13 +79,13 @@ class Simulations:
             yield (count := min(size, most, attempts))
             size, attempts = 2 * count, attempts - count
 
-    def _chunk(self, rng: Generator, attempts: int) -> tuple[list[JointDraws], Tally]:
-        tally, parts = Tally(), []
+    def _chunk(self, rng: Generator, task: Chunk) -> tuple[list[JointDraws], Tally, Values | None]:
+        (attempts, kept), tally, parts = task, Tally(), []
         while tally.attempted < attempts:
             for design, repeats in self.design.draw(rng, attempts - tally.attempted):
                 given = self.focus(rng, len(design) * repeats) if self.focus else {}
-                parts += simulate(rng, self.program, design, repeats, given, tally)
-        return parts, tally
+                parts += simulate(rng, self.program, design, repeats, given, tally, kept)
+        return parts, tally, kept
 
 
 @dataclass

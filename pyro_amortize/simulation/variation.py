@@ -72,10 +72,18 @@ def block_rows(rng: Generator, count: int, length: int, rows: int) -> Tensor:
     return resampled(rows).gather(1, resampled(length))
 
 
+def random_gaps(rng: Generator, shape: torch.Size) -> Tensor:
+    """Flags (B, N, C) for the entries that are present. In half of the data sets, gaps come in runs."""
+    count, length, columns = shape
+    rate = torch.empty(count, 1, 1, device=rng.device).uniform_(MIN_PRESENT, 1.1, generator=rng)
+    run = (length / 3) ** (2 * uniform(rng, count, 1, 1) - 1).clamp_min(0)
+    runs = ((uniform(rng, count, length, 1) < 1 / run).cumsum(1) - 1).clamp_min(0)
+    return uniform(rng, *shape).gather(1, runs.expand(-1, -1, columns)) < rate
+
+
 def vary_masks(rng: Generator, rows: Tensor, is_data: bool) -> Tensor:
     """New flags in the form of `rows`, or, where the data mark their own gaps, NaN in new places."""
-    rate = torch.empty(len(rows), 1, 1, device=rows.device).uniform_(MIN_PRESENT, 1.1, generator=rng)
-    present = uniform(rng, *rows.shape) < rate
+    present = random_gaps(rng, rows.shape)
     if is_data:
         return torch.where(present, torch.where(rows.isnan(), rows.nanmedian(), rows), math.nan)
     # The commoner flag is taken to mean "present". Were it the other way, the rates would still be wide.

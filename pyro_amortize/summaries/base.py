@@ -16,11 +16,11 @@ class Summary(Config, ABC):
     """The sizes of a summary network. The network is built once the shape of the data is known.
 
     Attributes:
-        ordered: Whether the order of the rows matters. If so, the network reads column 0 as the time.
+        form: What it takes the rows for: a "set", an "image", or a "series" whose column 0 is the time.
         row_work: About the CPU seconds that one row costs in a training step.
     """
 
-    ordered: ClassVar[bool]
+    form: ClassVar[str]
     row_work: ClassVar[float] = 6e-6
 
     def __post_init__(self) -> None:

@@ -22,12 +22,14 @@ class Scaler(nn.Module):
         self.register_buffer("factor", torch.ones(columns, dtype=torch.float64))
 
     def fit(self, values: Tensor) -> None:
-        """Fit to (rows, columns)."""
+        """Fit to (rows, columns), without any NaN."""
         if not values.numel():
             return
         values = values[spread_rows(values, MAX_ROWS)].double()
         ordered = values.sort(0).values
-        lower, centre, upper = (ordered[round(share * (len(values) - 1))] for share in (0.25, 0.5, 0.75))
+        last = ((~values.isnan()).sum(0) - 1).clamp_min(0)
+        ranks = (values.new_tensor([[0.25], [0.5], [0.75]]) * last).round().long()
+        lower, centre, upper = ordered.gather(0, ranks).nan_to_num(0)
         rounding = 1e-13 * centre.abs()
         spread = (upper - lower) / 1.349
         # With ties at both quartiles, the typical distance of the other values takes over.

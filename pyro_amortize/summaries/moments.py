@@ -57,3 +57,11 @@ def group_moments(
     sums = rows.new_zeros(len(rows), num_groups, rows.shape[2]).scatter_add(1, index, rows * weights)
     means = sums / counts.clamp_min(1)
     return counts, means, (rows - means.gather(1, index)) * weights
+
+
+def inliers(rows: Tensor, present: Tensor, limit: float = 3.0) -> Tensor:
+    """The present rows (B, N) that lie within `limit` robust sds of the median, in every column."""
+    values = rows.masked_fill(~present[..., None], torch.nan)
+    distances = (values - values.nanmedian(1, keepdim=True).values).abs()
+    spread = 1.48 * distances.nanmedian(1, keepdim=True).values
+    return present & ((distances <= limit * spread) | (spread == 0)).all(2)

@@ -102,6 +102,12 @@ class OutlierScore(nn.Module):
         p = torch.where(finite, p.clamp_min(torch.finfo(torch.float32).tiny), 0.0)
         return p.to(torch.promote_types(summaries.dtype, torch.float32))
 
+    def oddest(self, summaries: Tensor) -> tuple[Tensor, Tensor]:
+        """The feature in which each row is furthest out, and whether it is too high there."""
+        normal = self._normal_scores(self._read(summaries).nan_to_num())
+        feature = normal.abs().argmax(1)
+        return feature, normal.gather(1, feature[:, None])[:, 0] > 0
+
     def _read(self, summaries: Tensor) -> Tensor:
         if summaries.dim() != 2 or summaries.shape[1] != self.features:
             raise ValueError(f"Summaries must have shape (B, {self.features}), not {tuple(summaries.shape)}.")

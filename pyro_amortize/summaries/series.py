@@ -32,7 +32,7 @@ class GRU(Summary):
         out_features: The length of the summary.
     """
 
-    ordered: ClassVar[bool] = True
+    form: ClassVar[str] = "series"
     width: int = 48
     depth: int = 1
     out_features: int = 32
@@ -51,7 +51,7 @@ class CNN(Summary):
         out_features: The length of the summary.
     """
 
-    ordered: ClassVar[bool] = True
+    form: ClassVar[str] = "series"
     width: int = 32
     depth: int = 4
     out_features: int = 32
@@ -74,7 +74,7 @@ class TimeTransformer(Summary):
         out_features: The length of the summary.
     """
 
-    ordered: ClassVar[bool] = True
+    form: ClassVar[str] = "series"
     width: int = 32
     depth: int = 2
     heads: int = 2
@@ -103,7 +103,8 @@ class SeriesNetwork(RowNetwork):
 
     def _summarise(self, rows: Tensor, present: Tensor) -> Tensor:
         absent, order = (~present).sort(dim=1, stable=True)
-        rows, present = rows.take_along_dim(order[..., None], 1), ~absent
+        longest = int(present.sum(1).max()) if len(rows) else 1
+        rows, present = rows.take_along_dim(order[:, :longest, None], 1), ~absent[:, :longest]
         changes = rows.diff(dim=1, prepend=rows[:, :1]) * present[..., None]
         # Gaps are also given against the mean gap, since in a long series they are too small to notice.
         gaps = changes[..., :1].abs()

@@ -27,7 +27,7 @@ class DeepSet(Summary):
         out_features: The length of the summary.
     """
 
-    ordered: ClassVar[bool] = False
+    form: ClassVar[str] = "set"
     row_work: ClassVar[float] = 1e-6
     width: int = 48
     depth: int = 2
@@ -49,7 +49,7 @@ class SetTransformer(Summary):
         out_features: The length of the summary.
     """
 
-    ordered: ClassVar[bool] = False
+    form: ClassVar[str] = "set"
     width: int = 32
     depth: int = 1
     heads: int = 2

@@ -23,6 +23,15 @@ STEPS_PER_CHECK = 40  # at least, since a validation costs several steps
 MAX_CHECKS, MAX_CHECKS_IF_FRESH = 25, 10  # fresh examples cannot be overfitted
 
 
+@dataclass(frozen=True)
+class Overrides:
+    """The user's settings for the optimiser, in place of each stage's own."""
+
+    batch_size: int | None = None
+    learning_rate: float | None = None
+    patience: int | None = None
+
+
 @dataclass
 class Stages:
     """Trains networks one after another, and keeps one history of them all.
@@ -34,6 +43,7 @@ class Stages:
     rng: Generator
     history: list[Record] = field(default_factory=list)
     checkpoint: Path | None = None
+    overrides: Overrides = Overrides()
 
     def run(
         self,
@@ -44,20 +54,25 @@ class Stages:
         budget: Budget,
         estimators: Sequence[Estimator] = (),
         settings: OptimiserSettings | None = None,
+        outlook: str = "",
     ) -> None:
         """Minimise `objective.loss`, through each phase of the `estimators` in it. Ctrl-C is raised again.
 
         Args:
             stage: Its name in the history.
             settings: By default those of the first estimator.
+            outlook: What may follow it, for the progress bar.
         """
         settings = settings or (estimators[0].settings if estimators else OptimiserSettings())
+        if size := self.overrides.batch_size:
+            examples = replace(examples, batch_size=lambda _: size)
         inside = {parameter for estimator in estimators for parameter in estimator.parameters()}
         for phase, share in enumerate(settings.phases):
             for estimator in estimators:
                 estimator.begin_phase(phase)
             deadline = budget.share(share / sum(settings.phases[phase:])).deadline
             plan = self._plan(stage, phase, max(int(steps * share), 1), deadline, settings, examples.count)
+            plan = replace(plan, title=f"Training ({stage}{', ' * bool(outlook)}{outlook})")
             rng = generator(draw_seed(self.rng) + rank(), self.rng.device)  # each process has its own batches
             # Later phases learn from the first, whose context must then stand still.
             with frozen(
@@ -79,17 +94,19 @@ class Stages:
         count: int | None,
     ) -> Plan:
         decay = DECAY_AT_ONE_EXAMPLE / math.sqrt(count or math.inf)
-        checks = min(max(steps // STEPS_PER_CHECK, 2), MAX_CHECKS if count else MAX_CHECKS_IF_FRESH)
+        checks = min(
+            max(steps // STEPS_PER_CHECK, 2),
+            MAX_CHECKS if count or self.overrides.patience else MAX_CHECKS_IF_FRESH,
+        )
         return Plan(
             steps=steps,
-            learning_rate=settings.learning_rate,
+            learning_rate=self.overrides.learning_rate or settings.learning_rate,
             weight_decay=min(max(decay, MIN_DECAY), MAX_DECAY),
             average=settings.average,
             soap=settings.soap,
             deadline=deadline,
             checks=MAX_CHECKS if self.checkpoint else checks,
-            patience=PATIENCE if count else None,
-            title=f"Training ({stage})",
+            patience=self.overrides.patience or (PATIENCE if count else None),
             stage=f"{stage}, phase {phase + 1}" if phase else stage,
             checkpoint=self.checkpoint and self.checkpoint / f"{stage}-{phase}.safetensors",
         )

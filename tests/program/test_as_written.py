@@ -138,7 +138,9 @@ def test_a_simulator_that_crashes_on_one_branch_shows_its_error():
 
     with pytest.warns(UserWarning) as said:
         pa.Simulator(lambda y: pyro.sample("y", pa.Simulated(simulate, mu()), obs=y), (Y,)).sample(50, seed=0)
-    assert sum("could not be broadcast" in str(warning.message) for warning in said) == 1
+    assert (
+        sum("could not be broadcast" in str(warning.message) for warning in said) == 2
+    )  # and as why they were dropped
 
 
 def test_noise_that_no_density_reads_is_harmless():

@@ -167,11 +167,11 @@ def test_numpy_code_that_reads_a_stand_ins_memory_does_not_decide_a_posterior():
     assert mcmc.get_samples()["mu"][:, 20].mean() == pytest.approx((y + 13).sum() / 5.25, abs=0.1)
 
 
-def test_too_many_rows_are_refused_after_one_run():
+def test_too_many_rows_are_refused_after_two_runs():
     model = mock.Mock(wraps=normal_mean)
     with pytest.raises(pa.UnsupportedModelError, match="the limit"):
         Program(lambda y: model(y), pa.Arguments(Y), max_elements=5)
-    assert model.call_count == 1
+    assert model.call_count == 2
 
 
 def test_covariates_count_towards_the_limit_on_sizes():

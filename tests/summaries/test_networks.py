@@ -48,7 +48,7 @@ class TestContract:
         net, rows = kind().build(2), torch.randn(4, 9, 2)
         shuffled = rows[:, torch.randperm(9)]
         same = torch.allclose(net(rows, everywhere(rows)), net(shuffled, everywhere(rows)), atol=1e-5)
-        assert same != kind.ordered
+        assert same != (kind.form == "series")
 
     def test_float32_under_a_float64_default(self, kind):
         torch.set_default_dtype(torch.float64)
@@ -64,7 +64,7 @@ class TestContract:
 
         def simulate(count):
             rho, noise = 1.8 * torch.rand(count, 1) - 0.9, torch.randn(count, 16, 2)
-            if kind.ordered:
+            if kind.form == "series":
                 noise[..., 0] = torch.linspace(-1, 1, 16)
                 for t in range(1, 16):
                     noise[:, t, 1:] = rho * noise[:, t - 1, 1:] + (1 - rho**2).sqrt() * noise[:, t, 1:]

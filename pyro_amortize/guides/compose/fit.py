@@ -109,6 +109,7 @@ def _require_usable(options: FitOptions) -> None:
         name: getattr(options, name) is not None for name in ("sizes", "design", "simulations", "checkpoint")
     }
     given |= {"n_jobs": options.n_jobs not in (None, 1), "focus": options.has_proposal}
+    given["contamination"] = options.contamination > 0
     if unused := [name for name, is_given in given.items() if is_given]:
         raise UnsupportedModelError(
             f"{unused[0]}= cannot be combined with compose=, which simulates its own groups from the "

@@ -100,6 +100,7 @@ class ComposedProposer(GuideProposer):
             Result.of(raw.draws, "guide", "guide") if is_checked else self._recentred(rng, pooled, raw, found)
         )
         self._require_trustworthy(result, findings)
+        result.require(~(outlier_p < CRITERIA.min_outlier_p), "atypical", outlier_p)
         result.require(is_settled, "unconfirmed")
         if is_checked:
             start = pooled.with_locals(StudentMixture.fit(raw.draws[:, None].to(layout.dtype)))

@@ -27,6 +27,7 @@ OWN_FINDINGS = (
     "missed",
     "searched",
     "keeps_modes",
+    "calibration",
 )  # of a member's `FitReport`
 
 

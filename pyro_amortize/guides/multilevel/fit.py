@@ -17,7 +17,7 @@ from pyro_amortize.guides.amortizer import Trained
 from pyro_amortize.guides.fitting import Fit
 from pyro_amortize.guides.multilevel.network import PROPOSALS, MultilevelAmortizer, MultilevelConfig
 from pyro_amortize.nn.estimators.base import EstimatorOptions
-from pyro_amortize.nn.tables import plan_tables
+from pyro_amortize.nn.planning import plan_tables
 from pyro_amortize.program.program import Program
 from pyro_amortize.samplers.hierarchies import has_other_hyper_mode
 from pyro_amortize.samplers.nested_laplace import fitting_cost
@@ -93,9 +93,9 @@ def fit_multilevel(
             has_other = partial(_has_other_mode, fit.rng, amortizer)
             searched = fits.each(has_other, source.held_out[:4], min(num_held_out, 64), 0.8)
             report.missed, report.searched = float(torch.cat(searched).double().mean()), True
-    tables = plan_tables(program, source.resized(program), False)
+    tables = plan_tables(program, source.resized(program))
     coverage = assessment.training_range_of(torch.cat(summaries), tables, program, source)
-    return fit.finish(amortizer, coverage, source.tally, source.held_out)
+    return fit.finish(amortizer, coverage, source.tally, source.held_out, num_held_out)
 
 
 class _Fits:

@@ -13,16 +13,27 @@ from pyro_amortize.training.examples import Batch, size_of
 MAX_BATCH, MIN_BATCH = 256, 16
 STEP_OVERHEAD, WORK_IN_A_BATCH = 0.01, 0.012
 WORK_OF_AN_EXAMPLE, WORK_OF_A_GROUP = 8e-6, 1.6e-5
+WORK_OF_AN_OWN_VALUE = 3e-7  # a guess, for a site that the user's module reads
 PLAIN_WORK, RICH_WORK = 40.0, 160.0  # rich: many sizes, groups or a series
-STEPS_PER_ROOT_SIMULATION = 50
-PRETRAINED_STEPS = 26, 6000  # in each of the two stages: for each root of the simulations, and at most
+STEPS_PER_ROOT_SIMULATION = 32
+PRETRAINED_STEPS = 16, 6000  # in each of the two stages: for each root of the simulations, and at most
 
 
 def example_work(amortizer: PosteriorAmortizer, examples: Batch) -> float:
     networks = amortizer.encoder.config.networks.items()
-    rows = sum(summary.row_work * examples[f"rows{index}"].shape[1] for index, summary in networks)
+    rows = sum(summary.row_work * _rows(amortizer, examples, index) for index, summary in networks)
+    rows += WORK_OF_AN_OWN_VALUE * sum(
+        value[0].numel() for name, value in examples.items() if name[:4] == "site"
+    )
     groups = examples["group_features"].shape[1] if amortizer.local else 0
     return WORK_OF_AN_EXAMPLE + rows + WORK_OF_A_GROUP * groups
+
+
+def _rows(amortizer: PosteriorAmortizer, examples: Batch, index: str) -> float:
+    """A network for series leaves out the padding that a whole batch has."""
+    present, table = examples[f"present{index}"], amortizer.encoder.tables[int(index)]
+    is_cropped = table.is_ragged and table.form == "series"
+    return float(present[:1000].sum(1).double().quantile(0.95)) / 2 if is_cropped else present.shape[1]
 
 
 def batch_size(amortizer: PosteriorAmortizer, examples: Batch) -> int:

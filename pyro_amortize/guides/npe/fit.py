@@ -5,13 +5,13 @@ more training on a surrogate. Each is kept only if held-out simulations favour i
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
 
+from pyro_amortize.density.joint import JointDensity
 from pyro_amortize.errors import UnsupportedModelError
 from pyro_amortize.guides import assessment
 from pyro_amortize.guides.amortizer import Trained
@@ -32,12 +32,13 @@ from pyro_amortize.guides.npe.normal_fits import (
 from pyro_amortize.guides.npe.surrogate import try_surrogate
 from pyro_amortize.guides.npe.training import MIN_GAIN, Training
 from pyro_amortize.guides.npe.unwhitened import try_unwhitened, without_whitening
-from pyro_amortize.nn.estimators.base import EstimatorOptions
+from pyro_amortize.nn.estimators.base import EstimatorOptions, standard_normal_log_prob
+from pyro_amortize.nn.readers import Readers
 from pyro_amortize.simulation.designs import require_fixed_latents
 from pyro_amortize.simulation.sources import Source
-from pyro_amortize.summaries.base import Summary
 
 FIRST_RUN_WORK = 5.0  # of the first run of the optimiser; each later run is twice as long
+NEARLY_NORMAL, MAX_QUICK_SIZE = 0.1, 4  # nats, and the coordinates up to which short runs can settle
 DECISIVE_GAIN = 0.5  # nats. Where a Laplace fit alone gains so much, the moments are not trained further.
 
 
@@ -46,7 +47,7 @@ def fit_npe(
     fit: Fit,
     source: Source,
     estimator: EstimatorOptions,
-    summary: Summary | nn.Module | None,
+    readers: Readers,
     gradients: bool | str,
     earlier: Trained[Any] | None,
 ) -> Trained[Any]:
@@ -64,7 +65,7 @@ def fit_npe(
         earlier.amortizer.require_layout(program.example.layout)
         training = Training.resumed(fit, source, estimator, trainable_copy(earlier.amortizer))
     else:
-        training = Training.untrained(fit, source, estimator, summary)
+        training = Training.untrained(fit, source, estimator, readers)
     with fit.until_interrupted():
         _train(training, gradients)
     base = training.base
@@ -80,19 +81,21 @@ def _train(training: Training, gradients: bool | str) -> None:
         training.assess()
     elif can_use_gradients(training, gradients):
         is_decided = _train_in_runs(training, 0.5, partial(laplace_gain, training))
-        if not is_decided:
+        if not is_decided and not training.has_converged:
             try_surrogate(training)
         if is_decided or gradients is True or may_gain_from_gradients(training):
             try_gradients(training, is_asked_for=gradients is True)
     elif unwhitened := without_whitening(training):
         _train_in_runs(training, 0.4)
-        try_unwhitened(training, unwhitened)
-        try_surrogate(training)
+        if not training.has_converged:
+            try_unwhitened(training, unwhitened)
+            try_surrogate(training)
     else:
         has_emulator = can_emulate(training)
         _train_in_runs(training, 0.5 if has_emulator else 0.85)
-        try_surrogate(training)
-        if has_emulator:
+        if not training.has_converged:
+            try_surrogate(training)
+        if has_emulator and not training.has_converged:
             try_emulator(training)
 
 
@@ -105,30 +108,54 @@ def _train_in_runs(
     https://arxiv.org/abs/1608.03983). Returns true if it stopped because the `other_gain` of a Laplace fit is
     more than further runs could bring.
     """
-    before, budget = None, training.fit.options.budget.share(time_share)
-    for steps in _run_lengths(training):
-        training.train(training.base, "moments", steps, budget)
+    before, budget, lengths = None, training.fit.options.budget.share(time_share), _run_lengths(training)
+    for number, steps in enumerate(lengths, 1):
+        training.train(
+            training.base, "moments", steps, budget, outlook=f"run {number} of at most {len(lengths)}"
+        )
         training.assess()
-        if steps == training.steps or budget.is_late:
+        if len(lengths) == 1 or budget.is_late or (number == len(lengths) and not other_gain):
             break
         after = training.log_densities(training.base)
         gain, before = math.inf if before is None else assessment.mean_gain(after, before), after
-        if gain < MIN_GAIN:
+        if gain < MIN_GAIN and (training.source.count is None or _is_nearly_normal(training)):
+            training.has_converged = True
             break
         if other_gain and other_gain() > min(DECISIVE_GAIN, 2 * gain):
             return True
     return False
 
 
-def _run_lengths(training: Training) -> Iterator[int]:
-    """Several, if fresh simulations make a longer run a better one and the guide is cheap to measure."""
-    is_fresh = training.source.count is None and not training.is_resumed
-    is_measurable = training.regime.is_refined and training.base.main.estimator.has_cheap_density
-    steps, left = (
-        int(FIRST_RUN_WORK / effort.step_work(training.base, training.train_set)) + 1,
-        training.steps,
+def _is_nearly_normal(training: Training) -> bool:
+    """Whether the estimator adds little to the whitening.
+
+    Reused simulations also stop a guide that they are too few for, and the later stages can help that one.
+    """
+    if training.base.local or training.base.categories:
+        return False
+    gains = []
+    for part in training.held_out(4):
+        q = training.base(JointDensity(training.fit.program, part.data, compile=False)).q
+        gains.append(q.log_prob(part.z) - standard_normal_log_prob(q.whiten(part.z)) + q.log_det)
+    is_close = assessment.mean_gain(torch.cat(gains)) < NEARLY_NORMAL
+    return is_close and training.base.main.size <= MAX_QUICK_SIZE
+
+
+def _run_lengths(training: Training) -> list[int]:
+    """Several, if the guide is cheap to measure. Reused simulations get two short runs, and then the rest."""
+    fit, left, lengths = training.fit, training.steps, []
+    steps = int(FIRST_RUN_WORK / effort.step_work(training.base, training.train_set)) + 1
+    is_reused = training.source.count is not None
+    is_measurable = training.base.main.estimator.has_cheap_density and (
+        is_reused or training.regime.is_refined
     )
-    while is_fresh and is_measurable and not training.fit.options.checkpoint and 3 * steps < left:
-        yield steps
+    is_free = not (
+        training.is_resumed
+        or fit.options.checkpoint
+        or fit.options.is_round
+        or training.source.kind == "density"
+    )
+    while is_measurable and is_free and 3 * steps < left and not (is_reused and len(lengths) == 2):
+        lengths.append(steps)
         steps, left = 2 * steps, left - steps
-    yield left
+    return [*lengths, left]

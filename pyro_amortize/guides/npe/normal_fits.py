@@ -31,7 +31,7 @@ def can_use_gradients(training: Training, gradients: bool | str) -> bool:
     program, options = training.fit.program, training.fit.options
     if gradients == "auto" and (options.num_simulations or options.simulations is not None):
         return False
-    if not (gradients and program.is_differentiable):
+    if options.contamination or not (gradients and program.is_differentiable):
         return False
     size = (training.base.local or training.base.main).size
     is_batched = program.evaluation.batches(training.source.held_out[0].data)

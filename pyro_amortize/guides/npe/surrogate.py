@@ -51,15 +51,15 @@ def try_surrogate(training: Training) -> None:
 
     epochs = round(EPOCHS * effort.MAX_BATCH / mean_batch)  # large data sets are slow to draw
     examples = replace(training.examples, pool=[], count=None, refill=refill, epochs=epochs)
-    earlier, gain = copy.deepcopy(base), 0.0
+    earlier, is_kept = copy.deepcopy(base), False
     try:
         training.train(base, "surrogate", training.steps, fit.options.budget.share(0.6), examples)
         gain = assessment.mean_gain(*map(training.own_log_densities, (base, earlier)))
-        fit.report.gains["surrogate"] = gain
+        fit.report.gains["surrogate"], is_kept = gain, training.is_better(base, earlier, gain > 0)
     finally:
-        if gain <= 0:
+        if not is_kept:
             base.load_state_dict(earlier.state_dict())
-    if gain > 0:
+    if is_kept:
         training.assess()
 
 
@@ -97,6 +97,8 @@ def learnable_columns(base: PosteriorAmortizer) -> list[int]:
     """The columns of the last table that a surrogate must draw. There are none where no surrogate suits."""
     vector, last = base.encoder.tables[0], base.encoder.tables[-1]
     columns = list(range(last.covariates, last.columns))
+    if base.encoder.config.own_sites or last.is_ragged or last.is_robust or last.centres_gaps:
+        return []
     if last is vector:
         columns = [column for column in columns if base.main.preconditioner.is_relevant(column)]
     elif last.form != "set" or len(base.encoder.tables) > 2 or vector.columns > vector.covariates:

@@ -6,25 +6,27 @@ from functools import cached_property, partial
 from typing import Any, Self
 
 import torch
-from torch import Generator, Tensor, nn
+from torch import Generator, Tensor
 
 from pyro_amortize.budget import Budget
 from pyro_amortize.guides import assessment, checkpoints
 from pyro_amortize.guides.amortizer import Amortizer, Conditioned, Whitening
+from pyro_amortize.guides.calibration import calibrate_held_out
 from pyro_amortize.guides.fitting import Fit
 from pyro_amortize.guides.npe import effort
 from pyro_amortize.guides.npe.network import PosteriorAmortizer, PosteriorConfig
 from pyro_amortize.nn.encoder import Encoder
 from pyro_amortize.nn.estimators.base import EstimatorOptions, Regime
-from pyro_amortize.nn.tables import plan_tables
+from pyro_amortize.nn.planning import plan_tables
+from pyro_amortize.nn.readers import Readers
 from pyro_amortize.simulation.joint import JointDraws
 from pyro_amortize.simulation.sources import Source, split
-from pyro_amortize.summaries.base import Summary
 from pyro_amortize.training.examples import Batch, Examples, cut, merged
 from pyro_amortize.training.stages import frozen
 
 MIN_GAIN = 0.02  # nats on held-out simulations; a stage that gains less is not worth its draws' cost
 VALIDATED_BATCHES, VALIDATION_BATCH = 12, 512  # a validation takes as many examples as so many steps
+MIN_VALIDATED = 500  # where examples are reused, validation also has to tell when they are overfitted
 
 
 @dataclass
@@ -36,6 +38,7 @@ class Training:
         best: The guide so far: `base`, or a normal fit that starts from it.
         train_set: The source's first examples, as the encoder prepares them.
         steps: Those planned for each stage.
+        has_converged: Whether a longer run of the optimiser gained nothing, while the first were still short.
     """
 
     fit: Fit
@@ -46,15 +49,14 @@ class Training:
     train_set: list[Batch]
     is_resumed: bool
     steps: int = 0
+    has_converged: bool = False
 
     @classmethod
-    def untrained(
-        cls, fit: Fit, source: Source, estimator: EstimatorOptions, summary: Summary | nn.Module | None
-    ) -> Self:
+    def untrained(cls, fit: Fit, source: Source, estimator: EstimatorOptions, readers: Readers) -> Self:
         """A new network, whose scalings and linear guess are fitted to the training set."""
         program = fit.program
-        tables = plan_tables(program, source.resized(program), summary is not None)
-        encoder = Encoder.fitted(tables, [part.data for part in source.train_set], summary)
+        tables = plan_tables(program, source.resized(program), readers, fit.options.contamination > 0)
+        encoder = Encoder.fitted(tables, [part.data for part in source.train_set], readers)
         train_set = encoded(encoder, source.train_set)
         config = PosteriorConfig.chosen(
             encoder, program.example.layout, train_set[0], estimator, _regime(fit, source)
@@ -91,12 +93,14 @@ class Training:
             return encoded(encoder, source.next_pool(rng, self.fit.options.budget))
 
         # From every part, since each may have a size of its own, and some sizes need no training at all.
-        share = VALIDATED_BATCHES * max(map(batch_size, self.train_set)) / sum(map(len, source.held_out))
+        count = max(
+            VALIDATED_BATCHES * max(map(batch_size, self.train_set)), MIN_VALIDATED * bool(source.count)
+        )
+        share = count / sum(map(len, source.held_out))
         held_out = encoded(encoder, [part[: math.ceil(share * len(part))] for part in source.held_out])
         more = refill if source.has_more else None
-        return Examples(
-            self.train_set, cut(held_out, VALIDATION_BATCH), batch_size, source.count, more, source.epochs
-        )
+        validation = cut(held_out, min(VALIDATION_BATCH, 4 * min(map(batch_size, self.train_set))))
+        return Examples(self.train_set, validation, batch_size, source.count, more, source.epochs)
 
     def train(
         self,
@@ -105,24 +109,38 @@ class Training:
         steps: int,
         budget: Budget,
         fresh: Examples | None = None,
+        outlook: str = "",
     ) -> None:
         """On the source's examples, or on `fresh` ones."""
         stages, first = self.fit.stages, amortizer.main.pretraining()
         if first and not fresh and (not self.is_resumed or self.fit.options.is_round):
             plain_steps = steps / effort.estimator_effort(amortizer, self.regime)
-            stages.run("pretraining", first, self.examples, plain_steps, budget.share(1 / 3))
+            stages.run("pretraining", first, self.examples, plain_steps, budget.share(1 / 3), outlook=outlook)
         with frozen(first.parameters() if first else ()):
-            stages.run(stage, amortizer, fresh or self.examples, steps, budget, amortizer.estimators)
+            stages.run(
+                stage, amortizer, fresh or self.examples, steps, budget, amortizer.estimators, outlook=outlook
+            )
 
     def keep_if_better(
         self, whitening: Whitening, candidate: Amortizer[Conditioned], gain: float, least: float = MIN_GAIN
     ) -> bool:
-        """Record a candidate's held-out gain in nats, and make it the guide if that is over `least`."""
+        """Record a candidate's held-out gain in nats, and make it the guide if it `is_better`."""
         self.fit.report.gains[whitening] = gain
-        if gain > least:
+        if is_kept := self.is_better(candidate, self.best, gain > least):
             self.best, self.fit.report.whitening = candidate, whitening
             self.assess()
-        return gain > least
+        return is_kept
+
+    def is_better(self, new: Amortizer[Conditioned], old: Amortizer[Conditioned], gains: bool) -> bool:
+        """One that `gains` is better, unless it is overconfident and the old one is not."""
+
+        def is_overconfident(amortizer: Amortizer[Conditioned]) -> bool:
+            fit, parts = self.fit, self.source.held_out
+            return calibrate_held_out(
+                fit.rng, amortizer, fit.program, parts, fit.time_share(0.1)
+            ).is_overconfident
+
+        return gains and (not is_overconfident(new) or is_overconfident(old))
 
     def held_out(self, factor: float = 1.0) -> list[JointDraws]:
         """So many times the usual number of held-out simulations."""
@@ -146,7 +164,7 @@ class Training:
     def assess(self) -> None:
         """Measure the best guide against the density, where there is one that the budget allows."""
         fit, program, estimator = self.fit, self.fit.program, self.base.main.estimator
-        if program.structure.no_density or not estimator.has_density:
+        if program.structure.no_density or not estimator.has_density or fit.options.contamination:
             return
         if fit.options.num_simulations and not program.evaluation.is_vectorised:
             return  # each density would cost another run of a slow model
@@ -157,7 +175,9 @@ class Training:
 
     def _planned_steps(self) -> int:
         forms = [table.form for table in self.base.encoder.tables if not table.flat_rows]
-        is_rich = bool(self.source.resized(self.fit.program)) or "groups" in forms or "series" in forms
+        is_rich = bool(self.source.resized(self.fit.program)) or bool(
+            {"groups", "series", "image"} & set(forms)
+        )
         steps = effort.planned_steps(self.base, self.train_set, self.source.count, is_rich)
         return self.fit.options.capped(steps * effort.estimator_effort(self.base, self.regime))
 
