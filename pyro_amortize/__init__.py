@@ -14,6 +14,7 @@ from pyro_amortize.loading import load
 from pyro_amortize.program.simulated import Simulated
 from pyro_amortize.program.stored_model import from_simulations
 from pyro_amortize.results.mcmc import from_mcmc
+from pyro_amortize.results.prior import prior_predictive
 from pyro_amortize.run.amortized import Amortized
 from pyro_amortize.run.inputs import split
 from pyro_amortize.simulation.simulator import Simulator
@@ -40,6 +41,7 @@ __all__ = [
     "from_mcmc",
     "from_simulations",
     "load",
+    "prior_predictive",
     "split",
     "summaries",
 ]

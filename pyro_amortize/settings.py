@@ -30,6 +30,7 @@ class Settings:
     compile: Any = "auto"
     budget: float | None = None
     target_accept_prob: float | None = None
+    learn_params: bool = False
 
     def __post_init__(self) -> None:
         if self.tilt is not None and not callable(self.tilt):

@@ -2,13 +2,14 @@
 
 Is the inference faithful to the model? `calibrate`, `compare`, `c2st`, `local_c2st`,
 `plot_comparison`, `plot_training`.
-Is the model adequate for the data? `mmd_test`, `plot_summaries`, `tail_probabilities`.
+Is the model adequate for the data? `mmd_test`, `plot_summaries`, `tail_probabilities`, `loo`.
 `plot_forest` shows the posteriors of many data sets together.
 """
 
 from pyro_amortize.diagnostics.calibration import calibrate
 from pyro_amortize.diagnostics.calibration_report import CalibrationReport
 from pyro_amortize.diagnostics.comparison import compare, plot_comparison
+from pyro_amortize.diagnostics.cross_validation import loo
 from pyro_amortize.diagnostics.forest import plot_forest
 from pyro_amortize.diagnostics.local import LocalC2STReport, local_c2st
 from pyro_amortize.diagnostics.misspecification import MMDReport, mmd_test, plot_summaries
@@ -25,6 +26,7 @@ __all__ = [
     "calibrate",
     "compare",
     "local_c2st",
+    "loo",
     "mmd_test",
     "plot_comparison",
     "plot_forest",

@@ -109,6 +109,7 @@ class FitReport:
         calibration: Of the raw draws on those, as the fields of a `Calibration`.
         mismatch: How stored simulations differ from the model, if they do.
         extra_simulations: Those that reading the model took, besides `simulations`.
+        ended_early: Why training was given up as hopeless, if it was. Checked runs then leave the guide out.
         interrupted: Whether Ctrl-C ended training.
         members: For an ensemble, the fields that differ between its members. Those above are the first's.
         stale: In a file of version 1, the sites that were known to have changed before it was saved.
@@ -131,6 +132,7 @@ class FitReport:
     calibration: dict[str, Any] | None = None
     mismatch: str = ""
     extra_simulations: int = 0
+    ended_early: str = ""
     interrupted: bool = False
     members: list[dict[str, Any]] = field(default_factory=list)
     stale: list[str] = field(default_factory=list)
@@ -152,7 +154,7 @@ class FitReport:
     def is_useful(self) -> bool:
         """Whether the guide's draws can be weighed, as far as held-out simulations show."""
         if self.efficiency is None or self.missed is None:
-            return True
+            return not self.ended_early
         return self.efficiency >= MIN_USEFUL_EFFICIENCY and self.missed <= MAX_USEFUL_MISSED
 
 

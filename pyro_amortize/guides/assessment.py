@@ -96,7 +96,7 @@ def keeps_modes(
 ) -> bool | None:
     """As in `FitReport`. Nothing is searched if the guide is distrusted anyway, or if that is slow."""
     is_trusted = (report.is_from_prior or report.searched) and (report.missed or 0) <= CRITERIA.max_missed
-    if program.structure.no_density or report.interrupted or not is_trusted:
+    if program.structure.no_density or report.interrupted or report.ended_early or not is_trusted:
         return None
     if not program.evaluation.is_vectorised or budget.seconds_left <= 0:
         return None

@@ -91,6 +91,7 @@ def _training(trained: Trained[Any]) -> list[str]:
         lines.append(f"length of {name}: {least}" + (f" to {most}" if most > least else ""))
     for index, own in enumerate(report.members or [{}], 1):
         lines += [f"member {index}: " * bool(own) + line for line in _findings(replace(report, **own))]
+    lines += [f"ended early: {report.ended_early}"] * bool(report.ended_early)
     return lines + ["stopped by Ctrl-C, with the best weights so far"] * report.interrupted
 
 

@@ -49,7 +49,9 @@ class Fit:
     ) -> Self:
         """With `earlier`, its report and its history go on."""
         report = (
-            replace(copy.deepcopy(earlier.report), interrupted=False, stale=[]) if earlier else FitReport()
+            replace(copy.deepcopy(earlier.report), interrupted=False, stale=[], ended_early="")
+            if earlier
+            else FitReport()
         )
         stages = Stages(rng, list(earlier.history) if earlier else [], options.checkpoint, options.overrides)
         return cls(rng, program, options, stages, report, options.fingerprint or Fingerprint.of(program))

@@ -297,7 +297,14 @@ def _warn_of(report: FitReport) -> None:
             "data sets will fail. Train on more simulations, or for longer.",
             stacklevel=3,
         )
-    if not report.is_useful and not report.interrupted:
+    if report.ended_early:
+        warnings.warn(
+            f"Training ended early, since the guide would not beat pa.Amortized(model): "
+            f"{report.ended_early}. Checked draws will come from chains. For raw draws, train on with "
+            "resume=True.",
+            stacklevel=3,
+        )
+    elif not report.is_useful and not report.interrupted:
         warnings.warn(
             f"The guide is of little use: on held-out simulations its importance efficiency is "
             f"{report.efficiency:.1%}, and it misses the true values in {report.missed:.0%}. Checked draws "

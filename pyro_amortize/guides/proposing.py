@@ -1,8 +1,9 @@
 """What a guide, or the lack of one, proposes for a batch of data sets."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, ClassVar
 
 import torch
@@ -25,8 +26,10 @@ from pyro_amortize.randomness import normal_like
 from pyro_amortize.samplers.checks import judge_raw
 from pyro_amortize.samplers.functions import FunctionApproximation
 from pyro_amortize.samplers.interfaces import Approximation
+from pyro_amortize.samplers.job import Sampler
 from pyro_amortize.samplers.result import Result
 from pyro_amortize.samplers.tensors import indices
+from pyro_amortize.samplers.weighing import Reweigh
 from pyro_amortize.settings import Settings
 
 EDGE_DRAWS = 1000  # that tell whether a posterior reaches the edge of a truncated prior
@@ -42,6 +45,7 @@ class Proposal:
         joint: The density to sample from. None if `result` is final.
         start: The guide's posteriors, and `suspect`, where they may lack a mode.
         values: The draws to return by site, if they are not those of the result.
+        first: Samplers to try before the usual ones.
     """
 
     findings: dict[str, Tensor]
@@ -50,6 +54,31 @@ class Proposal:
     suspect: Tensor | None = None
     result: Result | None = None
     values: Values | None = None
+    first: Sequence[Sampler] = ()
+
+
+@dataclass(frozen=True)
+class EarlierFit:
+    """Checked draws for one data set under another model, with the log densities that they had there."""
+
+    program: Program
+    data: Datasets
+    values: Values
+    log_p: Tensor
+    ess: float
+
+    def samplers(self, target: Program, data: Datasets) -> list[Sampler]:
+        """One that reweighs them, if they are points of the target's own space."""
+        old, new = self.data.layout, data.layout
+        is_alike = len(data) == 1 and old.key == new.key and old.local == new.local
+        if not is_alike or self.program.structure.dynamic_support or target.structure.dynamic_support:
+            return []
+        if not all(
+            supports.is_same(site.support, new.latent[name].support) for name, site in old.latent.items()
+        ):
+            return []
+        z = target.unconstrain(data, self.values)
+        return [Reweigh(z, self.log_p, self.ess, partial(self.program.log_joint, self.data))]
 
 
 @dataclass(frozen=True)
@@ -60,6 +89,7 @@ class Proposer:
         target: The model that the draws are meant for.
         changed: The sites at which it is no longer the model that the user's guide was trained on.
         chunks_ahead: How many chunks like the next the run has, which may repay tracing.
+        earlier: A fit of the model that `model=` replaces.
         serves_any_size: Whether it takes one data set at a time, of any size, and may leave out local sites.
     """
 
@@ -69,6 +99,7 @@ class Proposer:
     settings: Settings
     changed: list[str] = field(default_factory=list)
     chunks_ahead: int = 1
+    earlier: EarlierFit | None = None
 
     @property
     def has_density(self) -> bool:
@@ -102,7 +133,8 @@ class Proposer:
         if self.tilt:
             typical = prior_draws(rng, self.target, data[:TILT_DATASETS], TILT_DRAWS)
             self._require_usable_tilt(rng, self.target, data, typical)
-        return Proposal(findings, self.density(self.target, data))
+        first = self.earlier.samplers(self.target, data) if self.earlier else []
+        return Proposal(findings, self.density(self.target, data), first=first)
 
     def _require_unchanged(self, result: Result) -> None:
         result.require(not self.changed, "changed", ", ".join(f"'{name}'" for name in self.changed))

@@ -33,7 +33,7 @@ def _prior_mismatch(rng: Generator, program: Program, parts: list[JointDraws], d
     names = _site_of_each_coordinate(program)
     ranks = torch.cat([stored, drawn]).argsort(0).argsort(0).double()
     columns = torch.cat([ranks, ranks[:, 1:] + ranks[:, :-1]], 1)
-    if (column := _differing(*columns.chunk(2), dropped)) is None:
+    if (column := _differing(columns[: len(stored)], columns[len(stored) :], dropped)) is None:
         return ""
     return f"the stored values of '{names[column % len(names)]}' do not follow its prior"
 

@@ -125,7 +125,7 @@ def _tables(program: Program, resized: Collection[str], forms: Mapping[str, str]
     if groups:
         tables["groups", groups.name] = Table("groups", groups.name, [])
     for name, is_site in inputs:
-        if grid := next((own for own in grids if len(axes_of(name, is_site, own)) == 2), None):
+        if grid := next((own for own in grids if len(axes_of(name, is_site, own)) == 2), []):
             table = tables.setdefault(
                 ("image", grid[0].name), Table("image", None, [], grid=[a.length for a in grid])
             )

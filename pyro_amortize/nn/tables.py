@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -186,7 +186,8 @@ def _as_rows(value: Tensor, dims: list[int]) -> Tensor:
 
 def _require_shape(variable: Variable, value: Tensor, grid: list[int]) -> None:
     expected: list[object] = [*variable.shape]
-    for dim, length in sorted(zip(variable.dims, grid or ["rows"] * len(variable.dims), strict=True)):
+    lengths: list[Any] = [*grid] or ["rows"] * len(variable.dims)
+    for dim, length in sorted(zip(variable.dims, lengths, strict=True)):
         expected.insert(dim, length)
     found = value.shape[1:]
     if len(found) != len(expected) or any(

@@ -13,13 +13,13 @@ from pyro_amortize.program.calls import Call
 from pyro_amortize.program.execution import Instance, Kind, Values
 from pyro_amortize.program.layout import Datasets
 from pyro_amortize.program.program import Program
+from pyro_amortize.program.structure import Structure
 
 OUTSIDE_REMEDY = "Correct the data or the likelihood."
 
 
-def check_arguments(program: Program, call: Call, leaves: Values) -> list[str]:
+def check_arguments(structure: Structure, call: Call, leaves: Values) -> list[str]:
     """The problems with lengths and indices, found before the model trips over them."""
-    structure = program.structure
     used = {*structure.data, *structure.covariates, *structure.mask_arguments}
     for name in [*structure.covariates, *structure.mask_arguments, *structure.autoregressive_args]:
         if name not in call.arrays and name not in call.numbers:

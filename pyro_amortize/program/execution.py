@@ -275,9 +275,9 @@ class RunHandler(Messenger):
                         name, visit.argument.shape[: visit.argument.dim() - event_dim], frames
                     )
             msg["is_observed"] = True
-            msg["value"] = self.observe(name, visit)
+            msg["value"] = observed = self.observe(name, visit)
             if isinstance(base, Simulated):
-                self._mask_gaps(name, visit, msg["value"])
+                self._mask_gaps(name, visit, observed)
         elif kind in UNKNOWN:
             value = self.choose(name, visit, msg)
             msg["value"] = self.arithmetic.precise(value) if isinstance(value, Tensor) else value
@@ -305,7 +305,7 @@ class RunHandler(Messenger):
     def _pyro_post_param(self, msg: Any) -> None:
         self.instance.model.note_param(msg["name"])
         # A parameter holds a weak reference, with which nothing that keeps it could be sent to a worker.
-        if hasattr(value := msg["value"], "unconstrained"):
+        if hasattr(value := msg["value"], "unconstrained") and not self.instance.model.learns_params:
             msg["value"] = value.detach()
             msg["value"].unconstrained = partial(torch.detach, value.unconstrained().detach())
 

@@ -108,7 +108,7 @@ class _Pilot(Messenger):
 def as_data(value: Any) -> Any:
     """A simulated site's observed value: a tuple's parts side by side, and NaN under a NumPy mask."""
     if isinstance(value, np.ma.MaskedArray):
-        return torch.as_tensor(value.astype(float).filled(np.nan))
+        return torch.as_tensor(np.ma.filled(value.astype(float), np.nan))
     return stacked(tuple(map(as_data, value))) if isinstance(value, tuple) else value
 
 

@@ -33,6 +33,7 @@ class Model:
         takes_minibatch: Whether an argument holds a plate's subsample.
         memos: What each `Simulated` site found out about its shapes.
         has_learned: Whether any run so far has made a learned likelihood.
+        learns_params: Whether its runs keep the gradients of its `pyro.param`s.
         params: Its `pyro.param`s as they last were in the store. They stand in for a store that lacks them,
             as a worker's does, or as one does that was cleared before the results of a run are read.
     """
@@ -46,7 +47,7 @@ class Model:
         self.writes_arguments = True  # until it has been scouted
         self.validates = self.writes_sites = self.takes_minibatch = False
         self.memos: dict[str, dict[Any, Any]] = {}
-        self.has_learned = False
+        self.has_learned = self.learns_params = False
         self.params: Params = {}
         self._is_isolated = False
 

@@ -158,7 +158,7 @@ class _Grouping:
             return data
         if not program.evaluation.batches(data):
             return None  # the values may even decide the shapes
-        if check_arguments(program, data.call, data.leaves):
+        if check_arguments(program.structure, data.call, data.leaves):
             return None
         static = {
             n: supports.ends(s)
@@ -205,7 +205,7 @@ class _Grouping:
 
 
 def _survey(program: Program, call: Call, with_data: bool) -> Datasets:
-    if problems := check_arguments(program, call, {}):
+    if problems := check_arguments(program.structure, call, {}):
         raise DataError(problems[0])
     data, structure = program.survey(call), program.structure
     missing = [name for name in structure.observed if name not in data.observed]

@@ -1,4 +1,4 @@
-"""Finding the parameters that stay at an initial value, since nothing here fits them."""
+"""Finding the parameters that stay at an initial value."""
 
 import sys
 import traceback
@@ -30,8 +30,8 @@ def warn_of_unfitted(program: Program) -> None:
         warnings.warn(
             f"Nothing has fitted the parameter{'s' * (len(names) > 1)} {', '.join(names[:MAX_NAMED])}{more}, "
             "so the posterior takes the initial values as known. Give each a prior, with pyro.sample or "
-            "PyroSample, or fit it first. For a value that is meant to stay, use a plain tensor or "
-            "requires_grad_(False).",
+            "PyroSample, or fit it with learn_params=True. For a value that is meant to stay, use a plain "
+            "tensor or requires_grad_(False).",
             stacklevel=_users_level(),
         )
 

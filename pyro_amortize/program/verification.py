@@ -121,8 +121,11 @@ def simulation_agrees(task: Task, probe: Probe, batching: Batching, data: Datase
     for (what, name), value in outputs.items():
         # The steps of a series that the test skips keep the example's gaps.
         may_stay = structure.stepwise and name in data.observed and data.observed[name].isnan().any()
-        may_stay = may_stay or (bool(structure.no_density) and _has_gaps(structure, name))
-        if what == "value" and not may_stay and value.isnan().reshape(size, -1).any(1).all():
+        if (
+            what == "value"
+            and not (may_stay or _has_gaps(structure, name))
+            and value.isnan().reshape(size, -1).any(1).all()
+        ):
             return False
     return bool(structure.no_density) or all(
         _replays(probe.instance, data, take(outputs, row)) for row in REPLAYED

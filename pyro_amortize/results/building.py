@@ -16,6 +16,7 @@ _LEADING = {
     "log_likelihood": RESERVED,
     "log_prior": RESERVED,
     "posterior_predictive": RESERVED,
+    "predictions": RESERVED,
     "prior": RESERVED,
     "prior_predictive": RESERVED,
     "observed_data": ("dataset",),

@@ -10,8 +10,9 @@ import torch
 
 from pyro_amortize.errors import UnsupportedModelError
 from pyro_amortize.program import forward
-from pyro_amortize.program.execution import UNKNOWN, Kind, Values
+from pyro_amortize.program.execution import UNKNOWN, Instance, Kind, Values
 from pyro_amortize.program.layout import Datasets, take
+from pyro_amortize.program.program import Program
 from pyro_amortize.results.building import build_result
 from pyro_amortize.results.labels import private_labels
 from pyro_amortize.results.padding import gather_datasets
@@ -37,7 +38,10 @@ def to_arviz(run: Run, wanted: Wanted, dims: Any, coords: Any, attrs: Mapping[st
     if not run.is_whole and (wanted.log_likelihood or wanted.posterior_predictive):
         missing = {name for p in parts for name in p.data.layout.of_kind(*UNKNOWN) if name not in p.values}
         raise ValueError(f"That needs draws of the local sites {sorted(missing)}. Run with local_sites=True.")
-    by_part = [_drawn_groups(part, wanted, run.sites) | _data_groups(part, is_ragged) for part in parts]
+    by_part = [
+        _drawn_groups(part, wanted, run.sites) | _data_groups(part.program, part.data, is_ragged)
+        for part in parts
+    ]
     if wanted.log_likelihood:
         for own, part, terms in zip(by_part, parts, log_likelihoods(parts), strict=True):
             own |= {"log_likelihood": terms, "log_prior": log_prior(part)}
@@ -52,43 +56,71 @@ def to_arviz(run: Run, wanted: Wanted, dims: Any, coords: Any, attrs: Mapping[st
     groups["sample_stats"] = {name: value.numpy() for name, value in run.by_chain(run.sample_stats()).items()}
     if run.checks:
         groups["checks"] = run.checks if run.many else {name: row[0] for name, row in run.checks.items()}
-        attrs = {**attrs, "verdict": groups["checks"]["verdict"].tolist()}
+        attrs = {**attrs, "verdict": groups["checks"]["verdict"].tolist(), "note": run.note or None}
     if run.many:
         coords = {"dataset": run.coordinate(), **(coords or {})}
-    present = {} if run.many else _present(parts[0].data, groups.get("log_likelihood", {}))
+    present = {} if run.many else present_points(parts[0].data, groups.get("log_likelihood", {}))
     return build_result(
-        groups, plates=_plates(parts), many=run.many, dims=dims, coords=coords, attrs=attrs, present=present
+        groups,
+        plates=_plates(parts[0].program, [part.data for part in parts]),
+        many=run.many,
+        dims=dims,
+        coords=coords,
+        attrs=attrs,
+        present=present,
     )
+
+
+@torch.no_grad()
+def prior_to_arviz(program: Program, num_draws: int) -> Any:
+    """The prior's groups and the data's, for the program's example."""
+    data = program.example
+    drawn = {
+        group: {name: x.cpu().numpy() for name, x in own.items()}
+        for group, own in _prior_groups(program, data, num_draws).items()
+    }
+    given = _data_groups(program, data, False)
+    groups = drawn | {
+        group: {name: x[0].cpu().numpy() for name, x in own.items()} for group, own in given.items()
+    }
+    return build_result(groups, plates=_plates(program, [data]), many=False, present=present_points(data, {}))
 
 
 def _drawn_groups(part: Draws, wanted: Wanted, sites: Sequence[str] | None) -> dict[str, Values]:
     program, data, layout, num_draws = part.program, part.data, part.data.layout, part.num_draws
     groups = {"posterior": chosen(part.values, sites) | deterministic_values(part, sites or layout.sites)}
-    simulate = partial(forward.simulate, layout=layout)
-
-    def simulated(given: Values, *kinds: Kind) -> list[Values]:
-        try:
-            outputs = program.map_flat(simulate, data, given, num_draws)
-        except NotImplementedError as error:
-            obstacle = program.structure.no_simulator or program.structure.no_prior_draws
-            raise UnsupportedModelError(f"Predictive draws are impossible, because {obstacle}.") from error
-        return [{name: outputs["value", name] for name in layout.of_kind(kind)} for kind in kinds]
-
     if wanted.posterior_predictive:
         find_private = partial(private_labels, nesting=layout.nesting)
         redrawn = on_first_draw(find_private, part) if layout.of_kind(Kind.SUMMED) else set()
         given = {name: value for name, value in part.values.items() if name not in redrawn}
-        (groups["posterior_predictive"],) = simulated(given, Kind.OBSERVED)
-    if wanted.prior:
-        if obstacle := program.structure.no_prior_draws:
-            raise UnsupportedModelError(f"prior=True is impossible, because {obstacle}.")
-        groups["prior_predictive"], *others = simulated({}, Kind.OBSERVED, Kind.DETERMINISTIC, *UNKNOWN)
-        groups["prior"] = {name: value for sites in others[::-1] for name, value in sites.items()}
-    return groups
+        groups["posterior_predictive"] = chosen(
+            _simulated(program, data, given, num_draws), layout.of_kind(Kind.OBSERVED)
+        )
+    return groups | (_prior_groups(program, data, num_draws) if wanted.prior else {})
 
 
-def _data_groups(part: Draws, is_ragged: bool) -> dict[str, Values]:
-    structure, data = part.program.structure, part.data
+def _prior_groups(program: Program, data: Datasets, num_draws: int) -> dict[str, Values]:
+    if obstacle := program.structure.no_prior_draws:
+        raise UnsupportedModelError(f"Prior draws are impossible, because {obstacle}.")
+    values, of_kind = _simulated(program, data, {}, num_draws), data.layout.of_kind
+    prior = chosen(values, of_kind(*UNKNOWN)) | chosen(values, of_kind(Kind.DETERMINISTIC))
+    return {"prior_predictive": chosen(values, of_kind(Kind.OBSERVED)), "prior": prior}
+
+
+def _simulated(program: Program, data: Datasets, given: Values, num_draws: int) -> Values:
+    def task(instance: Instance, given: Values) -> Values:
+        outputs = forward.simulate(instance, given, data.layout)
+        return {name: value for (what, name), value in outputs.items() if what == "value"}
+
+    try:
+        return program.map_flat(task, data, given, num_draws)
+    except NotImplementedError as error:
+        obstacle = program.structure.no_simulator or program.structure.no_prior_draws
+        raise UnsupportedModelError(f"Predictive draws are impossible, because {obstacle}.") from error
+
+
+def _data_groups(program: Program, data: Datasets, is_ragged: bool) -> dict[str, Values]:
+    structure = program.structure
     names = [name for name in structure.covariates + structure.mask_arguments if name not in structure.data]
     constant = {
         name if name not in data.layout.sites else f"{name}_argument": data.leaf(name) for name in names
@@ -104,18 +136,18 @@ def _data_groups(part: Draws, is_ragged: bool) -> dict[str, Values]:
     return {"observed_data": observed, "constant_data": constant}
 
 
-def _plates(parts: Sequence[Draws]) -> dict[str, list[str | None]]:
+def _plates(program: Program, batches: Sequence[Datasets]) -> dict[str, list[str | None]]:
     """The plate, if any, of each dimension of the sites and of the model's arguments."""
-    plates = {name: site.plates for part in parts for name, site in part.data.layout.sites.items()}
-    arrays = parts[0].data.call.arrays
-    for axis in parts[0].program.structure.axes:
+    plates = {name: site.plates for data in batches for name, site in data.layout.sites.items()}
+    arrays = batches[0].call.arrays
+    for axis in program.structure.axes:
         for name, dim in axis.arguments.items():
-            if axis.plated and name in arrays and name not in parts[0].data.layout.sites:
+            if axis.plated and name in arrays and name not in batches[0].layout.sites:
                 plates.setdefault(name, [None] * arrays[name].dim())[dim] = axis.name
     return plates
 
 
-def _present(data: Datasets, log_likelihood: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+def present_points(data: Datasets, log_likelihood: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     """For each site that has gaps, which points are observed. A multivariate event is one point."""
     present = {}
     for name, mask in take(data.masks, 0).items():

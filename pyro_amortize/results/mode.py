@@ -112,7 +112,7 @@ def _find(
     """Each data set's mode, and whether its density still rises there, `far` out and more than `steep`."""
     z = part.program.unconstrain(part.data, part.values)
     centre = z.mean(1, keepdim=True)
-    q = guide and guide.approximation(JointDensity(part.program, part.data, compile=False))
+    q = guide.approximation(JointDensity(part.program, part.data, compile=False)) if guide else None
     if q is not None and not q.has_density:
         raise UnsupportedModelError("mode() needs a density, and neither the model nor this guide has one.")
     height = _Height(part.program, part.data, centre, _scale(z - centre), q)

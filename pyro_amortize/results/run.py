@@ -79,6 +79,7 @@ class Run:
         statistics: What a streamed run keeps in place of its draws, as from `tables.describe_draws`.
         store: Where a streamed run wrote its draws.
         interrupted: Whether Ctrl-C cut it short.
+        note: What a reader of the draws must know besides the verdicts.
     """
 
     parts: list[Draws]
@@ -91,6 +92,7 @@ class Run:
     statistics: Values | None = None
     store: os.PathLike[str] | None = None
     interrupted: bool = False
+    note: str = ""
 
     @classmethod
     def of(cls, parts: list[Draws], errors: Mapping[int, str], many: bool, **others: Any) -> "Run":
@@ -173,7 +175,15 @@ class Run:
         index, row, rank = self._places[position]
         part = replace(parts[index][row : row + 1], positions=torch.zeros(1, dtype=torch.long, device="cpu"))
         checks = {name: values[position : position + 1] for name, values in self.checks.items()}
-        return Run([part], checks, False, self.num_chains, self.summaries[rank : rank + 1], sites=self.sites)
+        return Run(
+            [part],
+            checks,
+            False,
+            self.num_chains,
+            self.summaries[rank : rank + 1],
+            sites=self.sites,
+            note=self.note,
+        )
 
     @cached_property
     def _positions(self) -> dict[Any, int]:

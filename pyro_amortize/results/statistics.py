@@ -11,7 +11,7 @@ from torch import Tensor
 
 CHUNK_VALUES = 2**21
 MIN_DRAWS = 4  # for a split R-hat
-MAX_PRINTED_ROWS = 1000
+SCREENFUL, MAX_PRINTED_ROWS = 40, 1000  # in all by default, and of each site that was asked for
 
 
 def mixing(draws: Tensor) -> dict[str, Tensor]:
@@ -26,15 +26,28 @@ def mixing(draws: Tensor) -> dict[str, Tensor]:
     }
 
 
-def summary_table(samples: Mapping[str, Tensor], prob: float) -> str:
-    """One row for each of the first elements of each site."""
+def effective_sizes(draws: Tensor) -> Tensor:
+    """Of each element of draws (data sets, draws, *site). One that never moves is known exactly."""
+    count, found = draws.shape[1], mixing(draws.transpose(0, 1)[None])["n_eff"]
+    return found.where(found > 0, count).clamp_max(count)
+
+
+def summary_table(samples: Mapping[str, Tensor], prob: float, is_chosen: bool = False) -> str:
+    """One row for each of the first elements of each site: a screenful, unless the sites were chosen."""
     if not 0 < prob < 1:
         raise ValueError(f"prob must lie between 0 and 1, not {prob!r}.")
-    tables, left_out = [], 0
+    sizes = np.array([draws.shape[2:].numel() for draws in samples.values()])
+    each = (
+        MAX_PRINTED_ROWS
+        if is_chosen
+        else max(n for n in range(SCREENFUL + 1) if n < 2 or sizes.clip(max=n).sum() <= SCREENFUL)
+    )
+    tables, left_out = list[pd.DataFrame](), 0
     for name, draws in samples.items():
-        if not (shape := draws.shape[2:]).numel():
+        if not (shape := draws.shape[2:]).numel() or (len(tables) >= SCREENFUL and not is_chosen):
+            left_out += shape.numel()
             continue
-        shown = _as_float(draws).reshape(*draws.shape[:2], -1)[..., :MAX_PRINTED_ROWS].cpu()
+        shown = _as_float(draws).reshape(*draws.shape[:2], -1)[..., :each].cpu()
         left_out += shape.numel() - shown.shape[2]
         pooled = shown.flatten(0, 1)
         lower, upper = stats.hpdi(pooled, prob)
@@ -44,7 +57,7 @@ def summary_table(samples: Mapping[str, Tensor], prob: float) -> str:
         labels = [f"{name}[{','.join(map(str, place))}]" if place else name for _, place in places]
         tables.append(pd.DataFrame({key: value.numpy() for key, value in figures.items()}, labels))
     text = pd.concat(tables).to_string(float_format="{:.2f}".format, col_space=9)
-    return text + (f"\n{left_out:,} more rows are not shown; use to_arviz()." if left_out else "")
+    return text + (f"\n{left_out:,} more rows are not shown; use var_names= or table()." if left_out else "")
 
 
 def _effective_size(draws: Tensor) -> Tensor:

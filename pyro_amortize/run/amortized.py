@@ -14,6 +14,7 @@ from pyro.infer.mcmc.util import select_samples
 from torch import Tensor
 
 from pyro_amortize.arguments import Arguments
+from pyro_amortize.devices import one_torch_thread
 from pyro_amortize.errors import PosteriorWarning
 from pyro_amortize.guides.guide import Guide
 from pyro_amortize.internals import exclusive
@@ -22,6 +23,9 @@ from pyro_amortize.randomness import seeded
 from pyro_amortize.results import tables
 from pyro_amortize.results.groups import Wanted, to_arviz
 from pyro_amortize.results.mode import find_modes
+from pyro_amortize.results.predictions import predict
+from pyro_amortize.results.relabelling import relabelled, swapping_sites
+from pyro_amortize.results.replaying import deterministic_values
 from pyro_amortize.results.run import Run, chosen
 from pyro_amortize.results.statistics import mixing, summary_table
 from pyro_amortize.results.store import open_store
@@ -59,7 +63,8 @@ class Amortized:
             sites limits the verdict to those, for a model whose other latents the data cannot tell apart.
         solver_steps: For guides that take steps.
         fit_options: Keywords for `guide.fit`, when a run has to train first.
-        model: Another target with the same sites: a new prior, or other closed-over data.
+        model: Another target with the same sites: a new prior, or other closed-over data. With no guide,
+            set `mcmc.model` after a run: the next one reweighs those draws, and fits afresh if that fails.
         tilt: A function from one draw, {site: value}, to a log weight. The target is the posterior times
             exp(tilt), so minus infinity rules a draw out.
         guidance: "uncorrected" only adds the tilt's gradient to a diffusion's score. Its draws are biased.
@@ -73,6 +78,8 @@ class Amortized:
             go on for as long as they are on course to pass.
         target_accept_prob: As for NUTS: the least rate of acceptance that HMC is tuned to.
         save_params: The latent sites to report, as in `MCMC`. By default all are.
+        learn_params: Whether each run first fits the model's `pyro.param`s and `nn.Parameter`s, by marginal
+            likelihood. They keep those values, and the posterior takes them as known.
         mcmc_options: `MCMC`'s other keywords have no meaning here, and each gets an error that says why.
     """
 
@@ -99,6 +106,7 @@ class Amortized:
         budget: float | None = None,
         save_params: Sequence[str] | None = None,
         target_accept_prob: float | None = None,
+        learn_params: bool = False,
         **mcmc_options: Any,
     ) -> None:
         for name, value in mcmc_options.items():
@@ -129,7 +137,7 @@ class Amortized:
             check = [check] if isinstance(check, str) else list(check)
             if not check:
                 raise ValueError("check= names no site. Pass True to check all of them, or False for none.")
-        self.target_accept_prob = target_accept_prob
+        self.target_accept_prob, self.learn_params = target_accept_prob, learn_params
         self.tilt, self.guidance, self.guidance_strength = tilt, guidance, guidance_strength
         self.local_sites = local_sites
         self.save_params = [save_params] if isinstance(save_params, str) else save_params
@@ -170,6 +178,10 @@ class Amortized:
         """
         if errors not in ("raise", "skip"):
             raise ValueError(f'errors must be "raise" or "skip", not {errors!r}.')
+        if self.learn_params and (store is not None or not keep_draws):
+            raise ValueError(
+                "learn_params=True needs all the draws in memory, so it takes no store= or keep_draws=."
+            )
         if store is not None and not keep_draws:
             raise ValueError("store= saves the draws, and keep_draws=False drops them. Choose one.")
         inputs, settings, skips = Inputs.of(datasets), self._settings(), errors == "skip"
@@ -186,13 +198,17 @@ class Amortized:
 
     __iter__ = None  # or Python would iterate by position, whatever the labels
 
-    def get_samples(self, num_samples: int | None = None, group_by_chain: bool = False) -> dict[str, Tensor]:
+    def get_samples(
+        self, num_samples: int | None = None, group_by_chain: bool = False, *, relabel: bool = False
+    ) -> dict[str, Tensor]:
         """The draws by site, as from `MCMC`; after `run_many`, of shape (draw, dataset, *site).
 
         As after NUTS, enumerated sites are left out, unless `save_params` names them. So are other discrete
         sites in a plate that were summed out. Their draws are in `to_arviz().posterior`.
+
+        With `relabel`, the components of a mixture have the same labels in every draw.
         """
-        last = last_run(self)
+        last = self._labelled(relabel)
         samples = last.samples()
         if last.sites is None:
             sites = (item for part in last.parts for item in part.data.layout.sites.items())
@@ -205,23 +221,72 @@ class Amortized:
         pooled = {name: value.flatten(0, 1)[None] for name, value in by_chain.items()}
         return {name: value[0] for name, value in select_samples(pooled, num_samples, True).items()}
 
-    def table(self, prob: float = 0.9) -> pd.DataFrame:
+    @exclusive()
+    def table(
+        self,
+        prob: float = 0.9,
+        *,
+        var_names: Sequence[str] | None = None,
+        above: float | None = None,
+        relabel: bool = False,
+    ) -> pd.DataFrame:
         """A row for each parameter, indexed after `run_many` by (dataset, parameter).
 
-        Deterministic sites count as parameters, but for those with a value for each point of the data.
-        The columns are the posterior's `mean` and `sd`, the `lower` and `upper` ends of its central interval
-        of probability `prob`, and the data set's `ess`, `verdict` and `outlier_p`.
-        """
-        return tables.table(last_run(self), prob)
+        The columns are the posterior's `mean` and `sd`, the `lower` and `upper` ends of its central interval,
+        the parameter's `ess`, the Monte Carlo error of its mean as `mcse`, and the data set's `verdict` and
+        `outlier_p`. Where a mixture's labels swap, a column `note` says so.
 
-    def summary(self, prob: float = 0.9) -> None:
-        """Print `MCMC`'s table and the checks.
+        Args:
+            prob: The intervals' probability.
+            var_names: The latent or deterministic sites to show. By default all, but for deterministic sites
+                with a value for each point of the data.
+            above: Adds the column `p_above`, the probability of a greater value.
+            relabel: Gives the components of a mixture the same labels in every draw.
+        """
+        last = self._labelled(relabel)
+        sites = tables.known_sites(last, var_names)
+        return tables.table(last, prob, sites, above, [] if relabel else swapping_sites(last))
+
+    @exclusive()
+    def summary(
+        self, prob: float = 0.9, *, var_names: Sequence[str] | None = None, relabel: bool = False
+    ) -> None:
+        """Print a screenful of `MCMC`'s table, and the checks. The options are those of `table`.
 
         After `run_many` it prints a short overview, which names the failed and the atypical data sets.
         """
-        last = last_run(self)
-        print(tables.overview(last) if last.many else summary_table(last.by_chain(last.samples()), prob))
-        print(describe_checks(last))
+        last = self._labelled(relabel)
+        sites = tables.known_sites(last, var_names)
+        if last.many:
+            print(tables.overview(last, sites))
+        else:
+            (part,) = last.require_draws()
+            drawn = (
+                last.samples()
+                if sites is None
+                else chosen(part.values, sites) | deterministic_values(part, sites)
+            )
+            print(summary_table(last.by_chain(drawn), prob, sites is not None))
+        if not relabel and (swapping := swapping_sites(last)):
+            print(f"The labels of {swapping} swap between draws, so rows mix components. Use relabel=True.")
+        print(f"{last.note}\n" * bool(last.note) + describe_checks(last))
+
+    @exclusive()
+    def predict(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Run the model at new inputs, given as its arguments, once for each draw.
+
+        Returns an `xarray.Dataset` of the observed and the deterministic sites, with the dimensions (chain,
+        draw, ...), and after `run_many` also `dataset`. A plate names its dimension, and a pandas argument's
+        index labels it.
+
+        Members of a plate of latents are known by their position. Those beyond the fitted ones, and further
+        steps of a latent series, are drawn given their hyperparameters. Observed values may be left out. If
+        the model reads its own past, the values that you give are kept, and those that are NaN are forecast.
+
+        >>> mcmc.predict(torch.linspace(-3, 3, 7))["y"].mean(("chain", "draw"))  # doctest: +SKIP
+        """
+        with one_torch_thread(), seeded(None if self.seed is None else self.seed + 2):
+            return predict(last_run(self), Arguments(*args, **kwargs))
 
     def diagnostics(self) -> dict[str, Any]:
         """The checks under their own names, and each site's `n_eff` and `r_hat`, as from `MCMC`.
@@ -288,6 +353,10 @@ class Amortized:
             log_likelihood = not last.many and has_likelihood and last.is_whole
         with seeded(None if self.seed is None else self.seed + 1):
             return to_arviz(last, Wanted(log_likelihood, posterior_predictive, prior), dims, coords, {})
+
+    @exclusive()
+    def _labelled(self, relabel: bool) -> Run:
+        return relabelled(last_run(self)) if relabel else last_run(self)
 
     def _settings(self) -> Settings:
         return Settings(**{option.name: getattr(self, option.name) for option in fields(Settings)})

@@ -83,7 +83,9 @@ def _sample(rng: Generator, proposer: Proposer, proposal: Proposal, budget: Budg
     options["min_acceptance"] = settings.target_accept_prob or 0.0
     try:
         if settings.refine or start is None:
-            return run_ladder(rng, density, start, proposal.suspect, settings.num_draws, **options)
+            return run_ladder(
+                rng, density, start, proposal.suspect, settings.num_draws, first=proposal.first, **options
+            )
         return check_raw(rng, density, start, proposal.suspect, settings.num_draws, **options)
     except InterruptedRun as interrupt:
         return interrupt.result

@@ -7,22 +7,23 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from pyro_amortize.arguments import Arguments
 from pyro_amortize.density.joint import JointDensity
 from pyro_amortize.devices import as_device
-from pyro_amortize.errors import DataError
+from pyro_amortize.errors import DataError, UnsupportedModelError
 from pyro_amortize.guides.families import FlowGuide
 from pyro_amortize.guides.guide import Guide
-from pyro_amortize.guides.proposing import GuideProposer, Proposer
+from pyro_amortize.guides.proposing import EarlierFit, GuideProposer, Proposer
 from pyro_amortize.guides.reader import ProgramCache, can_serve, warn_of_change
 from pyro_amortize.guides.retargeting import Retargeting
 from pyro_amortize.nn.planning import plan_tables
 from pyro_amortize.program.fingerprint import unread
 from pyro_amortize.program.layout import Datasets
 from pyro_amortize.program.program import Program
-from pyro_amortize.results.run import Draws
+from pyro_amortize.results.run import Draws, Run
 from pyro_amortize.settings import Settings
 from pyro_amortize.simulation.designs import sizes_spanning
 
@@ -54,6 +55,8 @@ class Chooser:
         self.is_named = self.guide is not None
         self.example: Arguments | None = None
         self._programs, self._retargeting = ProgramCache(), Retargeting()
+        self._others = ProgramCache()
+        self._earlier: EarlierFit | None = None
         self._program: Program | None = None
         self._avoidable = 0.0  # the work so far that a guide would have spared
         self._has_tried = False
@@ -66,8 +69,11 @@ class Chooser:
         """Refuse options that do not go with the guide."""
         if settings.local_sites is False and not self.serves_any_size:
             raise ValueError("local_sites=False is for a guide with compose=.")
-        if not self.is_named and settings.model not in (None, self.model):
-            raise ValueError("model= reuses a guide for another model. With no guide, pass that model first.")
+        if settings.learn_params and (self.is_named or settings.needs_guide or settings.tilt):
+            raise ValueError(
+                "learn_params=True changes the model as it goes, so it takes the model itself and its "
+                "density: no guide, tilt=, refine=False or check=False."
+            )
 
     def proposer(self, example: Arguments, settings: Settings) -> Proposer:
         """For data sets like `example`. It has no guide while the guide is untrained."""
@@ -75,7 +81,8 @@ class Chooser:
             plain = Proposer(self._plain_program(example), settings)
             trained = self.guide and self.guide.trained
             if not (trained and (trained.report.is_useful or _needs_guide(plain))):
-                return plain
+                is_other = settings.model not in (None, self.model) and not _needs_guide(plain)
+                return self._for_other_model(plain, example) if is_other else plain
         assert self.guide is not None
         reader, trained, kind = self.guide.reader, self.guide.trained, self.guide.config.proposer
         if trained is None:
@@ -87,12 +94,40 @@ class Chooser:
         target, mass = own, None
         if settings.model not in (None, self.model):
             target, mass = self._retargeting.target(own, reader.shortened(example), settings, kind)
-        if changed and not can_serve(trained, own):
-            return Proposer(target, settings, changed)
+        plain = Proposer(target, settings, changed)
+        if (changed and not can_serve(trained, own)) or (
+            trained.report.ended_early and not _needs_guide(plain)
+        ):
+            return plain
         if mass:
             warnings.warn(str(mass), stacklevel=5)
         leaves_support = mass is not None and mass.is_impossible
         return kind(target, settings, changed, trained=trained, program=own, leaves_support=leaves_support)
+
+    def _for_other_model(self, plain: Proposer, example: Arguments) -> Proposer:
+        settings, device = plain.settings, plain.target.model.device
+        model = settings.model or self.model
+        target = self._others.current(example, lambda call: Program(model, call, device=device), id(model))
+        if target.structure.no_density:
+            raise UnsupportedModelError(
+                f"With no guide, model= needs a density, but {target.structure.no_density}."
+            )
+        return Proposer(target, settings, earlier=self._earlier)
+
+    def note_run(self, run: Run, settings: Settings) -> None:
+        """Keep one data set's checked draws from the model itself, which a later `model=` may reweigh."""
+        if self.is_named or run.many or settings.model not in (None, self.model):
+            return
+        (part,), self._earlier = run.parts, None
+        is_whole = not (settings.tilt or settings.checked_sites) and part.program is self._program
+        if (
+            is_whole
+            and run.checks["verdict"][0] == "pass"
+            and part.stats.get("lp", torch.tensor(math.nan)).isfinite().all()
+        ):
+            self._earlier = EarlierFit(
+                part.program, part.data, part.values, part.stats["lp"], float(run.checks["ess"][0])
+            )
 
     def for_batch(self, proposer: Proposer, example: Arguments, data: Datasets) -> Proposer:
         """For one batch, whose shapes, strings and other objects may not be the example's."""
@@ -116,7 +151,8 @@ class Chooser:
         """The axes along which data sets may be padded. None if only those of one form may share a batch."""
         settings, program, guide = proposer.settings, proposer.target, self.guide
         # Padding is checked against the model's own density, and says nothing of a tilt or a second model.
-        if settings.tilt or settings.model or self.serves_any_size or (guide and guide.own is not None):
+        has_two_models = settings.model and (isinstance(proposer, GuideProposer) or self.must_train(proposer))
+        if settings.tilt or has_two_models or self.serves_any_size or (guide and guide.own is not None):
             return None
         names = [axis.name for axis in program.structure.axes]
         if isinstance(proposer, GuideProposer):
@@ -151,7 +187,11 @@ class Chooser:
         """
         caps = {name: settings.fit_options.get(name) or math.inf for name in ("max_steps", "max_seconds")}
         price = min(TRAINING_WORK, SETUP_WORK + STEP_WORK * caps["max_steps"], caps["max_seconds"])
-        return self.may_train and self._avoidable + expected >= price
+        return (
+            self.may_train
+            and not (settings.model or settings.learn_params)
+            and self._avoidable + expected >= price
+        )
 
     def train(self, proposer: Proposer, example: Arguments, batches: Sequence[Datasets]) -> None:
         """On the sizes of these batches. A plain model that can do without a guide survives a failure."""

@@ -24,6 +24,7 @@ from pyro_amortize.randomness import chunk_seed, draw_seed, generator
 from pyro_amortize.results.run import Draws, Run, quoted, require_memory
 from pyro_amortize.run.answering import answer
 from pyro_amortize.run.choosing import PILOT, Chooser
+from pyro_amortize.run.learning import learn_params
 from pyro_amortize.samplers.tensors import indices
 from pyro_amortize.settings import Settings
 from pyro_amortize.workers import spread
@@ -88,17 +89,23 @@ class Driver:
 
     def run(self, given: Given, settings: Settings) -> Run:
         """Read and check every data set first, and keep all the draws. Ctrl-C gives those made so far."""
-        with exclusive(), one_torch_thread(), silenced(settings.disable_progbar):
+
+        def fit() -> Run:
             window = self.prepared(given, settings)
             with counting(len(given.datasets), given.many) as advance:
-                run = self.answer(generator(settings.seed), window, advance, keeps_interrupted=True)
+                return self.answer(rng, window, advance, keeps_interrupted=True)
+
+        with exclusive(), one_torch_thread(), silenced(settings.disable_progbar):
+            rng = generator(settings.seed)
+            run = learn_params(fit) if settings.learn_params else fit()
+            self.chooser.note_run(run, settings)
         return replace(run, labels=given.labels)
 
     def prepared(self, given: Given, settings: Settings) -> Window:
         """The data sets, read, and with the guide trained if they cannot be answered without."""
         window = self._read(given, settings)
         proposer, chooser = window.proposer, self.chooser
-        if not self._has_warned:
+        if not (self._has_warned or settings.learn_params):
             self._has_warned = True
             warn_of_unfitted(proposer.target)
         if chooser.must_train(proposer):  # only now, since a bad data set must not cost a training first

@@ -48,7 +48,7 @@ def importance_sample(
         return z, nonfinite_to_neg_inf((target if is_all else target.select(rows))(z) - log_q)
 
     def settle(rows: Tensor, z: Tensor, log_weights: Tensor) -> Result:
-        (draws, found), count = _resample(target.rng, z, log_weights, num_draws), z.shape[1]
+        (draws, found), count = resample(target.rng, z, log_weights, num_draws), z.shape[1]
         found |= {name: value[rows] for name, value in known.items()}
         heaviest = found.pop("heaviest")
         if witnesses is not None:
@@ -86,7 +86,7 @@ def systematic_counts(rng: Generator, weights: Tensor, num_draws: int) -> Tensor
     return edges.diff(prepend=torch.zeros_like(edges[:, :1]))
 
 
-def _resample(
+def resample(
     rng: Generator, z: Tensor, log_weights: Tensor, num_draws: int
 ) -> tuple[Tensor, dict[str, Tensor]]:
     batch, count, dim = z.shape

@@ -74,6 +74,7 @@ def run_ladder(
     warmup_steps: int | None = None,
     min_acceptance: float = 0.0,
     budget: Budget = _UNLIMITED,
+    first: Sequence[Sampler] = (),
     samplers: Sequence[Sampler] | None = None,
 ) -> Result:
     """Checked draws from each posterior. Each sampler takes, together, the data sets that are still open.
@@ -86,6 +87,7 @@ def run_ladder(
         warmup_steps: The chains' adaptation steps.
         min_acceptance: The least rate that HMC is tuned to.
         budget: When it is spent, the open data sets keep the draws that they have, and fail.
+        first: Samplers to try before the plan's.
         samplers: In place of the plan's, as for an ablation.
 
     Raises:
@@ -101,11 +103,14 @@ def run_ladder(
         with meter.until_stopped():
             if guide is None:
                 density.expect(_EXPECTED_CALLS, len(density), gradient=False)
-            found = _climb(job, plan(target, guide is not None) if samplers is None else samplers, None)
+            found = _climb(
+                job, [*first, *plan(target, guide is not None)] if samplers is None else samplers, None
+            )
     result = job.unfinished() if found is None or found.has_failed("unfinished").all() else found
     if meter.stopped:
         result.require(result.passed & ~_is_doubtful(target, result), meter.stopped)
-    if len(rows := indices(result.statistic("n_steps")[:, 0] >= 0)):  # those that chains answered
+    # Of those that chains answered, as ArviZ expects; and of one alone, whose draws may be reweighed later.
+    if len(rows := indices((result.statistic("n_steps")[:, 0] >= 0) | (result.passed & (len(density) == 1)))):
         lp = density.select(rows)(result.draws[rows])
         result.sample_stats["lp"] = result.statistic("lp").index_put((rows,), lp)
     result.work = meter.work.to(result.draws)

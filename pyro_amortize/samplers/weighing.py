@@ -1,11 +1,14 @@
-"""The samplers that weigh a proposal: a guide, a mixture over the modes, or a nested Laplace fit."""
+"""The samplers that weigh a proposal: a guide, earlier draws, a mixture over the modes, or a nested fit."""
 
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 from torch import Generator, Tensor
 
+from pyro_amortize.criteria import CRITERIA
+from pyro_amortize.samplers.checks import check
 from pyro_amortize.samplers.hierarchies import sample_hierarchy
-from pyro_amortize.samplers.importance import importance_sample
+from pyro_amortize.samplers.importance import importance_sample, resample, unseen_share
 from pyro_amortize.samplers.interfaces import Approximation
 from pyro_amortize.samplers.job import Job
 from pyro_amortize.samplers.labels import Ordering
@@ -14,7 +17,7 @@ from pyro_amortize.samplers.modes import Modes
 from pyro_amortize.samplers.nested_laplace import fitting_cost
 from pyro_amortize.samplers.result import Result
 from pyro_amortize.samplers.search import weigh_modes
-from pyro_amortize.samplers.tensors import gather_rows, indices
+from pyro_amortize.samplers.tensors import gather_rows, indices, nonfinite_to_neg_inf
 from pyro_amortize.samplers.warmup import far_apart
 
 MAX_FIT_DIMENSIONS = 128  # beyond, a Student-t like a guide's draws is seldom close enough to be weighed
@@ -47,6 +50,38 @@ class WeighGuide:
 def proposal_of(rng: Generator, guide: Approximation) -> Approximation:
     """The guide with heavier tails; or if it has no density, a Student-t like its draws."""
     return (guide if guide.has_density else StudentMixture.fit(guide.sample(rng, 256)[:, None])).defensive()
+
+
+@dataclass(frozen=True)
+class Reweigh:
+    """Importance sampling from the draws `z (1, n, d)` of an earlier fit, whose effective number was `ess`.
+
+    Attributes:
+        log_p: Their log densities in that fit.
+        log_density: That fit's, for other points.
+    """
+
+    z: Tensor
+    log_p: Tensor
+    ess: float
+    log_density: Callable[[Tensor], Tensor]
+    description = "Reweighing the earlier draws"
+
+    def applies(self, job: Job, last: Result | None) -> bool:
+        return self.z.shape[1] >= max(job.num_draws, CRITERIA.min_proposals)
+
+    def __call__(self, job: Job, last: Result | None) -> Result:
+        target, points = job.target, job.scouts().points()
+        log_weights = nonfinite_to_neg_inf(target(self.z) - self.log_p)
+        draws, found = resample(target.rng, self.z, log_weights, job.num_draws)
+        found["unseen_share"] = unseen_share(target(points) - self.log_density(points), found.pop("heaviest"))
+        # The draws were dependent already, and their own evidence is not in the weights.
+        found["ess"] = found["ess"] * min(self.ess / self.z.shape[1], 1)
+        result = check(
+            draws, "importance", "earlier fit", {n: x for n, x in found.items() if "evidence" not in n}
+        )
+        result.require(found["ess"] >= CRITERIA.min_ess, "ess", found["ess"], CRITERIA.min_ess)
+        return result
 
 
 class WeighModes:

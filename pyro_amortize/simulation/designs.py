@@ -22,6 +22,7 @@ Sizes = tuple[int, int] | Mapping[str, tuple[int, int]]
 
 MAX_COVARIATE_ELEMENTS = 2_000_000  # in one data set. Each simulation holds its own.
 EXAMPLE_SHARE = 0.25  # of the simulations keep the example's own arguments, where its size is drawn
+END_SHARE = 0.15  # of the draws of a size lie at each end of its range, beside those between
 REPEATS_WHEN_BATCHED, REPEATS_WHEN_NOT = 4, 48  # simulations on one design, to spread the cost of making it
 
 
@@ -125,8 +126,8 @@ class Design:
     def _draw_lengths(self, rng: Generator) -> dict[str, int]:
         lengths = {axis.name: axis.length for axis in self.structure.axes}
         for name, (least, most) in self.sizes.items():
-            # Uniform in the logarithm, as a posterior changes; and a little extra at the two ends.
-            share = float((1.08 * uniform(rng) - 0.04).clamp(0, 1))
+            # Uniform in the logarithm, as a posterior changes; and extra at the ends, which are learned last.
+            share = float(((1 + 2 * END_SHARE) * uniform(rng) - END_SHARE).clamp(0, 1))
             lengths[name] = round(least * (most / least) ** share)
         groups, rows = self._long_form()
         if groups and rows and groups.name in self.sizes and rows.name not in self.sizes:

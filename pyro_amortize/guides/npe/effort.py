@@ -15,6 +15,7 @@ STEP_OVERHEAD, WORK_IN_A_BATCH = 0.01, 0.012
 WORK_OF_AN_EXAMPLE, WORK_OF_A_GROUP = 8e-6, 1.6e-5
 WORK_OF_AN_OWN_VALUE = 3e-7  # a guess, for a site that the user's module reads
 PLAIN_WORK, RICH_WORK = 40.0, 160.0  # rich: many sizes, groups or a series
+FIRST_RUN_WORK = 5.0  # of the first run of the optimiser; each later run is twice as long
 STEPS_PER_ROOT_SIMULATION = 32
 PRETRAINED_STEPS = 16, 6000  # in each of the two stages: for each root of the simulations, and at most
 
@@ -44,6 +45,10 @@ def step_work(amortizer: PosteriorAmortizer, pool: list[Batch]) -> float:
     """Of the average step. Each shape gets steps in proportion to its examples."""
     total = sum(size_of(part) * batch_size(amortizer, part) * example_work(amortizer, part) for part in pool)
     return STEP_OVERHEAD * len(amortizer.estimators) + total / sum(map(size_of, pool))
+
+
+def first_run_steps(amortizer: PosteriorAmortizer, pool: list[Batch]) -> int:
+    return int(FIRST_RUN_WORK / step_work(amortizer, pool)) + 1
 
 
 def planned_steps(

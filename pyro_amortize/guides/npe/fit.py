@@ -18,6 +18,7 @@ from pyro_amortize.guides.amortizer import Trained
 from pyro_amortize.guides.fitting import Fit, trainable_copy
 from pyro_amortize.guides.npe import effort
 from pyro_amortize.guides.npe.emulator import EmulatedAmortizer
+from pyro_amortize.guides.npe.hopeless import is_hopeless
 from pyro_amortize.guides.npe.laplace import LaplaceAmortizer
 from pyro_amortize.guides.npe.normal_fits import (
     can_emulate,
@@ -37,7 +38,6 @@ from pyro_amortize.nn.readers import Readers
 from pyro_amortize.simulation.designs import require_fixed_latents
 from pyro_amortize.simulation.sources import Source
 
-FIRST_RUN_WORK = 5.0  # of the first run of the optimiser; each later run is twice as long
 NEARLY_NORMAL, MAX_QUICK_SIZE = 0.1, 4  # nats, and the coordinates up to which short runs can settle
 DECISIVE_GAIN = 0.5  # nats. Where a Laplace fit alone gains so much, the moments are not trained further.
 
@@ -79,6 +79,8 @@ def _train(training: Training, gradients: bool | str) -> None:
             train_emulator(training, training.best)
         train_residual(training, training.best, 0.85)
         training.assess()
+    elif is_hopeless(training, gradients, effort.first_run_steps(training.base, training.train_set)):
+        return
     elif can_use_gradients(training, gradients):
         is_decided = _train_in_runs(training, 0.5, partial(laplace_gain, training))
         if not is_decided and not training.has_converged:
@@ -102,7 +104,7 @@ def _train(training: Training, gradients: bool | str) -> None:
 def _train_in_runs(
     training: Training, time_share: float, other_gain: Callable[[], float] | None = None
 ) -> bool:
-    """Train on the moments in runs of doubling length, until one gains little.
+    """Train on the moments in runs of doubling length, until one gains little at every size.
 
     Each run is annealed, so the weights are usable after any of them (Loshchilov and Hutter 2017,
     https://arxiv.org/abs/1608.03983). Returns true if it stopped because the `other_gain` of a Laplace fit is
@@ -116,8 +118,8 @@ def _train_in_runs(
         training.assess()
         if len(lengths) == 1 or budget.is_late or (number == len(lengths) and not other_gain):
             break
-        after = training.log_densities(training.base)
-        gain, before = math.inf if before is None else assessment.mean_gain(after, before), after
+        after = training.log_densities_by_size()
+        gain, before = math.inf if before is None else max(map(assessment.mean_gain, after, before)), after
         if gain < MIN_GAIN and (training.source.count is None or _is_nearly_normal(training)):
             training.has_converged = True
             break
@@ -143,8 +145,8 @@ def _is_nearly_normal(training: Training) -> bool:
 
 def _run_lengths(training: Training) -> list[int]:
     """Several, if the guide is cheap to measure. Reused simulations get two short runs, and then the rest."""
-    fit, left, lengths = training.fit, training.steps, []
-    steps = int(FIRST_RUN_WORK / effort.step_work(training.base, training.train_set)) + 1
+    fit, left, lengths = training.fit, training.steps, list[int]()
+    steps = effort.first_run_steps(training.base, training.train_set)
     is_reused = training.source.count is not None
     is_measurable = training.base.main.estimator.has_cheap_density and (
         is_reused or training.regime.is_refined

@@ -48,7 +48,7 @@ def can_use_gradients(training: Training, gradients: bool | str) -> bool:
 
 def laplace_gain(training: Training, factor: int = 1) -> float:
     """What the Laplace fit alone gains over the moments, with `factor` times the least Newton steps."""
-    return _gain_of_fit(training, _laplace(training, factor))
+    return _gain_of_fit(training, untrained_laplace(training, factor))
 
 
 def may_gain_from_gradients(training: Training) -> bool:
@@ -63,7 +63,7 @@ def may_gain_from_gradients(training: Training) -> bool:
 
 def try_gradients(training: Training, is_asked_for: bool) -> None:
     """Train an estimator of what a Laplace fit on the model's own density misses."""
-    laplace = _laplace(training, _newton_factor(training))
+    laplace = untrained_laplace(training, _newton_factor(training))
     train_residual(training, laplace, 0.65)
     # MCMC's own draws were used in training, which flatters the moments.
     least = -0.1 if training.source.kind == "density" else 0 if is_asked_for else MIN_GAIN
@@ -152,7 +152,7 @@ def _residual_examples(training: Training, laplace: LaplaceAmortizer) -> Example
     )
 
 
-def _laplace(training: Training, factor: int) -> LaplaceAmortizer:
+def untrained_laplace(training: Training, factor: int) -> LaplaceAmortizer:
     config = LaplaceConfig.chosen(training.base.config, training.estimator)
     config = replace(config, newton_steps=factor * config.newton_steps)
     return LaplaceAmortizer(config, training.base).to(training.fit.program.model.device)

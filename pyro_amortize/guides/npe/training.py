@@ -152,6 +152,16 @@ class Training:
             amortizer, self.fit.program, self.held_out(4), self.fit.time_share(0.15)
         )
 
+    def log_densities_by_size(self) -> list[Tensor]:
+        """Those of `base`. Over a range of sizes, also apart for its ends, which are learned last."""
+        program, found = self.fit.program, [self.log_densities(self.base)]
+        if self.source.resized(program):
+            parts = sorted(self.source.held_out, key=lambda part: part.data.elements)
+            for end in (parts, parts[::-1]):
+                own = split(end, sum(map(len, parts)) // 5)[0]
+                found.append(assessment.log_densities(self.base, program, own, self.fit.time_share(0.1)))
+        return found
+
     def own_log_densities(self, amortizer: PosteriorAmortizer, count: int = 1000) -> Tensor:
         """The same in the model's own coordinates, whatever the estimator.
 
