@@ -4,10 +4,13 @@ nav:
   - Tutorial: index.md
   - Jobs:
       - One data set: one-data-set.md
+      - From the prior to predictions: analysis.md
+      - Large models: large-models.md
       - Many data sets: many-datasets.md
       - Multilevel models: multilevel.md
       - Simulators: simulators.md
       - Checking an answer: verdicts.md
+      - After a failure: failures.md
       - Diagnostics: diagnostics.md
       - Saving and scaling: scaling.md
   - Guides:

@@ -6,33 +6,52 @@ import numpy as np
 import pandas as pd
 
 
-def read_text(path, columns):
-    """These columns as text, so that the names 007 and NA stay as they are. An empty cell is NaN."""
+def add_options(parser):
+    """pandas' own options, for a file that needs them."""
+    parser.add_argument("--decimal", default=".", help="the decimal mark, such as ','")
+    parser.add_argument("--skiprows", type=int, default=0, help="lines above the header, such as a title")
+    parser.add_argument("--sep", help="the separator, if pandas does not find it")
+    parser.add_argument("--encoding", default="utf-8-sig")
+
+
+def given(options):
+    """Those options, as keywords for the readers."""
+    return {name: getattr(options, name) for name in ("decimal", "skiprows", "sep", "encoding")}
+
+
+def read_columns(path, texts, numbers=(), **options):
+    """`texts` stay as written, so that 007 and NA can be names. `options` are those of `pd.read_csv`."""
+    options = {"sep": None, "encoding": "utf-8-sig", "engine": "python", "skipinitialspace": True} | options
+    wanted = [*texts, *numbers]
     try:
-        text = pd.read_csv(path, sep=None, engine="python", encoding="utf-8-sig", dtype=str, na_filter=False)
+        header = [str(name).strip().lower() for name in pd.read_csv(path, nrows=0, **options)]
     except csv.Error as error:
-        raise ValueError(f"its first line must name {', '.join(columns)}: {error}") from None
-    text = text.rename(columns=lambda name: name.strip().lower()).fillna("").map(str.strip)
-    if any(list(text).count(name) != 1 for name in columns):
-        raise ValueError(f"its first line must name {', '.join(columns)} once each, but has {list(text)}")
-    text = text.loc[(text != "").any(axis=1), columns]
-    if text.empty:
+        raise ValueError(f"its first line must name {', '.join(wanted)}: {error}") from None
+    if any(header.count(name) != 1 for name in wanted):
+        raise ValueError(f"its first line must name {', '.join(wanted)} once each, but has {header}")
+    as_text = pd.read_csv(path, dtype=str, na_filter=False, **options).set_axis(header, axis=1)
+    as_text = as_text.fillna("").map(str.strip)
+    table = pd.read_csv(path, **options).set_axis(header, axis=1).assign(**as_text[texts].replace("", np.nan))
+    table = table.loc[(as_text != "").any(axis=1), wanted]
+    if table.empty:
         raise ValueError("it has no rows")
-    return text.mask(text == "")
+    return table
 
 
-def read_table(path, label, numbers):
-    """A column of labels, and columns of numbers."""
-    table = read_text(path, [label, *numbers])
+def read_table(path, label, numbers, **options):
+    """A column of labels, and columns of numbers, in which NA, NaN and an empty cell are missing values."""
+    table = read_columns(path, [label], numbers, **options)
     for name in numbers:
         values = pd.to_numeric(table[name], errors="coerce")
         if len(bad := table[name][~np.isfinite(values)].dropna()):
-            raise ValueError(f"the {name} {bad.iloc[0]!r} is not a number written like -1.5")
+            raise ValueError(
+                f"the {name} {bad.iloc[0]!r} is not a number. For a decimal comma, pass --decimal ,"
+            )
         table[name] = values
     return table
 
 
 def complete_rows(table):
     if count := table.isna().any(axis=1).sum():
-        print(f"Left out {count} of {len(table)} rows, which have an empty cell.")
+        print(f"Left out {count} of {len(table)} rows, which have a missing value.")
     return table.dropna()

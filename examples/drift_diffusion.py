@@ -16,7 +16,7 @@ import pyro.distributions as dist
 import torch
 
 import pyro_amortize as pa
-from examples.csv_files import complete_rows, read_table
+from examples.csv_files import add_options, complete_rows, given, read_table
 
 RANGES = {"drift": dist.Uniform(-3.0, 3.0), "bound": dist.Uniform(0.5, 3.0), "delay": dist.Uniform(0.05, 0.8)}
 
@@ -75,9 +75,14 @@ def as_arguments(frame):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("path", nargs="?", help="a CSV of trials")
-    path = parser.parse_args().path
+    add_options(parser)
+    path = (options := parser.parse_args()).path
     try:
-        frame = simulate_subjects(12) if path is None else read_table(path, "subject", ["choice", "rt"])
+        frame = (
+            simulate_subjects(12)
+            if path is None
+            else read_table(path, "subject", ["choice", "rt"], **given(options))
+        )
         arguments = as_arguments(frame := complete_rows(frame))
     except (OSError, ValueError) as error:
         parser.error(f"cannot read {path}: {error}")

@@ -19,7 +19,7 @@ import pyro.distributions as dist
 import torch
 
 import pyro_amortize as pa
-from examples.csv_files import read_text
+from examples.csv_files import add_options, given, read_columns
 
 POPULATION, DAYS, LONGEST_DELAY = 83e6, 14, 24
 
@@ -40,9 +40,9 @@ def model(cases=None):
         pyro.sample("cases", dist.NegativeBinomial(psi, logits=(mean / psi).log()), obs=cases)
 
 
-def read_cases(path):
+def read_cases(path, **options):
     """Daily counts from a file of cumulative ones, or a ValueError that says what is wrong with it."""
-    text = read_text(path, ["date", "cumulative_cases"]).fillna("")
+    text = read_columns(path, ["date", "cumulative_cases"], **options).fillna("")
     dates = pd.to_datetime(text["date"], format="%Y-%m-%d", errors="coerce")
     if dates.isna().any():
         raise ValueError(f"the date {text['date'][dates.isna()].iloc[0]!r} is not written as YYYY-MM-DD")
@@ -64,13 +64,14 @@ def read_cases(path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("path", nargs="?", help="a CSV of cumulative cases")
-    path = parser.parse_args().path
+    add_options(parser)
+    path = (options := parser.parse_args()).path
     if path is None:
         print("No file was given, so a simulated series stands in for the real one.")
         cases = pa.Simulator(model).sample(1, seed=1)["cases"][0]
     else:
         try:
-            cases = read_cases(path)
+            cases = read_cases(path, **given(options))
         except (OSError, ValueError) as error:
             parser.error(f"cannot read {path}: {error}")
 

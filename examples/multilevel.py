@@ -16,7 +16,7 @@ import pyro.distributions as dist
 import torch
 
 import pyro_amortize as pa
-from examples.csv_files import complete_rows, read_table
+from examples.csv_files import add_options, complete_rows, given, read_table
 
 
 def model(num_pupils, pupil, week, score):
@@ -60,9 +60,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("path", nargs="?", help="a CSV of scores")
     parser.add_argument("--studies", type=int, default=500, help="how many to simulate for the calibration")
+    add_options(parser)
     options = parser.parse_args()
     try:
-        frame = read_table(options.path, "pupil", ["week", "score"]) if options.path else made_up()
+        frame = (
+            read_table(options.path, "pupil", ["week", "score"], **given(options))
+            if options.path
+            else made_up()
+        )
     except (OSError, ValueError) as error:
         parser.error(f"cannot read {options.path}: {error}")
     frame = complete_rows(frame)

@@ -1,4 +1,4 @@
-"""Swap one line: a regression fitted by an amortized guide, laid over Pyro's NUTS.
+"""Swap one line: a regression fitted by `pa.Amortized`, and then laid over Pyro's NUTS.
 
 python examples/quickstart.py
 """
@@ -24,7 +24,7 @@ def model(N, x=None, y=None):
 def timed(label, mcmc, *args):
     start = time.perf_counter()
     mcmc.run(*args)
-    print(f"{label}: {time.perf_counter() - start:.3f} s")
+    print(f"{label}: {time.perf_counter() - start:.1f} s", flush=True)
 
 
 def main():
@@ -32,15 +32,13 @@ def main():
     x = torch.randn(10)
     y = 1.5 - 0.8 * x + 0.6 * torch.randn(10)
 
-    nuts = MCMC(NUTS(model), num_samples=1000)
-    timed("NUTS", nuts, 10, x, y)
-    timed("Amortized(model), with no training", pa.Amortized(model, num_samples=1000), 10, x, y)
-
-    # For many data sets, name a guide. It is trained once.
-    amortized = pa.Amortized(pa.FlowGuide(model), num_samples=1000)
-    timed("A flow guide, with its training", amortized, 10, x, y)
-    timed("The same guide, from now on", amortized, 10, x, y)
+    amortized = pa.Amortized(model, num_samples=1000)  # in place of MCMC(NUTS(model), num_samples=1000)
+    timed("Amortized", amortized, 10, x, y)
     amortized.summary()
+
+    print("\nThe same by Pyro's NUTS, to compare:", flush=True)
+    nuts = MCMC(NUTS(model), num_samples=1000, warmup_steps=300)
+    timed("NUTS", nuts, 10, x, y)
 
     ours, theirs = amortized.to_arviz(), pa.from_mcmc(nuts)
     print(pa.compare(ours, theirs))

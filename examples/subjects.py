@@ -14,7 +14,7 @@ import pyro
 import pyro.distributions as dist
 
 import pyro_amortize as pa
-from examples.csv_files import read_table
+from examples.csv_files import add_options, given, read_table
 
 
 def model(level, said=None):
@@ -36,9 +36,14 @@ def simulate_trials(num_subjects=40):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("path", nargs="?", help="a CSV of trials")
-    path = parser.parse_args().path
+    add_options(parser)
+    path = (options := parser.parse_args()).path
     try:
-        trials = simulate_trials() if path is None else read_table(path, "subject", ["level", "said"])
+        trials = (
+            simulate_trials()
+            if path is None
+            else read_table(path, "subject", ["level", "said"], **given(options))
+        )
         subjects = pa.split(trials, by="subject", level="level", said="said")
     except (OSError, ValueError) as error:
         parser.error(f"cannot read {path}: {error}")

@@ -57,3 +57,10 @@ def test_trials_are_read_with_their_subjects_names(tmp_path):
     path.write_text("subject;level;said\na;0,5;1\n")
     with pytest.raises(ValueError, match="'0,5' is not a number"):
         read_table(path, "subject", ["level", "said"])
+
+
+def test_missing_values_a_title_and_a_decimal_comma_are_left_to_pandas(tmp_path):
+    path = tmp_path / "trials.csv"
+    path.write_text("Study 1\nsubject;level;said\nNA;0,5;NA\nb;NaN;1\nb;-1,25;0\n")
+    table = read_table(path, "subject", ["level", "said"], decimal=",", skiprows=1)
+    assert table.fillna(-9).to_numpy().tolist() == [["NA", 0.5, -9], ["b", -9, 1], ["b", -1.25, 0]]

@@ -1,62 +1,92 @@
-"""Run the headline benchmarks, write their tables, and draw a chart.
+"""Run the headline benchmarks, and draw their chart.
 
-    python -m examples.benchmarks.headline [--chart against_nuts.png]
+    python -m examples.benchmarks.headline [--chart docs/images/speed.png] [--nutpie PYTHON]
 
-It needs the `benchmarks` extra, and PYRO_AMORTIZE_DATA for two of the workloads. Results are kept, so a
-stopped run goes on where it was.
+Each mark is our effective draws a second over those of the fastest peer. It needs the `benchmarks` extra, and
+PYRO_AMORTIZE_DATA for one model. Results are kept, so a stopped run goes on where it was.
 """
 
 import argparse
-import json
 import subprocess
 import sys
 from pathlib import Path
 
 import matplotlib.pyplot as plt
+import numpy as np
 import pandas as pd
 
+from examples.benchmarks.harness import geometric_mean, print_table, stored
+from examples.benchmarks.large import LARGE
 from examples.benchmarks.references import RESULTS
+from examples.benchmarks.speed import large, small
+
+MARKS = {
+    "first fit, with building": ("o", "C0"),
+    "warm, one data set": ("s", "C1"),
+    "warm, many data sets": ("^", "C2"),
+    "many, with a trained guide": ("D", "C4"),
+}
 
 
-def draw(path: Path) -> None:
-    runs = pd.read_json(RESULTS / "first_answer.jsonl", lines=True)
-    seconds = runs.pivot(index="workload", columns="sampler", values="seconds").sort_values("amortized")
-    figure, (first, many) = plt.subplots(1, 2, figsize=(10, 4.4), layout="constrained", width_ratios=(5, 4))
-    first.hlines(seconds.index, seconds["amortized"], seconds["numpyro_nuts"], color="0.85", zorder=0)
-    first.scatter(seconds["amortized"], seconds.index, label="Amortized(model)")
-    first.scatter(seconds["numpyro_nuts"], seconds.index, label="NumPyro's NUTS", marker="s")
-    first.set(xscale="log", xlabel="CPU seconds, compiling included", title="One data set: the first answer")
-    first.xaxis.set_major_formatter("{x:g}")
-    first.invert_yaxis()
-    first.legend(loc="upper center", bbox_to_anchor=(0.5, -0.14), ncols=2, frameon=False)
+def rate(runs: list[dict]) -> float:
+    return float(np.median([run["ess"] / run["seconds"] for run in runs]))
 
-    results = json.loads((RESULTS / "throughput.json").read_text())
-    sides = {"guide": "a guide", "no network": "no guide"}
-    ratios = pd.DataFrame(
-        {
-            label: {name: r[side]["rate"] / r["NumPyro"]["rate"] for name, r in results.items()}
-            for side, label in sides.items()
-        }
-    ).sort_values("a guide", ascending=False)
-    many.hlines(ratios.index, 1, ratios.max(axis=1), color="0.85", zorder=0)
-    for label, marker, colour in zip(ratios, "o^", ("C0", "0.4"), strict=True):
-        many.scatter(ratios[label], ratios.index, label=label, marker=marker, color=colour)
-    many.axvline(1, color="C1", label="NumPyro's NUTS")
-    many.set(
-        xscale="log",
-        xlabel="times NumPyro's effective draws a second",
-        title="Many data sets, after training",
-    )
-    many.xaxis.set_major_formatter("{x:g}")
-    many.invert_yaxis()
-    many.legend(loc="upper center", bbox_to_anchor=(0.5, -0.14), ncols=2, frameon=False)
+
+def small_ratios() -> pd.DataFrame:
+    rows = {}
+    for name, count in small.COUNTS.items():
+        key = f"{name}, {count} data sets"
+        peers = [small.as_calls(found) for peer in small.PEERS if (found := stored(f"small_{peer}").get(key))]
+        ours, first = stored("small")[key], stored("small_first")[name]
+        rates = [ours["first"], ours["run"], ours["run_many"]]
+        best = [max(rate([run]) for run in first.values())]
+        best += [max(rate(peer[call]) for peer in peers) for call in ("run", "run_many")]
+        guided = stored("guided_small").get(name, {}).get("guide", {}).get("rate", np.nan)
+        rows[name] = [*(rate(own) / peer for own, peer in zip(rates, best, strict=True)), guided / best[-1]]
+    return pd.DataFrame(rows, MARKS).T
+
+
+def large_ratios() -> pd.DataFrame:
+    found = {name: large.speed(stored(f"large_{name}"), stored(f"large_{name}_peers")) for name in LARGE}
+    ratios = {name: row["times the better"] for name, row in found.items() if "times the better" in row}
+    return pd.DataFrame({next(iter(MARKS)): ratios})
+
+
+def draw(panels: dict[str, pd.DataFrame], path: Path) -> None:
+    figure, axes = plt.subplots(1, 2, figsize=(10, 4.2), layout="constrained", sharex=True)
+    for ax, (title, ratios) in zip(axes, panels.items(), strict=True):
+        ax.axvline(1, color="0.3", linewidth=1)
+        for label in ratios:
+            marker, colour = MARKS[label]
+            ax.scatter(ratios[label], ratios.index, marker=marker, color=colour, label=label, zorder=3)
+        ax.set(xscale="log", title=title, xlabel="effective draws a second, over the fastest peer's")
+        ax.xaxis.set_major_formatter("{x:g}")
+        ax.grid(axis="y", color="0.9")
+        ax.invert_yaxis()
+    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
     figure.savefig(path, dpi=100)
 
 
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--chart", type=Path, default=RESULTS / "speed.png")
+    parser.add_argument("--nutpie", metavar="PYTHON", help="an interpreter that has nutpie and PyMC")
+    options = parser.parse_args()
+    nutpie = ["--nutpie", options.nutpie] if options.nutpie else []
+    for script, *arguments in (
+        ["small", *nutpie],
+        ["guided", "small"],
+        ["large", "--seeds", "2", "--cap", "120"],
+    ):
+        subprocess.run([sys.executable, "-m", f"examples.benchmarks.speed.{script}", *arguments], check=True)
+    panels = {"Small models": small_ratios(), "Large models": large_ratios()}
+    for ratios in panels.values():
+        ratios = pd.concat(
+            [ratios, ratios.apply(lambda own: geometric_mean(own.dropna())).to_frame("geometric mean").T]
+        )
+        print_table(ratios.reset_index(names="model"))
+    draw(panels, options.chart)
+
+
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--chart", type=Path, default=RESULTS / "against_nuts.png")
-    chart = parser.parse_args().chart
-    for name in ("first_answer", "throughput"):
-        subprocess.run([sys.executable, "-m", f"examples.benchmarks.{name}"], check=True)
-    draw(chart)
+    main()

@@ -82,12 +82,12 @@ def _classifier_scores(standard: np.ndarray, context: np.ndarray) -> np.ndarray:
     rows, columns = (index[1:] for index in np.triu_indices(terms.shape[-1]))
     of_draws = terms[:, 1:].swapaxes(1, 2) @ terms[:, 1:] / (terms.shape[1] - 1)
     gaps = terms[:, 0, rows] * terms[:, 0, columns] - of_draws[:, rows, columns]
-    rivals = len(rows) * np.r_[1, np.full(context.shape[1] - 1, context.shape[1] - 1)]
+    candidates = len(rows) * np.r_[1, np.full(context.shape[1] - 1, context.shape[1] - 1)]
 
     scores = []
     for past, block in _blocks(len(terms)):
         total, squares = gaps[past].T @ context[past], nonzero((gaps[past] ** 2).T @ context[past] ** 2)
-        weights = total / squares * expit(total**2 / squares / 2 - np.log(rivals))
+        weights = total / squares * expit(total**2 / squares / 2 - np.log(candidates))
         form = np.zeros_like(of_draws[block])
         form[:, rows, columns] = context[block] @ weights.T
         scores.append(_row_dots(terms[block] @ form, terms[block]))

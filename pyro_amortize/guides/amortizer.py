@@ -112,6 +112,7 @@ class FitReport:
         ended_early: Why training was given up as hopeless, if it was. Checked runs then leave the guide out.
         interrupted: Whether Ctrl-C ended training.
         members: For an ensemble, the fields that differ between its members. Those above are the first's.
+        usual_disagreement: How far apart an ensemble's members seldom were, on held-out simulations.
         stale: In a file of version 1, the sites that were known to have changed before it was saved.
     """
 
@@ -135,6 +136,7 @@ class FitReport:
     ended_early: str = ""
     interrupted: bool = False
     members: list[dict[str, Any]] = field(default_factory=list)
+    usual_disagreement: float = 0.0
     stale: list[str] = field(default_factory=list)
 
     @property

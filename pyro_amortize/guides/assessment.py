@@ -156,9 +156,14 @@ def worst_gain(after: Tensor, before: Tensor) -> float:
 
 def mean_gain(after: Tensor, before: Tensor | float = 0.0) -> float:
     """The mean rise of log densities, over the simulations that both cover."""
+    return float(gains(after, before).mean())
+
+
+def gains(after: Tensor, before: Tensor | float = 0.0) -> Tensor:
+    """The rise for each simulation."""
     if isinstance(before, Tensor):
         after, before = after[: len(before)], before[: len(after)]
-    return float((after - before).nan_to_num(-MAX_LOSS).clamp(-MAX_LOSS, MAX_LOSS).mean())
+    return (after - before).nan_to_num(-MAX_LOSS).clamp(-MAX_LOSS, MAX_LOSS)
 
 
 def fit_training_range(

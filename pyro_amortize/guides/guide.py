@@ -128,7 +128,7 @@ class Guide:
             model_kwargs: Its keyword arguments.
             num_simulations: A cap on the simulations, those for validation and scaling included.
             max_seconds: A cap on wall time. The schedule is planned to end inside it.
-            max_steps: A cap on the optimiser's steps in each stage. Unlike time, it repeats on any machine.
+            max_steps: A cap on the optimiser's steps in each stage. Unlike time, it is repeatable.
             sizes: The (least, most) rows to train on, or {plate name: (least, most)}.
             design: A function that draws `Arguments`: covariates, sizes, groupings or hyperparameters.
             simulations: {site: array}, as from `Simulator.sample`, or a folder from `Simulator.write`. A

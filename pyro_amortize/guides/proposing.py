@@ -211,7 +211,8 @@ class GuideProposer(Proposer):
         result.require(not report.overconfidence, "overconfident", report.overconfidence)
         result.require(not report.mismatch, "mismatch", report.mismatch)
         if (gap := findings.get("disagreement")) is not None:
-            result.require(gap <= CRITERIA.max_disagreement, "disagreement", gap)
+            usual = min(report.usual_disagreement, CRITERIA.max_usual_disagreement)
+            result.require(gap <= max(CRITERIA.max_disagreement, usual), "disagreement", gap)
 
     def _unchecked(self, rng: Generator, q: Pushforward, own: Datasets, data: Datasets) -> Result:
         """Draws that owe nothing to the likelihood."""

@@ -28,6 +28,7 @@ from pyro_amortize.guides.amortizer import Trained
 from pyro_amortize.guides.fitting import Fit
 from pyro_amortize.guides.options import FitOptions
 from pyro_amortize.guides.sourcing import choose_source, example_is_outlying, require_trainable
+from pyro_amortize.nn.encoder import Encoder
 from pyro_amortize.nn.training_range import REFERENCE
 from pyro_amortize.nn.truncation import Truncation
 from pyro_amortize.program.checks import check_values
@@ -42,6 +43,7 @@ from pyro_amortize.simulation.contamination import ContaminatedSource
 from pyro_amortize.simulation.designs import Design
 from pyro_amortize.simulation.joint import JointDraws, Tally
 from pyro_amortize.simulation.sources import Simulations, Source
+from pyro_amortize.summaries.layers import squash
 
 FitOn = Callable[[Fit, Source, Trained[Any] | None], Trained[Any]]  # the last is where training goes on from
 
@@ -49,6 +51,7 @@ MIN_EACH_ROUND = 100
 FOCUSING = (2000, 2000, 2000, 2000, 10_000)  # simulations in each round, where the user gives no number
 POSTERIOR_DRAWS = 6000
 CANDIDATES, CANDIDATES_IN_A_LOOP = 40, 6  # for each simulation
+NEAREST_INSIDE, MAX_WITNESSES = 24, 24  # simulations; they nearly always show a lost mode of a fifth
 MIN_KEPT_SHARE = 0.5  # of a round's simulations; with fewer, its scalings no longer suit, nor its weights
 
 
@@ -197,7 +200,23 @@ class Rounds:
             self.rng, POSTERIOR_DRAWS
         )
         z = program.unconstrain(example, program.constrain(example, z)[0])[0]  # spreads integers over cells
-        return Truncation.around(z[z.isfinite().all(1), : example.layout.global_size])
+        region = Truncation.around(z[z.isfinite().all(1), : example.layout.global_size])
+        return region.joined(self._witnesses(region, trained))
+
+    def _witnesses(self, region: Truncation, trained: Trained[Any]) -> Tensor:
+        """Latents outside the region, whose data were as near the example's as the nearest from inside.
+
+        This is rejection ABC on all simulations so far. Unlike the guide, it keeps every mode.
+        """
+        parts, example = self.train_set + self.held_out, self.program.example
+        if not parts:
+            return region.loc[:0]
+        encoder = Encoder.fitted(trained.coverage.tables, [part.data for part in parts])
+        features = squash(torch.cat([encoder.prepare(part.data)["features"] for part in parts]))
+        distances = (features - squash(encoder.prepare(example)["features"])).norm(dim=1)
+        z = torch.cat([part.z[:, 0, : example.layout.global_size] for part in parts])[distances.argsort()]
+        is_inside = region.depth(z) > 0
+        return z[~is_inside & (is_inside.cumsum(0) < NEAREST_INSIDE)][:MAX_WITNESSES]
 
     def _candidates(self, region: Truncation, count: int) -> tuple[Tensor, Tensor]:
         """Points (n, d) with weights that follow the truncated prior, and sum to its mass."""

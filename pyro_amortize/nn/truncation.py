@@ -51,6 +51,16 @@ class Truncation(nn.Module):
         region.radius.copy_((2 * (peaks - level)).clamp_min(0).sqrt() + MARGIN)
         return region
 
+    def joined(self, points: Tensor) -> "Truncation":
+        """With a copy of the largest ellipsoid round each of these points (n, d)."""
+        largest = (self.log_dets + self.loc.shape[1] * self.radius.log()).argmax()
+        region = Truncation(len(self.loc) + len(points), self.loc.shape[1]).to(self.loc.device)
+        region.loc.copy_(torch.cat([self.loc, points.double()]))
+        for name in ("scale", "radius"):
+            own = getattr(self, name)
+            getattr(region, name).copy_(torch.cat([own, own[largest].expand(len(points), *own.shape[1:])]))
+        return region
+
     @property
     def log_dets(self) -> Tensor:
         return self.scale.diagonal(dim1=1, dim2=2).log().sum(1)

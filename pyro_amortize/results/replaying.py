@@ -74,8 +74,8 @@ def tabled_sites(parts: Sequence[Draws]) -> set[str]:
         layout, program = part.data.layout, part.program
         sites = layout.of_kind(Kind.DETERMINISTIC)
         # Each draw would cost a call of the simulator, which is what its guide was trained to spare.
-        is_dear = program.structure.no_density and sites and not program.evaluation.is_vectorised
-        if is_dear or not part.is_whole:
+        is_slow = program.structure.no_density and sites and not program.evaluation.is_vectorised
+        if is_slow or not part.is_whole:
             continue
         if not sites.keys() <= names:
             plated |= on_first_draw(_in_plates_of_data, part)

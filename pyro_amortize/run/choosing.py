@@ -186,11 +186,11 @@ class Chooser:
         This is the ski-rental rule (Karlin et al. 1988), which costs at most twice the better choice.
         """
         caps = {name: settings.fit_options.get(name) or math.inf for name in ("max_steps", "max_seconds")}
-        price = min(TRAINING_WORK, SETUP_WORK + STEP_WORK * caps["max_steps"], caps["max_seconds"])
+        training = min(TRAINING_WORK, SETUP_WORK + STEP_WORK * caps["max_steps"], caps["max_seconds"])
         return (
             self.may_train
             and not (settings.model or settings.learn_params)
-            and self._avoidable + expected >= price
+            and self._avoidable + expected >= training
         )
 
     def train(self, proposer: Proposer, example: Arguments, batches: Sequence[Datasets]) -> None:

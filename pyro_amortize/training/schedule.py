@@ -20,7 +20,7 @@ class Plan:
         learning_rate: The peak of the schedule.
         weight_decay: AdamW's decoupled decay.
         average: The decay of an exponential moving average of the weights, which is then what is kept.
-        soap: Whether Adam steps each matrix along its gradients' eigenvectors: dearer steps, but far fewer.
+        soap: Whether Adam steps each matrix along its gradients' eigenvectors, as in SOAP.
         deadline: The value of `time.monotonic()` by which the run ends, with its schedule complete.
         patience: After this many validations with no improvement, anneal from the best weights and stop.
         checks: The number of validations, evenly spaced.

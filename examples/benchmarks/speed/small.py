@@ -1,6 +1,6 @@
 """Effective draws a second on seven small models with no guide, beside stanli and nutpie.
 
-Every side has first fitted data set 0, so its model is read and compiled. Then:
+Every side first fits data set 0, which includes reading and compiling its model. Then:
 
 - `run` fits new data sets one at a time, with the same object. The median of their rates counts.
 - `run_many` fits many in one call. The peers fit the same ones in a loop. All draws over all seconds count.
@@ -35,7 +35,6 @@ def ours(name: str, count: int) -> dict[str, Any]:
     warnings.simplefilter("ignore", pa.PosteriorWarning)  # the table counts the failures
     model, data = load(name)
     mcmc, datasets = pa.Amortized(model, seed=0, disable_progbar=True), list(map(data, range(1, count + 1)))
-    mcmc.run(*data(0))
 
     def measured(call: Any, many: bool) -> dict[str, Any]:
         (_, draws), seconds = timed(lambda: (call(), mcmc.get_samples()))
@@ -44,8 +43,19 @@ def ours(name: str, count: int) -> dict[str, Any]:
         found = {"seconds": seconds, "ess": passed @ np.array(list(map(least_bulk_ess, each)))}
         return found | {"passed": passed.mean(), "trained": mcmc.guide is not None}
 
+    first = measured(partial(mcmc.run, *data(0)), many=False)
     singles = [measured(partial(mcmc.run, *arguments), many=False) for arguments in datasets[:SINGLE_RUNS]]
-    return {"run": singles, "run_many": [measured(partial(mcmc.run_many, datasets), many=True)]}
+    return {
+        "first": [first],
+        "run": singles,
+        "run_many": [measured(partial(mcmc.run_many, datasets), many=True)],
+    }
+
+
+def first_fits(name: str) -> dict[str, Any]:
+    """Each peer's fit of data set 0 in a new process, with its compiling."""
+    runs = {peer: in_new_process(peer_runs.first, peer, name, 60) for peer in ("NumPyro", "stanli")}
+    return {peer: {"seconds": run["seconds"], "ess": run["ess"]} for peer, run in runs.items()}
 
 
 def as_calls(peer: dict[str, list[float]]) -> dict[str, Any]:
@@ -93,6 +103,8 @@ def main() -> None:
             cached("small", key, partial(in_new_process, ours, name, counts[name]))
         if found := stored("small").get(key):
             results[name]["ours"] = found
+        if options.only != "ours":
+            cached("small_first", name, partial(first_fits, name), options.peers)
         for peer, python in zip(PEERS, (sys.executable, options.nutpie), strict=True):
             if python and options.only != "ours":
                 measure = partial(in_new_process, peer_runs.warm, peer, name, counts[name], python=python)

@@ -5,10 +5,13 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from torch import Generator, nn
+import torch
+from torch import Generator, Tensor, nn
 
 from pyro_amortize.arguments import Arguments
-from pyro_amortize.guides.amortizer import Trained
+from pyro_amortize.density.joint import JointDensity
+from pyro_amortize.guides.amortizer import Amortizer, Trained
+from pyro_amortize.guides.assessment import in_time
 from pyro_amortize.guides.choice import PosteriorOptions
 from pyro_amortize.guides.ensemble.network import as_own, joined, own_modules, separated
 from pyro_amortize.guides.fitting import Fit
@@ -18,14 +21,17 @@ from pyro_amortize.guides.options import FitOptions
 from pyro_amortize.guides.rounds import fit_on_simulations
 from pyro_amortize.program.program import Program
 from pyro_amortize.randomness import draw_seed, seeded_with_generator
-from pyro_amortize.simulation.sources import Source
+from pyro_amortize.simulation.joint import JointDraws
+from pyro_amortize.simulation.sources import Source, split
+
+COMPARED = 300  # held-out simulations, which put the limit where about 1 in 150 good data sets exceeds it
 
 
 class EnsembleGuide(Guide):
     """The equal mixture of several guides for one model, whose disagreement is one more check.
 
     `fit` trains every member, and spends `num_simulations` once for them all. Where no density corrects the
-    draws, a data set fails if two members' posteriors lie over half an sd apart.
+    draws, a data set fails if two members' posteriors lie unusually far apart.
 
     >>> guide = pa.EnsembleGuide([pa.FlowGuide(model) for _ in range(3)]).fit((y,))  # doctest: +SKIP
 
@@ -112,6 +118,19 @@ class EnsembleOptions(GuideConfig):
         if not members:
             raise KeyboardInterrupt
         whole = joined(members)
+        if fit.program.structure.no_density and not fit.report.interrupted:
+            whole.report.usual_disagreement = _usual_disagreement(fit, whole.amortizer, source)
         whole.report.interrupted = fit.report.interrupted
         whole.report.simulations = fit.report.simulations + source.tally.attempted
         return whole
+
+
+@torch.no_grad()
+def _usual_disagreement(fit: Fit, amortizer: Amortizer[Any], source: Source) -> float:
+    """The largest but one on held-out simulations, or zero if they are too few to show a tail."""
+
+    def gaps(part: JointDraws) -> Tensor:
+        return amortizer(JointDensity(fit.program, part.data, compile=False)).q.disagreement(fit.rng)
+
+    found = torch.cat(in_time(gaps, split(source.held_out, COMPARED)[0], fit.time_share(0.5)))
+    return float(found.topk(2).values[1]) if len(found) >= COMPARED // 2 else 0.0

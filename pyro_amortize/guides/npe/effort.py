@@ -1,7 +1,7 @@
 """How large the batches are and how many steps training takes.
 
-Steps are planned from the work that they hold and not from the clock, so a seed gives the same guide on any
-machine. The unit is that of `LogDensity.cost`, about a second of one CPU core.
+Steps are planned from the work that they hold and not from the clock, so that a busy machine trains
+the same guide. The unit is that of `LogDensity.cost`, about a second of one CPU core.
 """
 
 import math
@@ -14,7 +14,7 @@ MAX_BATCH, MIN_BATCH = 256, 16
 STEP_OVERHEAD, WORK_IN_A_BATCH = 0.01, 0.012
 WORK_OF_AN_EXAMPLE, WORK_OF_A_GROUP = 8e-6, 1.6e-5
 WORK_OF_AN_OWN_VALUE = 3e-7  # a guess, for a site that the user's module reads
-PLAIN_WORK, RICH_WORK = 40.0, 160.0  # rich: many sizes, groups or a series
+PLAIN_WORK, RESIZED_WORK, RICH_WORK = 40.0, 75.0, 160.0  # a rich model has groups, a series or an image
 FIRST_RUN_WORK = 5.0  # of the first run of the optimiser; each later run is twice as long
 STEPS_PER_ROOT_SIMULATION = 32
 PRETRAINED_STEPS = 16, 6000  # in each of the two stages: for each root of the simulations, and at most
@@ -51,11 +51,9 @@ def first_run_steps(amortizer: PosteriorAmortizer, pool: list[Batch]) -> int:
     return int(FIRST_RUN_WORK / step_work(amortizer, pool)) + 1
 
 
-def planned_steps(
-    amortizer: PosteriorAmortizer, pool: list[Batch], count: int | None, is_rich: bool
-) -> float:
-    """The most steps for a flow, on `count` examples or on fresh ones."""
-    steps = (RICH_WORK if is_rich else PLAIN_WORK) / step_work(amortizer, pool)
+def planned_steps(amortizer: PosteriorAmortizer, pool: list[Batch], count: int | None, work: float) -> float:
+    """The most steps for a flow, on `count` examples or for so much `work` on fresh ones."""
+    steps = work / step_work(amortizer, pool)
     if count is None:
         return steps
     if amortizer.main.pretraining():

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from pyro_amortize.density.joint import JointDensity
 from pyro_amortize.errors import UnsupportedModelError
@@ -119,13 +120,22 @@ def _train_in_runs(
         if len(lengths) == 1 or budget.is_late or (number == len(lengths) and not other_gain):
             break
         after = training.log_densities_by_size()
-        gain, before = math.inf if before is None else max(map(assessment.mean_gain, after, before)), after
+        gain, before = math.inf if before is None else _worst_part_gain(after, before), after
         if gain < MIN_GAIN and (training.source.count is None or _is_nearly_normal(training)):
             training.has_converged = True
             break
         if other_gain and other_gain() > min(DECISIVE_GAIN, 2 * gain):
             return True
     return False
+
+
+def _worst_part_gain(after: list[Tensor], before: list[Tensor]) -> float:
+    """Over all sizes, or at an end of their range. An end has few simulations, so its gain must be clear."""
+    ends = []
+    for new, old in zip(after[1:], before[1:], strict=True):
+        gaps = assessment.gains(new, old)
+        ends.append(float(gaps.mean() - gaps.std() / math.sqrt(len(gaps))))
+    return max([assessment.mean_gain(after[0], before[0]), *ends])
 
 
 def _is_nearly_normal(training: Training) -> bool:

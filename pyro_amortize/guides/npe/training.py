@@ -185,10 +185,9 @@ class Training:
 
     def _planned_steps(self) -> int:
         forms = [table.form for table in self.base.encoder.tables if not table.flat_rows]
-        is_rich = bool(self.source.resized(self.fit.program)) or bool(
-            {"groups", "series", "image"} & set(forms)
-        )
-        steps = effort.planned_steps(self.base, self.train_set, self.source.count, is_rich)
+        work = effort.RESIZED_WORK if self.source.resized(self.fit.program) else effort.PLAIN_WORK
+        work = effort.RICH_WORK if {"groups", "series", "image"} & set(forms) else work
+        steps = effort.planned_steps(self.base, self.train_set, self.source.count, work)
         return self.fit.options.capped(steps * effort.estimator_effort(self.base, self.regime))
 
 

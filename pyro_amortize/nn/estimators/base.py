@@ -42,7 +42,7 @@ class OptimiserSettings:
 
     Attributes:
         learning_rate: The peak of AdamW's schedule.
-        soap: Whether to pay for SOAP's dearer steps, of which far fewer are needed.
+        soap: Whether to use SOAP, whose steps take longer than Adam's but achieve more.
         average: The decay of the moving average of the weights, or None for no averaging.
         effort: A multiplier of the default number of steps.
         draws: How many noise draws for each simulation pay off; the caller repeats z that often.
