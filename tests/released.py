@@ -65,6 +65,16 @@ def trials(y):
         pyro.sample("y", pa.Simulated(lambda rng, mu: rng.laplace(mu), mu, batched=True), obs=y)
 
 
+def picture(x):
+    a = pyro.sample("a", dist.Normal(0.0, 1.0))
+    pyro.sample("x", pa.Simulated(lambda rng, a: rng.normal(a, 3, (12, 12)), a), obs=x)
+
+
+def arrivals(x):
+    rate = pyro.sample("rate", dist.LogNormal(1.5, 0.5))
+    pyro.sample("x", pa.Simulated(lambda rng, rate: rng.random((rng.poisson(rate), 2)), rate), obs=x)
+
+
 KINDS = {
     "gradients": (logistic, (torch.linspace(-2, 2, 40), (WAVE + torch.linspace(-1, 1, 40) > 0).float())),
     "pretrained": (shifted, (Y[:2],)),
@@ -77,8 +87,11 @@ KINDS = {
     "multilevel": (groups, (WAVE[:24].reshape(8, 3) + X[:8, None],)),
     "emulated": (ringing, ((2.1 * torch.linspace(0.2, 3, 12)).sin() + 0.1 * WAVE[:12],)),
     "trials": (trials, (Y,)),
+    "image": (picture, (3 * (1.3 * torch.arange(144.0)).sin().reshape(12, 12) + 0.5,)),
+    "events": (arrivals, (WAVE[:10].abs().reshape(5, 2),)),
     "ensemble": (line, (X, Y)),
     "composed": (groups, (WAVE[:15].reshape(5, 3),)),
 }
 FAMILIES = (line, (X, Y))
 UNITS = {"ann": (X, Y), "bo": (X[:6], -Y[:6]), "cy": (X, Y * torch.nan)}  # of the stores of draws
+CANDIDATES = {"normal": normal_mean, "Laplace": trials}  # of the classifier

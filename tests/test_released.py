@@ -57,6 +57,14 @@ def test_the_record_notices_lost_weights(path, tmp_path):
         assert_as_recorded(tmp_path / "blank", path)
 
 
+def test_a_released_classifier_is_as_it_was_and_saves_again(tmp_path):
+    path = SAVED / "version-1" / "ModelClassifier.safetensors"
+    pa.load(path, released.CANDIDATES).save(tmp_path / "again")
+    for file in (path, tmp_path / "again"):
+        found = pa.load(file, released.CANDIDATES).probabilities(released.Y)
+        assert found["normal"] == pytest.approx(float(path.with_suffix(".record").read_text()), abs=1e-4)
+
+
 def unpacked(version, tmp_path):
     with tarfile.open(SAVED / f"version-{version}" / "draws.zarr.tar.gz") as archive:
         archive.extractall(tmp_path, filter="data")

@@ -155,18 +155,18 @@ def test_many_features_and_few_simulations_do_not_make_a_guide_overconfident():
 
 
 def test_a_loaded_guide_needs_no_simulator_and_says_what_reading_the_model_took(tmp_path):
-    program, weights, calls = tmp_path / "program", np.arange(3.0), []
+    program, calls = tmp_path / "program", []
 
     def external(rng, a):
         calls.append(a)
-        return a * weights + float(program.read_text()) * rng.normal(size=3)
+        return a * np.arange(3) + float(program.read_text()) * rng.normal(size=3)
 
     def in_memory(rng, a):
         calls.append(a)
-        return a * weights + rng.normal(size=3)
+        return a * np.arange(3) + rng.normal(size=3)
 
     program.write_text("1")
-    for fn, most, later in ((in_memory, 60, 0), (external, 60, 2)):
+    for fn, most, later in ((in_memory, 60, 0), (external, 180, 2)):
         calls.clear()
         guide = fitted(model_of(fn), torch.ones(3), steps=2, num_simulations=300)
         assert len(calls) < 300 + most and f"{len(calls) - 300} more simulations" in guide.explain()

@@ -93,7 +93,17 @@ def simulated_beside(y):
     return model, ()
 
 
-@pytest.mark.parametrize("called", [lambda y: (normal_mean, (y,)), simulated_beside])
+def simulated_from_a_copy(y):
+    logged = y.numpy() * 3 + 1
+
+    def model(y):
+        toss = pa.Simulated(lambda rng, p: rng.random(len(logged)) < p, pyro.sample("p", dist.Beta(1, 1)))
+        pyro.sample("y", toss, obs=y)
+
+    return model, (y,)
+
+
+@pytest.mark.parametrize("called", [lambda y: (normal_mean, (y,)), simulated_beside, simulated_from_a_copy])
 def test_a_file_is_the_same_whatever_the_examples_data(called, tmp_path):
     files = []
     for y in torch.tensor([[1.0, 0, 0, 1, 0, 0], [0, 1, 1, 1, 0, 1]]):

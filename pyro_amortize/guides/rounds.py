@@ -216,7 +216,8 @@ class Rounds:
         distances = (features - squash(encoder.prepare(example)["features"])).norm(dim=1)
         z = torch.cat([part.z[:, 0, : example.layout.global_size] for part in parts])[distances.argsort()]
         is_inside = region.depth(z) > 0
-        return z[~is_inside & (is_inside.cumsum(0) < NEAREST_INSIDE)][:MAX_WITNESSES]
+        is_near = is_inside.cumsum(0) < is_inside.sum().clamp_max(NEAREST_INSIDE)
+        return z[~is_inside & is_near][:MAX_WITNESSES]
 
     def _candidates(self, region: Truncation, count: int) -> tuple[Tensor, Tensor]:
         """Points (n, d) with weights that follow the truncated prior, and sum to its mass."""

@@ -53,7 +53,6 @@ class Fingerprint:
         volatile: The paths of the values that the simulator changes by running, such as a counter.
         platform: If the simulations are too few to clear a change of state, the `_platform` on which
             such a change counts by itself.
-        is_private: Whether the simulator reaches the example's arrays, so that no file may hold their hash.
         simulates: Whether each trial holds a simulation, as in the files of earlier releases.
         example: The example's arrays.
         ignored: Sites that are not compared, and `held`, the values that they take in place of their own.
@@ -69,7 +68,6 @@ class Fingerprint:
     known: list[Reach] = field(default_factory=list)
     volatile: list[str] = field(default_factory=list)
     platform: str | None = None
-    is_private: bool = True
     simulates: bool = False
     example: Values = field(default_factory=dict, repr=False)
     ignored: list[str] = field(default_factory=list)
@@ -121,14 +119,11 @@ class Fingerprint:
         )
         is_made_up = self.simulations is not None and self.simulated_on != EXAMPLE
         trials = {name: sums for name, sums in self.trials.items() if name != EXAMPLE}
-        known = [
-            [s.named, s.rest if trials and not (s.rest and self.is_private) else None] for s in self.known[:1]
-        ]
+        known = [[state.named, "" if trials and state.rest == "" else None] for state in self.known[:1]]
         return {name: getattr(self, name) for name in kept} | {
             "trials": trials,
             "simulations": asdict(self.simulations) if self.simulations and is_made_up else None,
             "known": known,
-            "is_private": self.is_private,
         }
 
     def changed_sites(self, program: Program, call: Call | None = None) -> list[str]:
@@ -202,15 +197,15 @@ class Fingerprint:
         ]
         choices = [self._roots(program, call, run, is_paired) for is_paired in (False, True)]
         before = [reach.leaves(roots) for roots in choices]
-        self.is_private = "model" in choices[0] or reach.holds_any(choices[0], call.arrays.values())
-        # Few simulations will do only where the simulator's state is known in full, also to a file.
-        rest = Reach.of(choices[0], ()).rest
-        is_brief = (
-            is_brief and "model" not in choices[0] and rest is not None and not (rest and self.is_private)
-        )
+        # Few simulations will do only where a file knows the simulator's whole state, and no call varies it.
+        is_brief &= "model" not in choices[0] and not any(isinstance(x, str) for x in call.values.values())
         with self._simulator(program, call, [name for name in names if name not in self.ignored]) as draw:
+            if is_brief:
+                with seeded(0, generators):
+                    draw(0)
+                counters = reach.changed_paths(before[0], reach.leaves(choices[0]))
+                is_brief = Reach.of(choices[0], counters).rest == ""
             self.simulations = Sample.of(draw, generators, is_brief)
-        self.is_private |= self.simulations.is_paired
         self.platform = _platform() if is_brief and not self.simulations.is_paired else None
         # A site whose noise no seed controls is known to the trials by its name alone.
         for trial, sums in self.trials.items():

@@ -8,7 +8,7 @@ import hashlib
 import os
 import sys
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import partial
@@ -77,13 +77,6 @@ def changed_paths(before: Mapping[str, Leaf], after: Mapping[str, Leaf]) -> list
     """Those of the values that differ, such as a counter's after a run."""
     new_files = [path for path in after if path.startswith("outside ") and path not in before]
     return [path for path, leaf in before.items() if after.get(path, leaf) != leaf] + new_files
-
-
-def holds_any(roots: Mapping[str, Any], arrays: Iterable[torch.Tensor]) -> bool:
-    """Whether the roots reach one of these arrays, in its own dtype or a real one."""
-    copies = [array.to(dtype) for array in arrays for dtype in (array.dtype, torch.float32, torch.float64)]
-    texts = {leaves({"": array})[""].text for array in copies}
-    return any(leaf.text in texts for leaf in leaves(roots).values())
 
 
 class _Walk:

@@ -61,8 +61,9 @@ def test_members_share_their_simulations_and_are_saved_and_resumed(tmp_path):
         return nn.Sequential(nn.Flatten(), nn.Linear(12, 2))
 
     members = [pa.FlowGuide(hidden, **SMALL), pa.FlowGuide(hidden, summary=own(), **SMALL)]
-    ensemble = pa.EnsembleGuide(members).fit((Y,), num_simulations=600, max_steps=20, **QUIET)
-    assert all("600 simulations" in guide.explain() for guide in (ensemble, *members))
+    ensemble = pa.EnsembleGuide(members).fit((Y,), num_simulations=2000, max_steps=20, **QUIET)
+    assert all("2,000 simulations" in guide.explain() for guide in (ensemble, *members))
+    assert 0 < ensemble.trained.report.usual_disagreement < 1
     assert "member 2: y: a set" in ensemble.explain()
     mcmc = ran(ensemble, Y)
     assert mcmc.diagnostics()["verdict"] == "unchecked" and mcmc.diagnostics()["disagreement"] < 0.4
@@ -76,7 +77,7 @@ def test_members_share_their_simulations_and_are_saved_and_resumed(tmp_path):
     assert isinstance(loaded, pa.EnsembleGuide)
     assert torch.equal(*(guide.posterior(Y).sample(9, seed=1)["mu"] for guide in (ensemble, loaded)))
     loaded.fit((Y,), num_simulations=100, max_steps=2, resume=True, **QUIET)
-    assert "700 simulations" in loaded.explain()
+    assert "2,100 simulations" in loaded.explain()
 
 
 def test_after_rounds_each_member_knows_its_truncation():

@@ -125,3 +125,13 @@ def test_a_useless_guide_is_warned_of():
 def test_calibration_under_a_tilt_is_refused():
     with pytest.raises(pa.UnsupportedModelError, match="tilt="):
         pa.diagnostics.calibrate(pa.Amortized(line, tilt=lambda draw: -draw["slope"]), (X, Y))
+
+
+def test_a_fit_ends_early_where_no_importance_weights_could_pass():
+    def heavy_tailed(y):
+        scale = pyro.sample("scale", dist.LogNormal(0.0, 0.3))
+        z = pyro.sample("z", dist.StudentT(2.0, torch.zeros(300), scale).to_event(1))
+        pyro.sample("y", dist.Laplace(z.cumsum(-1).tanh() + z.roll(1, -1), 0.05).to_event(1), obs=y)
+
+    with pytest.warns(UserWarning, match="Training ended early.* on 301 latent values"):
+        fitted(heavy_tailed, torch.randn(300), steps=None)

@@ -95,6 +95,19 @@ def test_a_truncation_keeps_each_mode_and_not_the_gap_between_them():
     assert (region.depth(draws[1::2]) > 0).float().mean() > 0.998 and region.depth(torch.zeros(2)) < 0
 
 
+def test_a_mode_that_the_guide_has_lost_stays_inside_the_truncation():
+    def mirrored(y):
+        mu = pyro.sample("mu", dist.Normal(0.0, 1.0))
+        pyro.sample("y", dist.Delta(mu.abs() + 0.05 * torch.randn(mu.shape)), obs=y)
+
+    one_sided = fitted(mirrored, Y, steps=20, num_simulations=600, focus={"mu": dist.Normal(1.5, 0.2)})
+    program, modes = one_sided.reader.program, torch.tensor([[1.5], [-1.5], [0.0]])
+    rounds = Rounds(RNG, program, Design(program, None, None), FitOptions())
+    assert (rounds._truncation(one_sided.trained).depth(modes) > 0).tolist() == [True, False, False]
+    rounds._simulate(None, 2000, Budget())
+    assert (rounds._truncation(one_sided.trained).depth(modes) > 0).tolist() == [True, True, False]
+
+
 def test_the_simulator_runs_as_often_as_asked_and_no_longer_than_allowed():
     runs = []
 

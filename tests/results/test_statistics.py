@@ -21,4 +21,4 @@ def test_a_million_draws_need_no_square_matrix():
 
 def test_too_few_draws_give_nan_and_a_long_table_is_cut():
     assert mixing(torch.randn(1, 3, 2))["r_hat"].isnan().all()
-    assert summary_table({"a": torch.randn(1, 10, 1500)}, 0.9).splitlines()[-1].startswith("500 more rows")
+    assert summary_table({"a": torch.randn(1, 10, 1500)}, 0.9).splitlines()[-1].startswith("1,460 more rows")

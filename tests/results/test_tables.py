@@ -52,7 +52,7 @@ def test_the_table_holds_each_unit_s_exact_posterior(many, units):
     table = many.table(0.8)
     assert table.index.tolist() == [(unit, "slope") for unit in SLOPES]
     assert table.index.names == ["dataset", "parameter"]
-    assert list(table) == ["mean", "sd", "lower", "upper", "ess", "verdict", "outlier_p"]
+    assert list(table) == ["mean", "sd", "lower", "upper", "ess", "mcse", "verdict", "outlier_p"]
     assert (table["verdict"] == "pass").all()
     for unit, arguments in units.items():
         mean, sd = map(float, exact_slope(**arguments.kwargs))

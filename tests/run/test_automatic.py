@@ -88,8 +88,6 @@ def test_latents_of_another_shape_and_arguments_of_another_form_are_followed():
         assert_near(mcmc.get_samples()["mu"], (y["y"] if isinstance(y, dict) else y) / 2, 0.5**0.5, 0.2, 0.15)
 
 
-def test_options_that_need_a_named_guide_are_refused():
-    with pytest.raises(ValueError, match="model= reuses a guide"):
-        pa.Amortized(line, model=normal_mean)
+def test_what_is_neither_a_model_nor_a_guide_is_refused():
     with pytest.raises(TypeError, match="takes a Pyro model"):
         pa.Amortized("line")

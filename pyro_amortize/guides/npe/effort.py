@@ -17,7 +17,7 @@ WORK_OF_AN_OWN_VALUE = 3e-7  # a guess, for a site that the user's module reads
 PLAIN_WORK, RESIZED_WORK, RICH_WORK = 40.0, 75.0, 160.0  # a rich model has groups, a series or an image
 FIRST_RUN_WORK = 5.0  # of the first run of the optimiser; each later run is twice as long
 STEPS_PER_ROOT_SIMULATION = 32
-PRETRAINED_STEPS = 16, 6000  # in each of the two stages: for each root of the simulations, and at most
+PRETRAINED_STEPS = 26, 6000  # in each of the two stages: for each root of the simulations, and at most
 
 
 def example_work(amortizer: PosteriorAmortizer, examples: Batch) -> float:

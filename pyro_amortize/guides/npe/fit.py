@@ -112,16 +112,19 @@ def _train_in_runs(
     more than further runs could bring.
     """
     before, budget, lengths = None, training.fit.options.budget.share(time_share), _run_lengths(training)
-    for number, steps in enumerate(lengths, 1):
-        training.train(
-            training.base, "moments", steps, budget, outlook=f"run {number} of at most {len(lengths)}"
-        )
+    while lengths:
+        steps, *lengths = lengths
+        outlook = f"at most {len(lengths)} more after this run" if lengths else "last run"
+        training.train(training.base, "moments", steps, budget, outlook=outlook)
         training.assess()
-        if len(lengths) == 1 or budget.is_late or (number == len(lengths) and not other_gain):
+        if not lengths or budget.is_late:
             break
+        if training.source.count is not None and not _is_nearly_normal(training):
+            lengths = lengths[-1:]
+            continue
         after = training.log_densities_by_size()
         gain, before = math.inf if before is None else _worst_part_gain(after, before), after
-        if gain < MIN_GAIN and (training.source.count is None or _is_nearly_normal(training)):
+        if gain < MIN_GAIN:
             training.has_converged = True
             break
         if other_gain and other_gain() > min(DECISIVE_GAIN, 2 * gain):
@@ -143,31 +146,28 @@ def _is_nearly_normal(training: Training) -> bool:
 
     Reused simulations also stop a guide that they are too few for, and the later stages can help that one.
     """
-    if training.base.local or training.base.categories:
-        return False
     gains = []
     for part in training.held_out(4):
         q = training.base(JointDensity(training.fit.program, part.data, compile=False)).q
         gains.append(q.log_prob(part.z) - standard_normal_log_prob(q.whiten(part.z)) + q.log_det)
-    is_close = assessment.mean_gain(torch.cat(gains)) < NEARLY_NORMAL
-    return is_close and training.base.main.size <= MAX_QUICK_SIZE
+    return assessment.mean_gain(torch.cat(gains)) < NEARLY_NORMAL
 
 
 def _run_lengths(training: Training) -> list[int]:
-    """Several, if the guide is cheap to measure. Reused simulations get two short runs, and then the rest."""
-    fit, left, lengths = training.fit, training.steps, list[int]()
-    steps = effort.first_run_steps(training.base, training.train_set)
-    is_reused = training.source.count is not None
-    is_measurable = training.base.main.estimator.has_cheap_density and (
-        is_reused or training.regime.is_refined
-    )
-    is_free = not (
+    """Several, if the guide is cheap to measure. Reused simulations get two short runs, then a whole one."""
+    base, options, source, left = training.base, training.fit.options, training.source, training.steps
+    steps, lengths = effort.first_run_steps(base, training.train_set), list[int]()
+    if (
         training.is_resumed
-        or fit.options.checkpoint
-        or fit.options.is_round
-        or training.source.kind == "density"
-    )
-    while is_measurable and is_free and 3 * steps < left and not (is_reused and len(lengths) == 2):
+        or options.checkpoint
+        or options.is_round
+        or not base.main.estimator.has_cheap_density
+    ):
+        return [left]
+    if source.count is not None:
+        is_small = base.main.size <= MAX_QUICK_SIZE and not base.local and not base.categories
+        return [steps, 2 * steps] * (is_small and source.kind != "density" and 3 * steps < left) + [left]
+    while training.regime.is_refined and 3 * steps < left:
         lengths.append(steps)
         steps, left = 2 * steps, left - steps
     return [*lengths, left]
