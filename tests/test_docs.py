@@ -22,11 +22,11 @@ PAGES = [*sorted(set(DOCS.glob("*.md")) - {DOCS / "index.md"}), DOCS.parent / "R
 
 
 @contextmanager
-def short_training(steps):
-    """The pages' own calls, with `max_steps` added."""
+def short_training(**limits):
+    """The pages' own calls, with limits added."""
     with ExitStack() as stack:
         for kind in (Guide, LearnedLikelihood, ModelClassifier):
-            stack.enter_context(mock.patch.object(kind, "fit", partialmethod(kind.fit, max_steps=steps)))
+            stack.enter_context(mock.patch.object(kind, "fit", partialmethod(kind.fit, **limits)))
         yield
 
 
@@ -38,7 +38,7 @@ def blocks(page, language="python"):
 def running_example():
     names = {}
     pyro.set_rng_seed(0)
-    with short_training(30), pytest.warns(PosteriorWarning, match="refine=False"):
+    with short_training(max_steps=30), pytest.warns(PosteriorWarning, match="refine=False"):
         exec("\n".join(blocks(DOCS / "index.md")), names)
     return names
 
@@ -48,7 +48,7 @@ def running_example():
 def test_the_code_on_a_page_runs(page, running_example, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = running_example | {"mcmc": copy.copy(running_example["mcmc"])}
-    with short_training(5):
+    with short_training(max_steps=5, max_seconds=2):
         for block in blocks(page):
             exec(compile(block, page.name, "exec"), names)
     for block in blocks(page, "py"):

@@ -33,7 +33,7 @@ class Members:
 
     @classmethod
     def of(cls, structure: Structure, fitted: Datasets, call: Call) -> "Members":
-        redrawn, indexed = [], {}
+        redrawn, indexed = list[str](), dict[str, tuple[int, int]]()
         for axis in structure.axes:
             sites = {name: dim for name, dim in axis.sites.items() if name not in structure.observed}
             labels = {name: first for name, first in axis.labels.items() if name in call.arrays}

@@ -91,7 +91,7 @@ def table(
         raise ValueError(f"above must be a number, not {above!r}.")
     if run.statistics is None or above is not None:
         run.require_draws()
-        tails = [] if above is None else [lambda draws: (draws > above).double().mean(1)]
+        tails: list[Any] = [] if above is None else [lambda draws: (draws > above).double().mean(1)]
         statistics, lower = describe_draws(run, [prob], [effective_sizes, *tails], sites), 3
     elif prob in KEPT_PROBS:
         statistics, lower = chosen(run.statistics, sites), 3 + 2 * KEPT_PROBS.index(prob)

@@ -67,9 +67,10 @@ def test_a_new_group_is_drawn_given_the_hyperparameters(size):
     )
     assert_near(draws_of(level.sel(rows=["x", "z"])) - fitted["mu"][:, None], 0, 2)
     result = mcmc.to_arviz()
-    result.add_groups(predictions=found) if hasattr(result, "add_groups") else result.update(
-        {"predictions": found}
-    )
+    if hasattr(result, "add_groups"):
+        result.add_groups(predictions=found)
+    else:
+        result["predictions"] = found
     assert "level" in result["predictions"]
 
 
