@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Sequence
 from numbers import Real
+from typing import Any
 
 import numpy as np
 import pandas as pd
