@@ -28,7 +28,10 @@ def read_columns(path, texts, numbers=(), **options):
     except csv.Error as error:
         raise ValueError(f"its first line must name {', '.join(wanted)}: {error}") from None
     if any(header.count(name) != 1 for name in wanted):
-        raise ValueError(f"its first line must name {', '.join(wanted)} once each, but has {header}")
+        raise ValueError(
+            f"its first line must name {', '.join(wanted)} once each, but has {header}. "
+            "For lines above the header, pass --skiprows"
+        )
     as_text = pd.read_csv(path, dtype=str, na_filter=False, **options).set_axis(header, axis=1)
     as_text = as_text.fillna("").map(str.strip)
     table = pd.read_csv(path, **options).set_axis(header, axis=1).assign(**as_text[texts].replace("", np.nan))
@@ -45,7 +48,7 @@ def read_table(path, label, numbers, **options):
         values = pd.to_numeric(table[name], errors="coerce")
         if len(bad := table[name][~np.isfinite(values)].dropna()):
             raise ValueError(
-                f"the {name} {bad.iloc[0]!r} is not a number. For a decimal comma, pass --decimal ,"
+                f"the {name} {str(bad.iloc[0])!r} is not a number. For a decimal comma, pass --decimal ,"
             )
         table[name] = values
     return table

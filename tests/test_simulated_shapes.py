@@ -35,7 +35,7 @@ def noisy(*shape):
 @pytest.mark.parametrize("shape", [(16, 16), (2, 12, 14), (12, 14, 3)])
 def test_an_image_is_read_as_one_with_its_channels_on_either_side(shape):
     x = noisy(*shape)(np.random.default_rng(0), 0.5)
-    guide = fitted(model_of(noisy(*shape)), x, steps=10, num_simulations=1000)
+    guide = fitted(model_of(noisy(*shape)), x, steps=20, num_simulations=1500)
     assert "x: an image of 1" in guide.explain() and "read by ImageCNN" in guide.explain()
     assert_near(ran(guide, x).get_samples()["a"], *exact(x), 0.5, 0.25)
 

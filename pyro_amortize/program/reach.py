@@ -103,7 +103,7 @@ class _Walk:
             queue.extend((f"{path}/{name}", part, own) for name, part, own in parts)
         self.is_complete &= not queue
         texts |= {name: name for name in sorted(self.names)}
-        for path, text in texts.items() if self.names & OUTSIDE else ():
+        for path, text in texts.items() if self.is_complete and self.names & OUTSIDE else ():
             if f"outside {path}" not in skipped and (content := _outside(text)):
                 self.leaves[f"outside {path}"] = Leaf(content, None)
 

@@ -16,7 +16,7 @@ from pyro.distributions import TorchDistribution, constraints
 from torch import Tensor
 
 from pyro_amortize.errors import DataError, describe, is_invalid_draw, unless_invalid, warn_of_crash
-from pyro_amortize.program.reach import Reach, changed_paths, leaves
+from pyro_amortize.program.reach import MAX_VALUES, Reach, changed_paths, leaves
 from pyro_amortize.program.stand_ins import ArrayStandIn
 
 RAGGED = "If the number of rows varies by chance, use no plate, and pass max_events=."
@@ -167,17 +167,24 @@ class Simulated(TorchDistribution):
         """A number that follows whatever else the function reads: one simulation, with all else fixed."""
         fixed = self._memo.setdefault("parameters", self._first(self._elements))
         roots = {"fn": self.fn, "params": [p for p in self.params if not isinstance(p, Tensor)]}
-        before = leaves(roots) if "volatile" not in self._memo else None
-        if before is None and (state := Reach.of(roots, self._memo["volatile"])) in self._memo:
-            return self._memo[state]
-        total: Tensor | float = 0.0
-        with unless_invalid():
-            total = fold(self._simulate(0, [part[None] for part in fixed]).nan_to_num(0, 0, 0), 0)
-        if before is not None:  # it is simulated twice at first, which shows noise that no seed controls
-            self._memo["volatile"] = changed_paths(before, leaves(roots))
-        elif state.rest is not None:
-            self._memo[state] = total
-        return total
+
+        def simulated() -> Tensor | float:
+            with unless_invalid():
+                return fold(self._simulate(0, [part[None] for part in fixed]).nan_to_num(0, 0, 0), 0)
+            return 0.0
+
+        if (
+            "volatile" not in self._memo
+        ):  # it is simulated twice at first, to show noise that no seed controls
+            before, total = leaves(roots), simulated()
+            is_readable = len(before) < MAX_VALUES
+            self._memo["volatile"] = changed_paths(before, leaves(roots)) if is_readable else None
+            return total
+        if self._memo["volatile"] is None or (state := Reach.of(roots, self._memo["volatile"])).rest is None:
+            return simulated()
+        if state not in self._memo:
+            self._memo[state] = simulated()
+        return self._memo[state]
 
     @property
     def _numeric(self) -> list[Any]:
