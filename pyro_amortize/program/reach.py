@@ -133,7 +133,8 @@ class _Walk:
             parts = list(item.flat if isinstance(item, np.ndarray) else item)
             if len(parts) > MAX_LISTED and all(isinstance(part, SCALARS) for part in parts):
                 return Leaf(repr(parts), None), []
-            return Leaf(str(len(parts)), None), [(index, part, None) for index, part in enumerate(parts)]
+            own_keys = keys if isinstance(item, list) and len(parts) == 1 else None  # a variable in a box
+            return Leaf(str(len(parts)), own_keys), [(i, part, own_keys) for i, part in enumerate(parts)]
         fields = dict(item) if isinstance(item, Mapping) else _fields(item)
         parts = [(name, part, None if keys is None else keys | {name}) for name, part in fields.items()]
         return Leaf(str(len(fields)), keys), [*parts, ("class", type(item), keys)]
