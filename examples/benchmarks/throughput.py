@@ -26,7 +26,7 @@ import pyro_amortize as pa
 from examples.benchmarks import peers
 from examples.benchmarks.harness import cached, print_table, timed
 from examples.benchmarks.references import RESULTS, quartile_error
-from examples.benchmarks.workloads import MANY, load
+from examples.benchmarks.workloads import MANY, SIZES, load
 from pyro_amortize.density.joint import JointDensity
 from pyro_amortize.density.tracing import Tracer
 from pyro_amortize.guides.proposing import GuideProposer
@@ -38,7 +38,6 @@ from pyro_amortize.run.amortized import last_run
 from pyro_amortize.run.driver import Driver
 
 COUNT, DRAWS = 300, 1000
-SIZES = {"ragged_logistic": {"rows": (30, 400)}, "dose_curve": {"times": (6, 14)}}
 # The time in each of these counts for the innermost one.
 PARTS = [
     ("reading", Driver, "prepared"),

@@ -387,3 +387,7 @@ def gaussian_process(lib: Library) -> Workload:
         return x, np.sin(1.5 * x) + 0.3 * rng.normal(size=40)
 
     return model, simulate
+
+
+# The ranges that guides for the ragged workloads are trained on.
+SIZES = {"ragged_logistic": {"rows": (30, 400)}, "dose_curve": {"times": (6, 14)}}

@@ -20,10 +20,9 @@ from examples.benchmarks.large import LARGE
 from examples.benchmarks.processes import in_new_process
 from examples.benchmarks.speed import peer_runs
 from examples.benchmarks.speed.draws import least_bulk_ess
-from examples.benchmarks.workloads import load
+from examples.benchmarks.workloads import SIZES, load
 
 SMALL = "regression", "ragged_logistic", "eight_schools", "dose_curve", "growth_groups"
-SIZES = {"ragged_logistic": {"rows": (30, 400)}, "dose_curve": {"times": (6, 14)}}
 COUNT, COMPARED = 1000, 40  # data sets with a guide, and with none; ESS is computed for the latter
 QUIET = {"seed": 0, "disable_progbar": True}
 
