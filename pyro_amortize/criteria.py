@@ -20,6 +20,8 @@ class Criteria:
         max_tilt_shift: How many of the guide's sds a tilt may move draws that no density corrects.
         max_disagreement: How many sds apart two members of an ensemble may lie, in any coordinate. Where
             more is usual on held-out simulations, the limit is that, up to `max_usual_disagreement`.
+        max_start_shift: How many sds a hyperparameter may lie from where a guide starts its chains. Beyond
+            it the data are unlike the guide's, so modes are searched.
         max_untrained_share: The share of draws that may use a learned likelihood beyond its trained range.
         max_out_of_reach: The share of a compositional guide's draws that may lie beyond its training.
         max_recentred_shift: How many posterior sds they may lie from where they were recentred.
@@ -65,6 +67,7 @@ class Criteria:
     max_tilt_shift: float = 5.0
     max_disagreement: float = 0.5
     max_usual_disagreement: float = 1.0
+    max_start_shift: float = 10.0
     max_untrained_share: float = 0.05
 
     max_out_of_reach: float = 0.02

@@ -53,6 +53,13 @@ def wave(y):
         pyro.sample("y", dist.Normal(size * (1.3 * torch.arange(len(y))).sin(), 1.0), obs=y)
 
 
+def smoothed(y):
+    level = pyro.sample("level", dist.Normal(0.0, 3.0))
+    noise = pyro.sample("noise", dist.Normal(torch.zeros(len(y)), 1.0).to_event(1))
+    with pyro.plate("days", len(y)):
+        pyro.sample("y", dist.Normal(level + noise + 0.8 * noise.roll(1), 0.5), obs=y)
+
+
 def ringing(y):
     rate = pyro.sample("rate", dist.Normal(0.0, 1.0))
     mean = (torch.linspace(0.2, 3, 12) * (2 + 0.5 * rate)).sin()

@@ -2,16 +2,20 @@
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
+from itertools import compress
 from typing import Any, Self
 
 import torch
 from torch import Generator, Tensor
 from torch.overrides import TorchFunctionMode
 
+from pyro_amortize.density.graph.nodes import Level
+from pyro_amortize.density.native.kernel import NativeKernel
+from pyro_amortize.density.per_point import per_point
 from pyro_amortize.density.tilt import Tilt, deterministic_values
 from pyro_amortize.density.tracing import Compile, Traced, Tracer, backend_of
 from pyro_amortize.program import enumeration
@@ -22,6 +26,7 @@ from pyro_amortize.program.program import Program
 from pyro_amortize.randomness import draw_seed, seeded
 from pyro_amortize.samplers.integrators import Leapfrog
 from pyro_amortize.samplers.interfaces import Geometry
+from pyro_amortize.samplers.tensors import nonfinite_to_neg_inf
 
 
 class JointDensity:
@@ -130,6 +135,30 @@ class JointDensity:
     def leapfrog(self) -> Leapfrog | None:
         function = self.traced.function(0, gradient=True)
         return function.leapfrog if function else None
+
+    def inlined(
+        self, key: Hashable, function: Callable[..., Sequence[Tensor]], x: Tensor, data: Sequence[Tensor]
+    ) -> list[Tensor] | None:
+        tracer = self.traced.tracer
+        if not (tracer.trace and isinstance(tracer.kernels.get(True), NativeKernel)):
+            return None
+        graph, inputs = tracer.trace.kernels.gradient_graph, tracer.inputs(self.data, self.traced.extra)
+        is_own = [level is Level.DATA for level in tracer.trace.levels.values()]
+
+        def whole(x: Tensor, *given: Tensor) -> Sequence[Tensor]:
+            own, shared = iter(given[len(data) :]), iter(given[len(data) + sum(is_own) :])
+            values = [next(own)[0] if is_it else next(shared) for is_it in is_own]
+
+            def value_and_grad(z: Tensor) -> tuple[Tensor, Tensor]:
+                log_p, gradient = map(
+                    torch.stack, zip(*(graph.run(point, *values) for point in z[0]), strict=True)
+                )
+                return nonfinite_to_neg_inf(log_p[None].to(z.dtype)), gradient[None]
+
+            return function(value_and_grad, x, *given[: len(data)])
+
+        shared = [rows[0] for rows, is_it in zip(inputs, is_own, strict=True) if not is_it]
+        return per_point((key, graph), whole, x, [*data, *compress(inputs, is_own)], shared)
 
     @property
     def backend(self) -> str:

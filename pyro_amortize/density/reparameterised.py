@@ -166,7 +166,7 @@ class Recentrable:
     def density(self, data: Datasets, coordinates: Coordinates) -> "Reparameterised":
         extra = {name: part for name, part in coordinates._asdict().items() if part is not None}
         if (key := tuple(extra)) not in self._densities:
-            self._densities[key] = Reparameterised(self.joint, self.sites, self._examples(key))
+            self._densities[key] = Reparameterised(self.joint, self.sites, self.effects, self._examples(key))
         return self._densities[key].on(data, extra)
 
     @cached_property
@@ -202,8 +202,9 @@ class Recentrable:
     def _examples(self, names: Sequence[str]) -> Values:
         """Inputs with which a trace is made and checked."""
         blank = self.effects.new_zeros(len(self.joint), len(self.effects), dtype=self.joint.data.layout.dtype)
-        sources = blank.long() + self.scales[:1].sum()
-        examples = {"weights": blank + 0.3, "powers": blank + 0.3 * (self.effects >= 0), "sources": sources}
+        blocks = blank[:, : int(self.effects.max()) + 1]
+        examples = {"weights": blank + 0.3, "precisions": blank + 0.3 * (self.effects >= 0)}
+        examples |= {"exponents": blocks + 1, "sources": blocks.long() + self.scales[:1].sum()}
         return {name: examples[name] for name in names}
 
 
@@ -234,19 +235,17 @@ class SiteCentring:
         return self.found.density(self.joint.data, coordinates)
 
     def to_original(self, u: Tensor, coordinates: Coordinates) -> Tensor:
-        v = u if coordinates.powers is None else u * (-coordinates.log_factors(u)).exp()
-        return (
-            v
-            if coordinates.weights is None
-            else self.found.mapped(self.joint.data, v, coordinates.weights)[0]
-        )
+        if coordinates.precisions is not None:
+            u = coordinates.squared_factors(u, self.effects).rsqrt_().mul_(u)
+        weights = coordinates.weights
+        return u if weights is None else self.found.mapped(self.joint.data, u, weights)[0]
 
 
 class Reparameterised(JointDensity):
     """The posteriors of u, for the fields of `Coordinates` in `extra`. Only chains use it."""
 
-    def __init__(self, joint: JointDensity, sites: list[str], extra: Values) -> None:
-        self.sites = sites
+    def __init__(self, joint: JointDensity, sites: list[str], effects: Tensor, extra: Values) -> None:
+        self.sites, self.blocks = sites, effects.clamp_min(0)
         super().__init__(joint.program, joint.data, joint.compile, joint.tilt, extra=extra)
         joint.tracers.append(self.traced.tracer)
 
@@ -260,7 +259,7 @@ class Reparameterised(JointDensity):
             return {"": total} | ({("z", name): run.z[name] for name in layout.latent} if self.tilt else {})
 
         layout = self.data.layout
-        inputs = {name: x[:, None].expand_as(z) for name, x in self.traced.extra.items()}
+        inputs = {name: x[:, None].expand(*z.shape[:2], -1) for name, x in self.traced.extra.items()}
         try:
             found = self.program.evaluation.map(task, self.data, {"u": z, **inputs}, z.shape[1])
         except AllRunsFailedError:
@@ -278,9 +277,10 @@ class Reparameterised(JointDensity):
 
     def _run(self, instance: Instance, u: Tensor, extra: Values) -> tuple[Tensor, _Recentring]:
         log_jacobians = []
-        if "powers" in extra:
-            log_jacobians.append(-extra["powers"] * u[extra["sources"]])
-            u = u * log_jacobians[0].exp()
+        if "precisions" in extra:
+            squares = (2 * extra["exponents"] * u[extra["sources"]]).exp()
+            factors = 1 + extra["precisions"] * squares[self.blocks]
+            u, log_jacobians = u * factors.rsqrt(), [-0.5 * factors.log()]
         run = _recentred(instance, self.data.layout, self.sites, u, extra.get("weights"))
         return log_joint_of(run.visits, *run.log_jacobians, *log_jacobians), run
 

@@ -18,7 +18,7 @@ def plot_training(guide: Any, ax: Axes | None = None) -> Axes:
         raise ValueError("No guide has been trained, since none was needed. Fit a pa.FlowGuide(model) first.")
     history = list(guide.history)
     if not history:
-        raise ValueError("The guide has no training history; call guide.fit first.")
+        raise ValueError("The guide has no training history: it has not been fitted, or it has no network.")
     ax = single_axes(ax)
     settled = []
     for index, stage in enumerate(dict.fromkeys(record.stage for record in history)):

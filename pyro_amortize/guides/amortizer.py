@@ -8,6 +8,7 @@ from torch import Generator, Tensor, nn
 
 from pyro_amortize.configs import Config
 from pyro_amortize.density.joint import JointDensity
+from pyro_amortize.errors import DataError
 from pyro_amortize.nn.estimators import Estimator
 from pyro_amortize.nn.training_range import TrainingRange
 from pyro_amortize.nn.whitening import Pushforward
@@ -109,7 +110,7 @@ class FitReport:
         calibration: Of the raw draws on those, as the fields of a `Calibration`.
         mismatch: How stored simulations differ from the model, if they do.
         extra_simulations: Those that reading the model took, besides `simulations`.
-        ended_early: Why training was given up as hopeless, if it was. Checked runs then leave the guide out.
+        ended_early: Why the guide would not beat the plain model, if so. Checked runs leave it out.
         interrupted: Whether Ctrl-C ended training.
         members: For an ensemble, the fields that differ between its members. Those above are the first's.
         usual_disagreement: How far apart an ensemble's members seldom were, on held-out simulations.
@@ -173,3 +174,13 @@ class Trained(Generic[A]):
     history: list[Record]
     structure: Structure
     fingerprint: Fingerprint
+
+
+def require_sizes(sizes: dict[str, int], layout: Layout) -> None:
+    """Raise `DataError` unless these latent sites have so many values."""
+    for name, size in sizes.items():
+        if layout.sizes.get(name) != size:
+            raise DataError(
+                f"The guide was built for {size} values of the latent site '{name}', and these arguments "
+                f"give it {layout.sizes.get(name, 0)}. Train a guide on arguments of this shape."
+            )

@@ -90,13 +90,14 @@ def _training(trained: Trained[Any]) -> list[str]:
     for name, (least, most) in trained.coverage.lengths.items():
         lines.append(f"length of {name}: {least}" + (f" to {most}" if most > least else ""))
     for index, own in enumerate(report.members or [{}], 1):
-        lines += [f"member {index}: " * bool(own) + line for line in _findings(replace(report, **own))]
+        findings = _findings(replace(report, **own), any(True for _ in trained.amortizer.parameters()))
+        lines += [f"member {index}: " * bool(own) + line for line in findings]
     lines += [f"ended early: {report.ended_early}"] * bool(report.ended_early)
     return lines + ["stopped by Ctrl-C, with the best weights so far"] * report.interrupted
 
 
-def _findings(report: FitReport) -> list[str]:
-    lines = [f"whitening: {WHITENINGS[report.whitening]}"]
+def _findings(report: FitReport, has_network: bool) -> list[str]:
+    lines = [f"whitening: {WHITENINGS[report.whitening]}"] * has_network
     for name, gain in report.gains.items():
         lines.append(f"{TRIED[name].format(gain)}, on held-out simulations")
     if report.efficiency is not None:

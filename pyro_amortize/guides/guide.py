@@ -300,8 +300,8 @@ def _warn_of(report: FitReport) -> None:
     if report.ended_early:
         warnings.warn(
             f"Training ended early, since the guide would not beat pa.Amortized(model): "
-            f"{report.ended_early}. Checked draws will come from chains. For raw draws, train on with "
-            "resume=True.",
+            f"{report.ended_early}. Checked draws will come from chains. To train a network all the same, "
+            "give max_steps=.",
             stacklevel=3,
         )
     elif not report.is_useful and not report.interrupted:

@@ -85,6 +85,14 @@ class FitOptions:
         return Budget() if is_distributed() else self.budget
 
     @property
+    def asks_for_network(self) -> bool:
+        """Whether an option was given that means nothing without one."""
+        counts = self.max_steps, self.num_simulations, self.batch_size, self.learning_rate, self.patience
+        return any(
+            (*counts, self.checkpoint, self.contamination, self.rounds > 1, self.simulations is not None)
+        )
+
+    @property
     def has_proposal(self) -> bool:
         return self.focus is not False and not (isinstance(self.focus, str) and self.focus == "auto")
 

@@ -25,6 +25,7 @@ from pyro_amortize.program.program import Program
 from pyro_amortize.randomness import normal_like
 from pyro_amortize.samplers.checks import judge_raw
 from pyro_amortize.samplers.functions import FunctionApproximation
+from pyro_amortize.samplers.guided_chains import RunChainsFrom
 from pyro_amortize.samplers.interfaces import Approximation
 from pyro_amortize.samplers.job import Sampler
 from pyro_amortize.samplers.result import Result
@@ -251,6 +252,8 @@ class GuideProposer(Proposer):
         suspect: Tensor,
     ) -> Proposal:
         data, refine = joint.data, self.settings.refine
+        if refine and (starts := q.chain_starts):
+            return Proposal(findings, joint, first=[RunChainsFrom(starts, ~suspect)])
         start = self._guidance(rng, q, own, data, False).as_start() if self.tilt and refine else q
         if self._shares_coordinates(own, data):
             return Proposal(findings, joint, start, suspect)

@@ -27,7 +27,12 @@ from pyro_amortize.guides import checkpoints
 from pyro_amortize.guides.amortizer import Trained
 from pyro_amortize.guides.fitting import Fit
 from pyro_amortize.guides.options import FitOptions
-from pyro_amortize.guides.sourcing import choose_source, example_is_outlying, require_trainable
+from pyro_amortize.guides.sourcing import (
+    can_start_chains,
+    choose_source,
+    example_is_outlying,
+    require_trainable,
+)
 from pyro_amortize.nn.encoder import Encoder
 from pyro_amortize.nn.training_range import REFERENCE
 from pyro_amortize.nn.truncation import Truncation
@@ -66,7 +71,7 @@ def fit_on_simulations(
     """Train in the rounds that the user asked for or that the model needs, which is mostly just one."""
     if program.has_data:
         check_values(program, program.example)
-    require_trainable(program)
+    require_trainable(program, has_network=not can_start_chains(program, options))
     if options.rounds > 1 or (earlier and earlier.coverage.truncation):
         _require_rounds(program, options)
         rounds = Rounds(rng, program, Design(program, None, None), options)

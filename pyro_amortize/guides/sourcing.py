@@ -14,6 +14,7 @@ from pyro_amortize.nn.training_range import REFERENCE
 from pyro_amortize.program.layout import Datasets, require_size
 from pyro_amortize.program.program import Program
 from pyro_amortize.randomness import permutation
+from pyro_amortize.samplers.adaptation import LARGE_DIM
 from pyro_amortize.simulation.designs import Design
 from pyro_amortize.simulation.joint import JointDraws, Tally
 from pyro_amortize.simulation.kept import Kept, KeptInFolder
@@ -22,20 +23,27 @@ from pyro_amortize.simulation.stored import StoredSource
 from pyro_amortize.summaries.outliers import OutlierScore
 from pyro_amortize.training.ranks import is_distributed
 
-MAX_GLOBAL_LATENTS = 5000
+MAX_NETWORK_LATENTS, MAX_LATENTS = 5000, 25_000  # outside independent groups
 SLOW_SIMULATIONS, SLOW_SIMULATIONS_EACH_STEP = 20_000, 16
 MAX_INVALID = 0.2
 OUTLYING_P = 0.002  # an example this atypical of the prior's simulations gets a focused guide
 DESIGNS_FOR_A_DENSITY = 128
 
 
-def require_trainable(program: Program) -> None:
-    """Refuse a model that is too large for one network."""
-    layout = program.example.layout
-    if layout.global_size > MAX_GLOBAL_LATENTS:
+def can_start_chains(program: Program, options: FitOptions) -> bool:
+    """Whether a guide may do without a network, and start chains."""
+    is_fast = program.is_differentiable and program.evaluation.method == "vmap"
+    return is_fast and program.example.layout.size >= LARGE_DIM and not options.asks_for_network
+
+
+def require_trainable(program: Program, has_network: bool) -> None:
+    """Refuse a model that is too large."""
+    layout, limit = program.example.layout, MAX_NETWORK_LATENTS if has_network else MAX_LATENTS
+    if layout.global_size > limit:
         raise UnsupportedModelError(
             f"The model has {layout.global_size:,} latent values that do not form independent groups; "
-            f"the limit for training is {MAX_GLOBAL_LATENTS:,}. Use pa.Amortized(model), SVI or NUTS for it."
+            f"the limit for training{' a network' * has_network} is {limit:,}. Use pa.Amortized(model), SVI "
+            "or NUTS for it."
         )
     require_size(layout.elements)
 
@@ -120,10 +128,17 @@ def _source(
     return source
 
 
+def has_placeholders(program: Program) -> bool:
+    """Whether the example has no data, or constant ones that only give the shape."""
+    return all(
+        value.numel() > 1 and value.min() == value.max() for value in program.example.observed.values()
+    )
+
+
 def example_is_outlying(program: Program, source: Source) -> bool:
     """Whether the example's moments are unlike those of the source's simulations."""
-    if all(value.numel() > 1 and value.min() == value.max() for value in program.example.observed.values()):
-        return False  # placeholders, which only give the shape
+    if has_placeholders(program):
+        return False
     lengths = program.example.lengths(program.structure)
     if not all(least <= lengths[name] <= most for name, (least, most) in source.lengths(program).items()):
         return False  # it differs in size, which focusing would not mend

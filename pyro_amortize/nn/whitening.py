@@ -11,8 +11,10 @@ from torch import Generator, Tensor
 from pyro_amortize.nn.estimators import Estimator
 from pyro_amortize.nn.estimators.base import LogWeight, no_diffusion, standard_normal_log_prob
 from pyro_amortize.randomness import uniform
+from pyro_amortize.samplers.guided_chains import ChainStarts
 
 TAIL_SHARE, TAIL_DEGREES, TAIL_SCALE = 0.1, 3.0, 1.5
+MAX_TAIL_SHARE = 0.6  # of a proposal that is made defensive once more
 STUDENT_DEGREES = 8.0
 
 
@@ -53,8 +55,13 @@ class Pushforward(ABC):
         """(B,): true where it has a search of its own, and that finds no mode which it lacks."""
         return torch.zeros(len(self), dtype=torch.bool)
 
+    @property
+    def chain_starts(self) -> ChainStarts | None:
+        """If it is meant to start chains, and not to be weighed."""
+        return None
+
     def defensive(self) -> Self:
-        return replace(self, tail_share=TAIL_SHARE)
+        return replace(self, tail_share=MAX_TAIL_SHARE if self.tail_share else TAIL_SHARE)
 
     def guided_sample(self, rng: Generator, tilt: LogWeight, n: int, strength: float) -> Tensor:
         """Biased draws (1, n, d) for one data set, which follow the gradient of `tilt`."""
@@ -124,10 +131,11 @@ class Whitened(Pushforward):
         return self.unwhiten(residual), log_base - log_det - self.log_det
 
     def log_prob(self, z: Tensor) -> Tensor:
-        """The density of `sample`; for an estimator without one, of a Student-t with this whitening."""
+        """As in `sample_and_log_prob`; or for an estimator with no density, that of a Student-t."""
         if not self.has_density:
             return self.student_log_prob(z)
-        return self.estimator.log_prob(self.whiten(z), self.context, self.steps) - self.log_det
+        noise, log_det = self.estimator.pull(self.whiten(z), self.context, self.steps)
+        return heavy_log_prob(noise, self.tail_share) + log_det - self.log_det
 
     def student_log_prob(self, z: Tensor) -> Tensor:
         """How well the whitening alone fits."""
@@ -158,7 +166,7 @@ def heavy_noise(rng: Generator, normal: Tensor, share: float) -> tuple[Tensor, T
     Light tails make importance weights unbounded even when the guide is otherwise excellent.
     """
     if not share:
-        return normal, standard_normal_log_prob(normal)
+        return normal, heavy_log_prob(normal, share)
     flat = normal.view(-1, normal.shape[-1])
     chosen = (uniform(rng, len(flat)) < share).nonzero()[:, 0]
     chi_square = (
@@ -170,4 +178,8 @@ def heavy_noise(rng: Generator, normal: Tensor, share: float) -> tuple[Tensor, T
 
 def heavy_log_prob(noise: Tensor, share: float) -> Tensor:
     light = math.log1p(-share) + standard_normal_log_prob(noise)
-    return torch.logaddexp(light, math.log(share) + student_log_prob(noise, TAIL_DEGREES, TAIL_SCALE))
+    return (
+        light.logaddexp(math.log(share) + student_log_prob(noise, TAIL_DEGREES, TAIL_SCALE))
+        if share
+        else light
+    )

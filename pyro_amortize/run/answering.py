@@ -10,6 +10,7 @@ import torch
 from torch import Generator, Tensor
 
 from pyro_amortize.budget import Budget
+from pyro_amortize.density.per_point import machine_code
 from pyro_amortize.devices import one_torch_thread, placed
 from pyro_amortize.guides.proposing import Proposal, Proposer
 from pyro_amortize.likelihood.verdicts import qualified
@@ -34,7 +35,12 @@ def answer(rng: Generator, proposer: Proposer, data: Datasets) -> list[Draws]:
     There are several parts if the audit had some data sets answered again.
     """
     settings = proposer.settings
-    with placed(proposer.target.model.device), silenced(settings.disable_progbar), one_torch_thread():
+    with (
+        placed(proposer.target.model.device),
+        silenced(settings.disable_progbar),
+        one_torch_thread(),
+        machine_code(settings.compile is not False),
+    ):
         budget = Budget(cpu_deadline=time.process_time() + len(data) * (settings.budget or math.inf))
         proposal = proposer.propose(rng, data)
         if proposal.result is None:

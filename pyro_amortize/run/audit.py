@@ -162,7 +162,8 @@ def _runs_unvalidated(twin: Program, data: Datasets, z: Tensor) -> bool:
 
 def _neighbours(draws: Tensor, count: int, step: float) -> Tensor:
     """So many draws, each moved by `step` times the difference of two others."""
-    start, first, second = (spaced(draws.roll(draws.shape[1] * k // 7 + k, 1), count) for k in (0, 2, 3))
+    places = spaced(torch.arange(n := draws.shape[1], device=draws.device)[None], count)[0]
+    start, first, second = (draws[:, (places - n * k // 7 - k) % n] for k in (0, 2, 3))
     return start + step * (first - second)
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from pyro_amortize.arguments import Arguments
+from pyro_amortize.density.field import find_field
 from pyro_amortize.density.joint import JointDensity
 from pyro_amortize.devices import as_device
 from pyro_amortize.errors import DataError, UnsupportedModelError
@@ -24,14 +25,17 @@ from pyro_amortize.program.fingerprint import unread
 from pyro_amortize.program.layout import Datasets
 from pyro_amortize.program.program import Program
 from pyro_amortize.results.run import Draws, Run
+from pyro_amortize.samplers.adaptation import LARGE_DIM
 from pyro_amortize.settings import Settings
 from pyro_amortize.simulation.designs import sizes_spanning
 
 PILOT = 32  # data sets of a call that are answered first, to learn what one costs
-# In the unit of `LogDensity.cost`:
-TRAINING_WORK = 30.0  # of a default fit
-SETUP_WORK, STEP_WORK = 2.0, 0.02  # of a fit whose steps are capped
-GUIDED_WORK = 2e-3  # of one data set that a guide answers
+# In the unit of `LogDensity.cost`, which leaves out Python's own work, and so half of a sampler's time:
+TRAINING_WORK, MULTILEVEL_WORK = 17.0, 8.0  # of a default fit, and of one for a hierarchy
+SETUP_WORK, STEP_WORK = 1.0, 0.01  # of a fit whose steps are capped
+# Of a data set's work, what a guide spares it: if it is weighed, and if it starts a large model's chains.
+SPARED_SHARE, STARTED_SHARE = 0.9, 0.3
+STARTS_FITS = 12  # whose work it takes to train the latter
 
 
 class Chooser:
@@ -59,6 +63,7 @@ class Chooser:
         self._earlier: EarlierFit | None = None
         self._program: Program | None = None
         self._avoidable = 0.0  # the work so far that a guide would have spared
+        self._each = 0.0  # the work of one of the last data sets
         self._has_tried = False
 
     @property
@@ -175,23 +180,31 @@ class Chooser:
 
     def note(self, parts: Sequence[Draws]) -> float:
         """Count what a guide would have spared these data sets, and return that for one of them."""
-        count = sum(len(part.data) for part in parts)
-        avoidable = max(sum(part.work for part in parts) - GUIDED_WORK * count, 0.0)
-        self._avoidable += avoidable
-        return avoidable / max(count, 1)
+        self._each = sum(part.work for part in parts) / max(count := sum(len(part.data) for part in parts), 1)
+        avoidable = self._each * (STARTED_SHARE if self._is_large else SPARED_SHARE)
+        self._avoidable += avoidable * count
+        return avoidable
 
     def pays(self, expected: float, settings: Settings) -> bool:
         """Whether the work that a guide would have spared so far, and is `expected` to, covers its training.
 
-        This is the ski-rental rule (Karlin et al. 1988), which costs at most twice the better choice.
+        This is the ski-rental rule (Karlin et al. 1988). Over calls whose number is not known it costs at
+        most twice the better choice, which no rule can beat.
         """
+        if not self.may_train or settings.model or settings.learn_params:
+            return False
         caps = {name: settings.fit_options.get(name) or math.inf for name in ("max_steps", "max_seconds")}
-        training = min(TRAINING_WORK, SETUP_WORK + STEP_WORK * caps["max_steps"], caps["max_seconds"])
-        return (
-            self.may_train
-            and not (settings.model or settings.learn_params)
-            and self._avoidable + expected >= training
-        )
+        spared = self._avoidable + expected
+        if spared >= min(SETUP_WORK + STEP_WORK * caps["max_steps"], caps["max_seconds"] / 2):
+            return True
+        if self._is_large:
+            return spared >= TRAINING_WORK + STARTS_FITS * self._each
+        assert self._program is not None
+        return spared >= TRAINING_WORK or (spared >= MULTILEVEL_WORK and bool(find_field(self._program)))
+
+    @property
+    def _is_large(self) -> bool:
+        return self._program is not None and self._program.example.layout.size >= LARGE_DIM
 
     def train(self, proposer: Proposer, example: Arguments, batches: Sequence[Datasets]) -> None:
         """On the sizes of these batches. A plain model that can do without a guide survives a failure."""

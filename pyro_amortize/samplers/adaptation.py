@@ -3,24 +3,28 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Self
 
 import torch
 from torch import Tensor
 
-from pyro_amortize.samplers.centring import best_powers, best_weights, from_original
+from pyro_amortize.samplers.centring import best_rescaling, best_weights, from_original, non_centred
+from pyro_amortize.samplers.curvature import Curvature
 from pyro_amortize.samplers.integrators import State
 from pyro_amortize.samplers.interfaces import Coordinates
 from pyro_amortize.samplers.kernels import Info, MarkovKernel, Params
 from pyro_amortize.samplers.metrics import LowRank
 from pyro_amortize.samplers.mixture import StudentMixture, adapt
 from pyro_amortize.samplers.target import Target
-from pyro_amortize.samplers.tensors import gather_rows, spaced
+from pyro_amortize.samplers.tensors import gather_rows, spaced, with_rows
 
 MAX_LENGTH = 8.0  # of a path, in the units of the metric
 MAX_STEP_SIZE = 3.0
 MAX_JUMP_DIM = 64  # beyond it, hardly any independent proposal is accepted
 REFINEMENTS = 3
+LARGE_DIM = 256  # from which a window has too few draws to show the correlations
+_MIN_DRAWS, _MAX_DRAWS = 64, 256  # to measure the directions that the curvature gives
 _GOLDEN = (math.sqrt(5) - 1) / 2  # its multiples spread evenly, which breaks any resonance with an orbit
 _ROUGHNESS_PENALTY = 3.0  # a path that is done again costs as much as so many more
 _MIN_STEPS_TO_RESCALE = 4  # in a path, from which other coordinates repay a second build of the density
@@ -35,9 +39,11 @@ class Chains:
         target: The posteriors.
         coordinates: Those in which the chains move, and `moving`, the posteriors in them.
         step_size: `(B, 1)`, or `(B, C)` while the chains are far apart.
-        length: `(B, 1)`, the widest sd in the units of the metric, which sets each path's length.
+        length: `(B, 2)`, sds in the units of the metric, which set the lengths of the paths in turn: the
+            widest, and the widest but for a few among thousands. Long paths alone would mirror the others.
         max_steps: In a path.
-        lengthening: `(B, 1)`, a factor on the paths' length, where some coordinate has proved slow.
+        lengthening: `(B, 2)`, factors on those lengths, where some coordinate has proved slow.
+        held: `(d,)`, coordinates that do not move, while the metric is diagonal.
     """
 
     kernel: MarkovKernel
@@ -52,20 +58,18 @@ class Chains:
     lengthening: Tensor | float = 1.0
     refinements: int = 0
     jumps: StudentMixture | None = None
+    held: Tensor | None = None
 
     @classmethod
     def start(cls, kernel: MarkovKernel, target: Target, z: Tensor) -> Self:
         """Chains at `z (B, C, d)`, non-centred if they can be, each with its own step size."""
-        z, centring = z.nan_to_num(0.0, 0.0, 0.0), target.geometry.centring
-        coordinates = Coordinates(torch.zeros_like(z[:, 0]) if centring and centring.has_priors else None)
+        z, coordinates = z.nan_to_num(0.0, 0.0, 0.0), non_centred(target.geometry.centring, z)
         moving, state = _moved(kernel, target, coordinates, z)
         step_size = torch.full_like(
             state.log_p, target.dim**-0.25 if kernel.uses_gradient else 0.5 * target.dim**-0.5
         )
         metric = LowRank.diagonal(_winsorised(state.z), None, 1.0)
-        return cls(
-            kernel, target, coordinates, moving, state, metric, step_size, torch.ones_like(z[:, :1, 0])
-        )
+        return cls(kernel, target, coordinates, moving, state, metric, step_size, z.new_ones(len(z), 2))
 
     def select(self, rows: Tensor) -> Self:
         target = self.target.select(rows)
@@ -80,6 +84,17 @@ class Chains:
             length=self.length[rows],
             lengthening=self.lengthening[rows] if isinstance(self.lengthening, Tensor) else 1.0,
             jumps=self.jumps and self.jumps.select(rows),
+        )
+
+    def with_rows(self, rows: Tensor, other: "Chains") -> Self:
+        """With what the selection of these rows has come to, in the same coordinates."""
+        put = partial(with_rows, rows)
+        return replace(
+            self,
+            state=State(*map(put, self.state, other.state)),
+            metric=self.metric.with_rows(rows, other.metric),
+            step_size=put(self.step_size, other.step_size),
+            length=put(self.length, other.length),
         )
 
     def original(self, u: Tensor) -> Tensor:
@@ -97,18 +112,21 @@ class Chains:
         )
 
     def num_steps(self) -> Tensor:
-        """`(B,)`, not rounded. A data set with no valid point would ask for the most, and gets one."""
+        """`(B, 2)`, not rounded. A data set with no valid point would ask for the most, and gets one."""
         step_size = self.step_size.median(1, keepdim=True).values
-        wanted = (self.kernel.num_steps(self.length, step_size, self.target.dim) * self.lengthening)[:, 0]
-        return wanted.where(self.state.log_p.isfinite().any(1), 1.0).clamp_max(self.max_steps)
+        wanted = self.kernel.num_steps(self.length, step_size, self.target.dim) * self.lengthening
+        return wanted.where(self.state.log_p.isfinite().any(1, keepdim=True), 1.0).clamp_max(self.max_steps)
 
     def step(self, num_steps: Tensor, index: int) -> tuple[Self, Info, Tensor]:
         """The transition number `index`, and the steps that it took."""
-        wanted = num_steps * (0.75 + 0.5 * (_GOLDEN * index % 1))
+        wanted = num_steps[:, index % 2] * (0.75 + 0.5 * (_GOLDEN * index % 1))
         steps, step_size = wanted.ceil().long().clamp_min(1), self.step_size
         if self.kernel.uses_gradient and step_size.shape[1] == 1:  # a path of few steps must not overshoot
             step_size = step_size * (wanted / steps)[:, None]
-        params = Params(self.metric, step_size, steps, self.refinements, self.jumps)
+        metric = (
+            self.metric if self.held is None else self.metric._replace(scale=self.metric.scale * ~self.held)
+        )
+        params = Params(metric, step_size, steps, self.refinements, self.jumps)
         state, info = self.kernel.step(self.state, self.moving, params)
         return replace(self, state=state), info, steps
 
@@ -148,8 +166,15 @@ def adapt_metric(
         u, slopes = pooled.z, None if slopes is None else pooled.gradient.nan_to_num(0.0, 0.0, 0.0)
     if max_widening > 1:
         u, slopes = _winsorised(u), None if slopes is None else _winsorised(slopes)
-    metric = chains.metric.updated(chains.target.rng, u, slopes, max_widening, rank)
-    length = metric.whiten(u - u.mean(1, keepdim=True)).square().mean(1).amax(1, keepdim=True).sqrt()
+    if slopes is not None and rank and u.shape[2] >= LARGE_DIM and u.shape[1] >= _MIN_DRAWS:
+        u, slopes = (spaced(x, min(_MAX_DRAWS, x.shape[1])) for x in (u, slopes))
+        old = LowRank.diagonal(u, slopes, 1.0) if is_new else chains.metric
+        metric = old.updated_by(Curvature(chains.moving, u), slopes, rank)
+    else:
+        metric = chains.metric.updated(chains.target.rng, u, slopes, max_widening, rank)
+    variances = metric.whiten(u - u.mean(1, keepdim=True)).square().mean(1)
+    widest = variances.topk(1 + u.shape[2] // LARGE_DIM).values.sqrt()
+    length = widest[:, [0, -1]]
     chains = replace(chains, metric=metric, length=length.nan_to_num(1.0).clamp(1.0, MAX_LENGTH))
     if is_new and kernel.uses_gradient:  # the step that suited a bad metric is far too short for a good one
         least = 0.3 * u.shape[2] ** -0.25
@@ -191,14 +216,10 @@ def _better_coordinates(
         old.weights
     ):
         new = new._replace(weights=weights)
-    is_settled = chains.step_size.shape[1] == 1 and chains.num_steps().mean() >= _MIN_STEPS_TO_RESCALE
-    if (
-        gradient is not None
-        and old.powers is None
-        and is_settled
-        and (found := best_powers(centring, u, gradient))
-    ):
-        new = Coordinates(new.weights, *found)
+    may_gain = u.shape[2] >= LARGE_DIM or chains.num_steps().mean() >= _MIN_STEPS_TO_RESCALE
+    is_settled = chains.step_size.shape[1] == 1 and (may_gain or old.precisions is not None)
+    if gradient is not None and is_settled and (found := best_rescaling(centring, u, gradient, old)):
+        new = found._replace(weights=new.weights)
     return None if new is old else (new, z)
 
 

@@ -155,12 +155,6 @@ class BlendedFactor:
             self._formed(self.columns, self.border).solve(vectors.flatten(0, 1)[:, None]).view(vectors.shape)
         )
 
-    def formed(self, chosen: Tensor) -> ArrowFactor:
-        """The factors that the mask (B, n) picks."""
-        order = (~chosen).byte().argsort(dim=1, stable=True)[:, : int(chosen.sum(1).max())]
-        columns = self.weights.take_along_dim(order[..., None], 1) @ self.columns.flatten(2)
-        return ArrowFactor(columns[chosen.gather(1, order)].unflatten(1, self.columns.shape[2:]), self.border)
-
     def _formed(self, columns: Tensor, border: int) -> ArrowFactor:
         return ArrowFactor(
             (self.weights @ columns.flatten(2)).flatten(0, 1).unflatten(1, columns.shape[2:]), border

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pyro_amortize.criteria import CRITERIA
-from pyro_amortize.samplers.adaptation import Chains, adapt_metric, adapt_step_size
+from pyro_amortize.samplers.adaptation import LARGE_DIM, Chains, adapt_metric, adapt_step_size
 from pyro_amortize.samplers.checks import check
 from pyro_amortize.samplers.records import ChainRecord
 from pyro_amortize.samplers.result import Result
@@ -73,7 +73,8 @@ def run_chains(chains: Chains, num_draws: int) -> Result:
 
 
 def _run(record: ChainRecord, length: int, num_draws: int, history: _History) -> Result:
-    record = record.extended(length)
+    record = _near_goal(record.extended(length) if record.length else _warm_run(record, length))
+    length = record.length
     chains, (draws, by_draw, found) = record.chains, record.summary(num_draws)
     has_diverged = found.get("divergences", torch.zeros_like(history.needed)) > 0
     widening = (
@@ -117,6 +118,23 @@ def _run(record: ChainRecord, length: int, num_draws: int, history: _History) ->
     return result
 
 
+def _warm_run(empty: ChainRecord, length: int, tries: int = 3) -> ChainRecord:
+    """It begins again if a chain arrived late. R-hat tames a few far draws, and the moments would not."""
+    record = empty.extended(length)
+    is_again = tries > 1 and record.began_cold
+    return _warm_run(ChainRecord(record.chains, empty.wanted), length, tries - 1) if is_again else record
+
+
+def _near_goal(record: ChainRecord, tries: int = 3) -> ChainRecord:
+    """Go on while R-hat is a little too high. It is at hand, and a summary of many coordinates is not."""
+    for _ in range(tries * (record.chains.target.dim >= LARGE_DIM)):
+        shortfall = (record.r_hat().amax(1) - 1) / (CRITERIA.max_r_hat - 1)
+        if record.has_diverged or not 1 < shortfall.median() <= shortfall.max() < _RETUNE_FROM:
+            break
+        record = record.extended(math.ceil(record.length * max(1.05 * float(shortfall.median()), 1.2)))
+    return record
+
+
 def _retuned(record: ChainRecord, ess: Tensor, has_diverged: bool) -> Chains:
     chains, window = record.chains, list(record.window)
     chains = replace(chains, max_steps=min(2 * chains.max_steps, _MAX_STEPS))
@@ -126,7 +144,12 @@ def _retuned(record: ChainRecord, ess: Tensor, has_diverged: bool) -> Chains:
     if chains.kernel.uses_gradient:
         # A path covers a distance that grows with its length, and random steps only with their root.
         time = record.length * chains.state.z.shape[1] / ess[:, None]
-        factor = (time / _GOOD_TIME).sqrt().nan_to_num(1.0).clamp(1, 2)
+        factor = (
+            (time / (_GOOD_TIME * ess.new_tensor([2, 8] if chains.target.dim >= LARGE_DIM else [1, 1])))
+            .sqrt()
+            .nan_to_num(1.0)
+            .clamp(1, 2)
+        )
         chains = replace(chains, lengthening=(chains.lengthening * factor).clamp_max(_MAX_LENGTHENING))
     chains = adapt_metric(chains, window, _MAX_RANK, recentre=chains.jumps is None)
     return adapt_step_size(chains, max(record.length // 12, 10))[0]

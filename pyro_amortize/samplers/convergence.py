@@ -7,6 +7,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from pyro_amortize.samplers.tensors import by_columns
+
 _MAX_STRETCHES = 16
 _SLOWEST = 64  # coordinates whose autocorrelations are computed at all lags
 
@@ -36,8 +38,10 @@ class Moments:
 
     def tamed(self, draws: Tensor) -> Tensor:
         """Of `(B, superchains, chains, n, d)`. As ranks would, this tames heavy tails, but with no sort."""
-        standard = (draws - self.middle).div_(2 * self.width)
-        return standard.abs().log1p_().copysign_(standard)
+        standard = (draws.contiguous() - self.middle).div_(2 * self.width)
+        for part in standard.view(-1).split(2**17):
+            torch.copysign(part.abs().log1p_(), part, out=part)
+        return standard
 
     def extended(self, draws: Tensor) -> Self:
         values = self.tamed(draws).flatten(2, 3)
@@ -102,9 +106,13 @@ def least_ess(values: Tensor) -> Tensor:
     """
     if values.shape[3] <= _SLOWEST:
         return chain_ess(values)
+    signs = by_columns(_slowness, values)
+    slowest = signs.nan_to_num(2.0).topk(_SLOWEST // 2).indices.flatten(1)
+    found = chain_ess(values.gather(3, slowest[:, None, None].expand(*values.shape[:3], -1)))
+    return torch.full_like(signs[:, 0], torch.inf).scatter(1, slowest, found)
+
+
+def _slowness(values: Tensor) -> Tensor:
     centred = values - values.mean((1, 2), keepdim=True)
-    variance = centred.square().mean((1, 2))
     signs = (centred[:, :, 1:] * centred[:, :, :-1]).mean((1, 2)), centred.mean(2).square().mean(1)
-    slowest = torch.cat([(sign / variance).nan_to_num(2.0).topk(_SLOWEST // 2).indices for sign in signs], 1)
-    found = chain_ess(values.take_along_dim(slowest[:, None, None], 3))
-    return torch.full_like(variance, torch.inf).scatter(1, slowest, found)
+    return torch.stack(signs, 1) / centred.square_().mean((1, 2))[:, None]

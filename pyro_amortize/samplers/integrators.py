@@ -7,8 +7,10 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from pyro_amortize.samplers.shears import Shears
+
 OUTER_KICK = 0.2  # the share of a step's force that is applied at each of its ends
-RANK_STEP = 4  # a metric's directions are applied so many at a time
+RANK_STEP = 8  # a metric's directions are applied so many at a time
 
 
 class State(NamedTuple):
@@ -20,11 +22,15 @@ class State(NamedTuple):
 
 
 class Metric(Protocol):
-    """Maps `z = diag(scale) (I + V diag(stretch - 1) V') u`, one for each data set, that make u standard."""
+    """Maps `z = diag(scale) S (I + V diag(stretch - 1) V') u`, one for each data set, for a standard u."""
 
     @property
     def scale(self) -> Tensor:
         """(B, 1, d)."""
+
+    @property
+    def shears(self) -> Shears:
+        """S."""
 
     @property
     def vectors(self) -> Tensor:
@@ -43,6 +49,9 @@ class Metric(Protocol):
 
     def whiten_gradient(self, gradient: Tensor) -> Tensor:
         """Its transpose."""
+
+    def select(self, rows: Tensor) -> "Metric":
+        """Those of these data sets."""
 
 
 class Path(NamedTuple):

@@ -3,6 +3,7 @@
 All work is batched over `B` data sets, in unconstrained coordinates of dimension `d`.
 """
 
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, Self
 
@@ -32,24 +33,34 @@ class Geometry:
 
 
 class Coordinates(NamedTuple):
-    """A change of variables from z to u, in two steps. Each field is (B, d), or None to leave its step out.
+    """A change of variables from z to u, in two steps. A step whose fields are None is left out.
 
     First v = (z - loc) / scale^(1 - c) + c loc for the `weights` c, so 1 is the model as written and 0 its
     non-centred form (Gorinova et al. 2020). `loc` and `scale` are those of each coordinate's prior, given the
-    sites before it. Then u = v exp(powers v[sources]), which centres effects that were written non-centred.
+    sites before it.
+
+    Then u = v sqrt(1 + precisions s^2), with s = exp(exponents v[sources]), for effects that were written
+    non-centred. That is about the inverse of their sd given the scale s, so it centres them as far as the
+    data fix them at that scale (Kleppe 2019, https://arxiv.org/abs/1806.02068).
+
+    Attributes:
+        weights, precisions: (B, d).
+        exponents, sources: (B, k), for each block of `Centring.effects`.
     """
 
     weights: Tensor | None = None
-    powers: Tensor | None = None
+    precisions: Tensor | None = None
+    exponents: Tensor | None = None
     sources: Tensor | None = None
 
     def select(self, rows: Tensor) -> "Coordinates":
         return Coordinates(*(None if part is None else part[rows] for part in self))
 
-    def log_factors(self, u: Tensor) -> Tensor:
+    def squared_factors(self, u: Tensor, effects: Tensor) -> Tensor:
         """Of the second step, at (B, n, d). It leaves its sources alone, so `u` may be from either side."""
-        assert self.powers is not None and self.sources is not None
-        return self.powers[:, None] * u.take_along_dim(self.sources[:, None], 2)
+        assert self.precisions is not None and self.exponents is not None and self.sources is not None
+        squares = (2 * self.exponents[:, None] * u.take_along_dim(self.sources[:, None], 2)).exp()
+        return squares.index_select(2, effects.clamp_min(0)).mul_(self.precisions[:, None]).add_(1)
 
 
 class Centring(Protocol):
@@ -170,6 +181,16 @@ class LogDensity(Protocol):
         """An integrator that is faster than calls of `value_and_grad` in turn."""
         return None
 
+    def inlined(
+        self, key: Hashable, function: Callable[..., Sequence[Tensor]], x: Tensor, data: Sequence[Tensor]
+    ) -> list[Tensor] | None:
+        """`function(value_and_grad, x, *data)` as one piece of machine code, or None if that does not pay.
+
+        The function must treat each of the points `x (B, n, k)` apart and read no value in Python. `data`
+        have a row for each data set. With their shapes, `key` must decide all that it does.
+        """
+        return None
+
     def expect(self, calls: int, points: int, gradient: bool = True) -> None:
         """Announce that about so many calls lie ahead, each at `points` over all data sets.
 
@@ -205,4 +226,4 @@ class Approximation(Protocol):
         """The approximations of these data sets."""
 
     def defensive(self) -> "Approximation":
-        """The same with heavier tails, which keep importance weights bounded (Hesterberg 1995)."""
+        """With heavier tails, which bound importance weights (Hesterberg 1995). A second call adds more."""

@@ -13,7 +13,7 @@ from pyro_amortize.samplers.result import Result
 from pyro_amortize.samplers.scouts import Scouts
 from pyro_amortize.samplers.starts import candidates
 from pyro_amortize.samplers.target import Target
-from pyro_amortize.samplers.tensors import gather_rows
+from pyro_amortize.samplers.tensors import gather_rows, indices
 from pyro_amortize.samplers.warmup import WARMUP_STEPS
 
 
@@ -32,23 +32,21 @@ class Job:
     num_draws: int
     warmup_steps: int = WARMUP_STEPS
     min_acceptance: float = 0.0
-    _scouts: list[Scouts] = field(default_factory=list)
+    _scouts: list[Scouts] = field(default_factory=list)  # which every selection shares
 
     def select(self, rows: Tensor) -> Self:
         if len(rows) == len(self.target):
             return self
-        guide, scouts = self.guide and self.guide.select(rows), [x.select(rows) for x in self._scouts]
-        return replace(
-            self, target=self.target.select(rows), guide=guide, suspect=self.suspect[rows], _scouts=scouts
-        )
+        guide = self.guide and self.guide.select(rows)
+        return replace(self, target=self.target.select(rows), guide=guide, suspect=self.suspect[rows])
 
     def kernel(self, uses_gradient: bool) -> MarkovKernel:
         return HMC(max(HMC.acceptance, self.min_acceptance)) if uses_gradient else Metropolis()
 
     def unfinished(self, pool: int = 256, kept: int = 16) -> Result:
         """Draws that fail, where no sampler gave any: the scouts', or some round the best wide points."""
-        if self._scouts:
-            return self._scouts[0].as_result(self.num_draws)
+        if scouts := self._sent():
+            return scouts.as_result(self.num_draws)
         target = Target.of(self.target.rng, self.target.density)  # its own meter, since the budget is spent
         z, log_p = candidates(target, pool)
         z = gather_rows(z, log_p.topk(kept).indices)
@@ -58,15 +56,18 @@ class Job:
 
     def scouts(self) -> Scouts:
         """They are sent once, and serve every sampler."""
-        if not self._scouts:
-            kernel, hints = (
-                self.kernel(self.target.is_differentiable),
-                self.guide.sample(self.target.rng, 8) if self.guide else None,
-            )
-            self._scouts.append(
-                Scouts.sent(kernel, self.target, hints, self.warmup_steps or WARMUP_STEPS // 8)
-            )
-        return self._scouts[0]
+        if not (scouts := self._sent()):
+            hints = self.guide.sample(self.target.rng, 8) if self.guide else None
+            kernel, steps = self.kernel(self.target.is_differentiable), self.warmup_steps or WARMUP_STEPS // 8
+            self._scouts.append(scouts := Scouts.sent(kernel, self.target, hints, steps))
+        return scouts
+
+    def _sent(self) -> Scouts | None:
+        for scouts in self._scouts:
+            is_own = torch.isin(scouts.chains.target.rows, self.target.rows).to(self.suspect.device)
+            if is_own.sum() == len(self.target):
+                return scouts if is_own.all() else scouts.select(indices(is_own))
+        return None
 
 
 class Sampler(Protocol):

@@ -209,7 +209,7 @@ class Metropolis:
         return state, Info(total / count, never, never, torch.full_like(total, math.nan))
 
     def num_steps(self, length: Tensor, step_size: Tensor, dim: int) -> Tensor:
-        return torch.full_like(step_size, 2 + dim / 2)
+        return torch.full_like(length, 2 + dim / 2)
 
 
 def _acceptance(path: Path) -> Tensor:

@@ -64,7 +64,7 @@ class StudentMixture(Approximation):
         return StudentMixture(self.loc[rows], self.scale[rows], self.weight[rows], self.wide_share)
 
     def defensive(self) -> Self:
-        return replace(self, wide_share=0.1)
+        return replace(self, wide_share=0.6 if self.wide_share else 0.1)
 
     def sample(self, rng: Generator, n: int) -> Tensor:
         return self._unwhiten(rng, self._noise(rng, (len(self), 1, n)))

@@ -23,8 +23,11 @@ MAX_RADIUS = 15.0  # sds of t, beyond which the fits are not extrapolated
 REFIT_ERROR = 0.25  # the variance of the log weight, for each colour, at which the splines are too far off
 MAX_FALL = 12.0  # nats of t's marginal, beyond which a draw has too little weight to be worth a fit
 MAX_SHIFT = 20.0  # sds of x, by which a draw's own gradient may move its mean
+MAX_INLINED = 2**16  # numbers in one data set's anchors
 # e + a (sqrt(e^2 + 4) - 2.2178) has mean 0, and like the Cornish-Fisher expansion a skewness of 1.2 a.
 KNEE, MEAN_ROOT, SKEW_OF_SLANT, MAX_SLANT = 2.0, 2.2178, 1.2, 0.6
+
+ValueAndGrad = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 
 def stencil(size: int, like: Tensor) -> Tensor:
@@ -189,23 +192,40 @@ class NestedLaplace:
 
     def complete(self, rng: Generator, hyper: Tensor) -> tuple[Tensor, Tensor]:
         """Whole draws z (B, n, d) and log q(x | t), for `hyper` (B, n, k)."""
-        return self._completed(hyper, lambda block, loc: normal_like(rng, loc))
+        return self._completed(hyper, normal_like(rng, self.mode[:, None].expand(-1, hyper.shape[1], -1)))
 
     def transport(self, hyper: Tensor, noise: Tensor) -> Tensor:
         """The same draws as a function of the field's standard normal `noise`."""
-        return self._completed(hyper, lambda block, loc: noise[block])[0]
+        return self._completed(hyper, noise)[0]
 
-    def _completed(self, hyper: Tensor, noise: Callable[[Any, Tensor], Tensor]) -> tuple[Tensor, Tensor]:
-        z, log_q = hyper.new_empty(*hyper.shape[:2], self.target.dim), torch.empty_like(hyper[..., 0])
-        for block, at in self._blocks(hyper, 1):
-            own = noise(block, at.loc)
-            root = own.square().add_(KNEE**2).sqrt_()
-            log_q[block] = at.log_density(own, root)
-            skewed = torch.addcmul(at.shift, at.slant, root.sub_(MEAN_ROOT)).add_(own)
-            z[block] = self.split.join(
-                hyper[block], at.loc.addcmul(at.left, at.factor.times(at.right * skewed))
-            )
+    def _completed(self, hyper: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        if found := self._in_machine_code(hyper, noise):
+            z, log_q, is_off = found
+            blocks = self._refitted(hyper, is_off)
+        else:
+            z, log_q = hyper.new_empty(*hyper.shape[:2], self.target.dim), torch.empty_like(hyper[..., 0])
+            blocks = self._blocks(hyper, 1)
+        for block, at in blocks:
+            field, log_q[block] = at.drawn(noise[block])
+            z[block] = self.split.join(hyper[block], field)
         return z, log_q
+
+    def _in_machine_code(self, hyper: Tensor, noise: Tensor) -> list[Tensor] | None:
+        """With the draws that must be fitted anew. torch is the faster on the products of a large field."""
+        split, tensors = self.split, {name: x for name, x in vars(self).items() if isinstance(x, Tensor)}
+
+        def drawn(value_and_grad: ValueAndGrad, x: Tensor, *own: Any) -> list[Tensor]:
+            hyper, noise = x.split([len(split.hyper), len(split.field)], 2)
+            at, is_off = replace(self, **dict(zip(tensors, own, strict=True)))._interpolated(
+                value_and_grad, hyper
+            )
+            field, log_q = at.drawn(noise)
+            return [split.join(hyper, field), log_q, is_off]
+
+        if self.columns[0].numel() > MAX_INLINED:
+            return None
+        key = NestedLaplace, split.border, *split.hyper.tolist(), *split.field.tolist()
+        return self.target.inlined(key, drawn, torch.cat([hyper, noise], 2), list(tensors.values()))
 
     def conditional_log_prob(self, z: Tensor) -> Tensor:
         """log q(x | t) of (B, n, d)."""
@@ -222,45 +242,62 @@ class NestedLaplace:
 
         Blocks fit the cache, when each draw takes `copies` of the field.
         """
-        split, points = self.split, max(CHUNK // (copies * self.target.dim), 1)
+        points = max(CHUNK // (copies * self.target.dim), 1)
         draws, count = min(hyper.shape[1], points), max(points // hyper.shape[1], 1)
-        weights, doubts = _spline_weights(self.whiten(hyper)), []
-        for row in range(0, len(self), count):
-            rows = slice(row, row + count)
-            target = self.target.select(torch.arange(len(self), device=hyper.device)[rows])
+        is_off = torch.zeros_like(hyper[..., 0], dtype=torch.bool)
+        for rows in torch.arange(len(self), device=hyper.device).split(count):
+            own = self.select(rows) if count < len(self) else self
             for draw in range(0, hyper.shape[1], draws):
-                block = rows, slice(draw, draw + draws)
-                loc, left, right, drift, slant = (weights[block] @ v for v in self.vectors[rows].unbind(2))
-                right = right.exp_().maximum(_least_sd(loc).div_(left.exp_()))
-                log_det = (left * right).log_().sum(2)
-                factor = BlendedFactor(self.columns[rows], weights[block], split.border)
-                at = _Conditionals(loc, left, factor, right, drift, slant.clamp_(-0.9, 0.9), log_det)
-                step, log_marginal, error = at.tested(target, split, hyper[block])
-                # A poor T understates the marginal, so the anchors' own have a say.
-                log_marginal = log_marginal.fmax((weights[block] @ self.log_marginal[rows, :, None])[..., 0])
-                is_off = error > REFIT_ERROR * split.colours
-                is_off &= log_marginal > self.log_marginal[rows, :1] - MAX_FALL
-                shift = step.add_(drift).nan_to_num_(0).clamp_(-MAX_SHIFT, MAX_SHIFT)
-                yield block, at._replace(shift=shift)
-                if is_off.any():
-                    off = is_off.nonzero()
-                    columns = factor.formed(is_off).stretched(left[is_off], right[is_off]).columns
-                    doubts.append((off[:, 0] + row, off[:, 1] + draw, loc[is_off], columns))
-                if sum(columns.numel() for *_, columns in doubts) > 4 * CHUNK:
-                    yield self._refitted(hyper, *map(torch.cat, zip(*doubts, strict=True)))
-                    doubts = []
-        if doubts:
-            yield self._refitted(hyper, *map(torch.cat, zip(*doubts, strict=True)))
+                block = slice(int(rows[0]), int(rows[-1]) + 1), slice(draw, draw + draws)
+                at, is_off[block] = own._interpolated(own.target.value_and_grad, hyper[block])
+                yield block, at
+        yield from self._refitted(hyper, is_off)
 
-    def _refitted(
-        self, hyper: Tensor, rows: Tensor, draws: Tensor, loc: Tensor, columns: Tensor
-    ) -> tuple[Any, "_Conditionals"]:
-        index, start = (rows[:, None], draws[:, None]), ConditionalFit.start(loc, columns)
-        fits = fit_conditionals(self.target.select(rows), self.split, hyper[index], start, 6)
-        factor, (widening, drift, slant) = ArrowFactor(fits.columns[:, 0], self.split.border), _skewed(fits)
-        right = widening.exp().maximum(_least_sd(fits.loc) / factor.diagonal[:, None])
-        log_det = (factor.diagonal[:, None] * right).log().sum(2)
-        return index, _Conditionals(fits.loc, loc.new_ones(()), factor, right, drift, slant, log_det)
+    def _interpolated(self, value_and_grad: ValueAndGrad, hyper: Tensor) -> tuple["_Conditionals", Tensor]:
+        """The splines' conditionals, and where they are too far off."""
+        split, weights = self.split, _spline_weights(self.whiten(hyper))
+        loc, left, right, drift, slant = (weights @ vectors for vectors in self.vectors.unbind(2))
+        right = right.exp_().maximum(_least_sd(loc).div_(left.exp_()))
+        factor, log_det = BlendedFactor(self.columns, weights, split.border), (left * right).log_().sum(2)
+        at = _Conditionals(loc, left, factor, right, drift, slant.clamp_(-0.9, 0.9), log_det)
+        step, log_marginal, error = at.tested(value_and_grad, split, hyper)
+        # A poor T understates the marginal, so the anchors' own have a say.
+        anchored, floor = (
+            (weights @ self.log_marginal[..., None])[..., 0],
+            self.log_marginal[:, :1] - MAX_FALL,
+        )
+        is_off = (error > REFIT_ERROR * split.colours) & ((log_marginal > floor) | (anchored > floor))
+        return at._replace(shift=step.add_(drift).nan_to_num_(0).clamp_(-MAX_SHIFT, MAX_SHIFT)), is_off
+
+    def _refitted(self, hyper: Tensor, is_off: Tensor) -> Iterator[tuple[Any, "_Conditionals"]]:
+        """The conditionals of these draws, by Newton's method from the splines'."""
+        split, places = self.split, is_off.nonzero()
+        for part in (
+            places.split(max(4 * CHUNK // (split.colours * self.target.dim), 1)) if len(places) else ()
+        ):
+            rows, index = part[:, 0], (part[:, :1], part[:, 1:])
+            offsets = (hyper[index] - self.loc[rows, None]).mT
+            weights = _spline_weights(
+                torch.linalg.solve_triangular(self.scale[rows], offsets, upper=False).mT
+            )
+            loc, left, right = _blended(self.vectors, rows, weights[:, 0]).unbind(1)[:3]
+            factor = ArrowFactor(_blended(self.columns, rows, weights[:, 0]), split.border)
+            factor = factor.stretched(left.exp(), right.exp().maximum(_least_sd(loc) / left.exp()))
+            start = ConditionalFit.start(loc, factor.columns)
+            fits = fit_conditionals(self.target.select(rows), split, hyper[index], start, 6)
+            factor, (widening, drift, slant) = ArrowFactor(fits.columns[:, 0], split.border), _skewed(fits)
+            right = widening.exp().maximum(_least_sd(fits.loc) / factor.diagonal[:, None])
+            log_det = (factor.diagonal[:, None] * right).log().sum(2)
+            yield index, _Conditionals(fits.loc, loc.new_ones(()), factor, right, drift, slant, log_det)
+
+
+def _blended(anchors: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
+    """The sums of `anchors[rows]` (m, K, ...) with `weights` (m, K), with no copy of them for each row."""
+    places = rows[:, None] * anchors.shape[1] + torch.arange(anchors.shape[1], device=rows.device)
+    sums = functional.embedding_bag(
+        places, anchors.flatten(0, 1).flatten(1), mode="sum", per_sample_weights=weights
+    )
+    return sums.unflatten(1, anchors.shape[2:])
 
 
 def _least_sd(loc: Tensor) -> Tensor:
@@ -291,7 +328,7 @@ class _Conditionals(NamedTuple):
     log_det: Tensor
 
     def tested(
-        self, target: LogDensity, split: Split, hyper: Tensor, width: float = 0.1
+        self, value_and_grad: ValueAndGrad, split: Split, hyper: Tensor, width: float = 0.1
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The Newton step from `loc` in T's units, the Laplace marginal, and about the log weight's variance.
 
@@ -300,7 +337,7 @@ class _Conditionals(NamedTuple):
         signs = (torch.arange(self.loc.shape[2], device=hyper.device).square() % 101 < 50) * 2 - 1
         probe = self.left * self.factor.times(self.right * signs)
         points = torch.cat([self.loc, self.loc.add(probe, alpha=width)], 1)
-        values, gradients = target.value_and_grad(split.join(hyper.repeat(1, 2, 1), points))
+        values, gradients = value_and_grad(split.join(torch.cat([hyper, hyper], 1), points))
         step, beside = (
             self.factor.transposed_times(gradient * self.left).mul_(self.right)
             for gradient in split.part(gradients)[1].chunk(2, 1)
@@ -308,6 +345,13 @@ class _Conditionals(NamedTuple):
         excess = (step - beside) / width - signs * (2 * _widening(self.slant)).exp()
         rise = step.square().sum(2) / 2
         return step, values.chunk(2, 1)[0] + self.log_det + rise, 2 * rise + excess.square().sum(2) / 2
+
+    def drawn(self, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """The field for this standard normal noise, and its log density."""
+        root = noise.square().add_(KNEE**2).sqrt_()
+        log_q = self.log_density(noise, root)
+        skewed = torch.addcmul(self.shift, self.slant, root - MEAN_ROOT).add_(noise)
+        return self.loc.addcmul(self.left, self.factor.times(self.right * skewed)), log_q
 
     def log_density(self, noise: Tensor, root: Tensor) -> Tensor:
         terms = (self.slant * noise).div_(root).add_(1).log_().addcmul_(noise, noise, value=0.5)
@@ -319,10 +363,11 @@ def _spline_weights(points: Tensor) -> Tensor:
     design = anchor_design(points.shape[2], points).double()
 
     def basis(at: Tensor) -> Tensor:
-        return torch.cat([torch.cdist(at, design).pow_(3), at, torch.ones_like(at[:, :1])], 1)
+        squares = torch.addmm(at.square().sum(1, keepdim=True) + design.square().sum(1), at, -2 * design.T)
+        return torch.cat([squares.clamp_min_(0).sqrt().mul_(squares), at, torch.ones_like(at[:, :1])], 1)
 
     known = basis(design)
     system = torch.cat([known, functional.pad(known[:, len(design) :].T, (0, points.shape[2] + 1))])
-    near = points * (MAX_RADIUS / points.norm(dim=2, keepdim=True)).clamp_max(1)
+    near = points * (MAX_RADIUS / points.square().sum(2, keepdim=True).sqrt()).clamp_max(1)
     weights = basis(near.flatten(0, 1).double()) @ system.inverse()[:, : len(design)]
     return weights.to(points.dtype).unflatten(0, points.shape[:2])

@@ -10,10 +10,11 @@ from torch import Tensor
 from pyro_amortize.samplers.adaptation import Chains
 from pyro_amortize.samplers.convergence import Moments, chain_ess, least_ess, nested_r_hat
 from pyro_amortize.samplers.integrators import State
-from pyro_amortize.samplers.tensors import spaced
+from pyro_amortize.samplers.tensors import by_columns, spaced
 from pyro_amortize.samplers.warmup import SUPERCHAINS
 
-_MAX_BLOCK_NUMBERS = 2**21  # in the transitions that are summarised together
+_MAX_BLOCK_NUMBERS = 2**19  # in the transitions that are summarised together
+_COLD_WIDTHS = 10.0  # median deviations of the log density, or about 7 sds
 _LEARNED_FROM = 1024  # states that are kept for tuning again
 
 
@@ -55,6 +56,24 @@ class ChainRecord:
             window=tuple(State(*(part[rows] for part in state)) for state in self.window),
             diverged=self.diverged[rows] if isinstance(self.diverged, Tensor) else 0.0,
         )
+
+    @property
+    def has_diverged(self) -> bool:
+        return bool(torch.as_tensor(self.diverged).any())
+
+    @property
+    def began_cold(self) -> bool:
+        """Whether some chain began far below the heights that all of them have since reached."""
+        heights = torch.stack([own.log_p for own in self.kept], 2)
+        late = heights[..., heights.shape[2] // 2 :].flatten(1)
+        middle = late.median(1, keepdim=True).values
+        floor = middle - 10 - _COLD_WIDTHS * (late - middle).abs().median(1, keepdim=True).values
+        return bool(((heights[..., 0] < floor) & (heights[..., -1] >= floor)).any())
+
+    def r_hat(self) -> Tensor:
+        """`(B, k)`, of the watched values."""
+        assert self.moments is not None
+        return self.moments.r_hat()
 
     def extended(self, length: int) -> Self:
         """Run on to this length."""
@@ -118,14 +137,15 @@ class ChainRecord:
         each = min(math.ceil(num_draws / count), z.shape[2])
         picks = z.shape[2] - 1 - torch.arange(each, device=z.device).flip(0) * z.shape[2] // each
 
+        starts = z.shape[2] * torch.arange(count, device=z.device)[:, None]
+        places = spaced((starts + picks).view(1, -1), num_draws)[0]
+
         def returned(x: Tensor) -> Tensor:
-            return spaced(x[:, :, picks].flatten(1, 2), num_draws)
+            return x.flatten(1, 2)[:, places]
 
         # A site that no latent moves has nothing to converge.
-        is_fixed = (values == values[:, :1, :1]).all((1, 2)) & (z != z[:, :1, :1]).any((1, 2)).all(
-            1, keepdim=True
-        )
-        r_hat = self.moments.r_hat().masked_fill(is_fixed, 1.0)
+        is_fixed = _is_constant(values) & ~_is_constant(z).any(1, keepdim=True)
+        r_hat = self.r_hat().masked_fill(is_fixed, 1.0)
         ess, returned_ess = (
             least_ess(x).masked_fill(is_fixed, math.inf) for x in (values, values[:, :, picks])
         )
@@ -137,7 +157,7 @@ class ChainRecord:
             "step_size": chains.step_size.repeat(1, num_draws),
             "n_steps": returned(n_steps),
         }
-        sd = (z - z.mean((1, 2), keepdim=True)).square_().mean((1, 2)).sqrt()
+        sd = by_columns(lambda x: (x - x.mean((1, 2), keepdim=True)).square_().mean((1, 2)).sqrt(), z)
         statistics = {
             "r_hat": r_hat,
             "chain_ess": ess,
@@ -152,6 +172,10 @@ class ChainRecord:
             share = statistics["divergences"] / (count * self.length)
             statistics["divergent_share"] = share[:, None] * _where_diverged(z, diverged, sd)
         return returned(z), by_draw, statistics
+
+
+def _is_constant(values: Tensor) -> Tensor:
+    return values.amin((1, 2)) == values.amax((1, 2))
 
 
 def _has_twins(z: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Indexing for batches of data sets."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -16,9 +17,20 @@ def chunks(rows: Tensor, numbers_each: int) -> tuple[Tensor, ...]:
     return rows.split(max(1, 2**23 // numbers_each)) if len(rows) else ()
 
 
+def by_columns(function: Callable[[Tensor], Tensor], values: Tensor) -> Tensor:
+    """A function that treats each entry of the last dimension apart, in pieces that stay in the cache."""
+    width = max(2**18 * values.shape[-1] // max(values.numel(), 1), 64)
+    return torch.cat([function(part) for part in values.split(width, -1)], -1)
+
+
 def gather_rows(values: Tensor, index: Tensor) -> Tensor:
     """`values[i, index[i, j]]` for all `i` and `j`."""
     return values[torch.arange(len(values), device=values.device)[:, None], index]
+
+
+def with_rows(rows: Tensor, values: Tensor, new: Tensor) -> Tensor:
+    """A copy of `values` with these rows replaced."""
+    return values.index_copy(0, rows, new)
 
 
 def spaced(values: Tensor, count: int) -> Tensor:

@@ -13,7 +13,7 @@ from pyro_amortize.samplers.kernels import HMC, Metropolis
 from pyro_amortize.samplers.ladder import run_ladder
 from pyro_amortize.samplers.scouts import Scouts
 from pyro_amortize.samplers.target import Target
-from pyro_amortize.samplers.tensors import indices, nonfinite_to_neg_inf, spaced
+from pyro_amortize.samplers.tensors import indices, nonfinite_to_neg_inf
 from pyro_amortize.samplers.warmup import WARMUP_STEPS
 from pyro_amortize.samplers.weighing import proposal_of
 
@@ -53,4 +53,4 @@ def loses_mass(rng: Generator, density: LogDensity, guide: Approximation) -> boo
     result = run_ladder(
         rng, density.select(rows), None, None, 1000, budget=Budget(_CONFIRMING_WORK + 1e5 * target.point_cost)
     )
-    return bool((lost_share(rows, spaced(result.draws, _DRAWS)) > CRITERIA.max_lost_mass).any())
+    return bool((lost_share(rows, result.draws) > CRITERIA.max_lost_mass).any())

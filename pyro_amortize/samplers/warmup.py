@@ -7,12 +7,14 @@ only for having next to no mass. Those that end furthest from each other then st
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from pyro_amortize.randomness import choices
 from pyro_amortize.samplers.adaptation import (
+    LARGE_DIM,
     MAX_STEP_SIZE,
     REFINEMENTS,
     Chains,
@@ -23,43 +25,53 @@ from pyro_amortize.samplers.adaptation import (
 from pyro_amortize.samplers.integrators import State
 from pyro_amortize.samplers.starts import is_artefact, is_deep_in_funnel
 from pyro_amortize.samplers.target import Target
-from pyro_amortize.samplers.tensors import furthest_apart, gather_rows
+from pyro_amortize.samplers.tensors import furthest_apart, gather_rows, indices, with_rows
 
 SUPERCHAINS = 8  # groups of chains that share a start, which nested R-hat compares
 WARMUP_STEPS = 64
 _APPROACH_WINDOW, _MIN_APPROACH, _MAX_APPROACH = 5, 5, 24  # its transitions, and how many such windows
+_GOING_ON = 0.75  # of the data sets, at most, for it to pay that the others are set aside
 _WINDOWS = ((8, 8, 8), (12, 16, 32), (16, 32, 48))  # transitions, steps in a path, and the metric's rank
 _MAX_WINDOWS, _SETTLED_CHANGE = 6, 0.6  # the last is repeated while it changes some log scale by more
 _LONG_PATH = 32  # steps, which make two more windows worth their cost
-_LAST_WINDOW, _MAX_STEPS = 8, 64
+_LAST_WINDOW, MAX_STEPS = 8, 64
 _FULL_RANK_DIM = 32  # up to here a metric of full rank costs little
 _TRANSITION_SECONDS = 2e-4  # of Python's own work
 
 
 def reach_typical_set(chains: Chains, steps: int) -> tuple[Chains, list[State]]:
     """Windows in which each chain has its own step size, until none that matters is still climbing."""
-    dim, wanted = chains.target.dim, min(chains.kernel.acceptance, 0.7)
     chains = _replace_lost_chains(chains, [], ~chains.state.log_p.isfinite())[0]
-    rank, window = dim if dim <= _FULL_RANK_DIM else 0, [chains.state]
-    for count in range(1, _MAX_APPROACH + 1 if steps else 0):
-        before, window, num_steps = chains.state.log_p, [], chains.num_steps()
-        for index in range(math.ceil(_APPROACH_WINDOW * steps / WARMUP_STEPS)):
-            chains, info, _ = chains.step(num_steps, index)
-            step_size = chains.step_size * (2 * (info.acceptance - wanted)).exp()
-            chains = replace(chains, step_size=step_size.clamp(1e-12, MAX_STEP_SIZE))
-            window.append(chains.state)
-        # A chain whose steps are still too long to be accepted has not shown where it leads.
-        is_waiting = (chains.state.log_p == before) & (count < _MIN_APPROACH)
-        rise = (chains.state.log_p - before).nan_to_num(math.inf).masked_fill(is_waiting, math.inf)
-        is_lost = _is_light(chains, window, rise)
-        is_lost |= is_deep_in_funnel(chains.target, chains.original(chains.state.z))
-        is_last = count >= _MIN_APPROACH and not ((rise > 10 + 3 * math.sqrt(dim)) & ~is_lost).any()
-        if is_last or count == _MAX_APPROACH or count % _MIN_APPROACH == 1:
-            is_lost |= is_artefact(chains.moving, chains.state.z)
-        chains, window = _replace_lost_chains(chains, window, is_lost)
-        chains = adapt_metric(chains, window[-3:], rank, max_widening=10.0)
-        if is_last:
-            break
+    return _approach(chains, steps, 1) if steps else (chains, [chains.state])
+
+
+def _approach(chains: Chains, steps: int, count: int) -> tuple[Chains, list[State]]:
+    """From the window number `count` on. Data sets whose chains have arrived do not wait for the others."""
+    dim, wanted = chains.target.dim, min(chains.kernel.acceptance, 0.7)
+    before, window, num_steps = chains.state.log_p, [], chains.num_steps()
+    for index in range(math.ceil(_APPROACH_WINDOW * steps / WARMUP_STEPS)):
+        chains, info, _ = chains.step(num_steps, index)
+        step_size = chains.step_size * (2 * (info.acceptance - wanted)).exp()
+        chains = replace(chains, step_size=step_size.clamp(1e-12, MAX_STEP_SIZE))
+        window.append(chains.state)
+    # A chain whose steps are still too long to be accepted has not shown where it leads.
+    is_waiting = (chains.state.log_p == before) & (count < _MIN_APPROACH)
+    rise = (chains.state.log_p - before).nan_to_num(math.inf).masked_fill(is_waiting, math.inf)
+    is_lost = _is_light(chains, window, rise)
+    is_lost |= is_deep_in_funnel(chains.target, chains.original(chains.state.z))
+    is_open = ((rise > 10 + 3 * math.sqrt(dim)) & ~is_lost).any(1) | (count < _MIN_APPROACH)
+    rows = indices(is_open & (count < _MAX_APPROACH))
+    lets_go = len(rows) <= _GOING_ON * len(is_open)
+    if lets_go or count % _MIN_APPROACH == 1:
+        is_lost |= is_artefact(chains.moving, chains.state.z)
+    chains, window = _replace_lost_chains(chains, window, is_lost)
+    chains = adapt_metric(chains, window[-3:], dim if dim <= _FULL_RANK_DIM else 0, max_widening=10.0)
+    if not lets_go:
+        return _approach(chains, steps, count + 1)
+    if len(rows):
+        others, later = _approach(chains.select(rows), steps, count + 1)
+        chains = chains.with_rows(rows, others)
+        window = [State(*map(partial(with_rows, rows), *pair)) for pair in zip(window, later, strict=True)]
     return chains, window
 
 
@@ -73,15 +85,16 @@ def warm_up(chains: Chains, steps: int) -> tuple[Chains, list[State]]:
             replace(chains, max_steps=max_steps), math.ceil(factor * transitions)
         )
         chains, window = _replace_lost_chains(chains, window, _is_light(chains, window))
-        before, last_steps = chains.metric.scale, replace(chains, max_steps=_MAX_STEPS).num_steps()
+        before, last_steps = chains.metric.scale, replace(chains, max_steps=MAX_STEPS).num_steps()
         chains = adapt_metric(
             chains, window, dim if dim <= _FULL_RANK_DIM else rank, recentre=number != len(_WINDOWS) - 1
         )
         is_moving = (chains.metric.scale / before).log().abs().amax((1, 2)) > _SETTLED_CHANGE
-        is_moving |= (last_steps > _LONG_PATH) & (number < len(_WINDOWS) + 1)
-        if number >= len(_WINDOWS) - 1 and is_moving.float().mean() < 0.25:
+        is_moving |= (last_steps[:, 0] > _LONG_PATH) & (number < len(_WINDOWS) + 1)
+        # The curvature needs few draws.
+        if number >= len(_WINDOWS) - 1 - (dim >= LARGE_DIM) and is_moving.float().mean() < 0.25:
             break
-    return replace(chains, max_steps=_MAX_STEPS), window
+    return replace(chains, max_steps=MAX_STEPS), window
 
 
 def grouped(chains: Chains, leaders: Tensor, steps: int) -> Chains:

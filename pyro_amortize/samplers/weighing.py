@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Generator, Tensor
 
 from pyro_amortize.criteria import CRITERIA
@@ -38,12 +39,25 @@ class WeighGuide:
         return Result.merged([(rows, self._weighed(job.select(rows))) for rows in parts if len(rows)])
 
     def _weighed(self, job: Job) -> Result:
+        """Where only the tail of the weights fails, heavier tails get a try, with scouts as witnesses."""
         assert job.guide is not None
-        proposal, witnesses = proposal_of(job.target.rng, job.guide), None
+        proposal = proposal_of(job.target.rng, job.guide)
+        result = self._from(job, proposal)
+        is_heavy = result.passed.new_tensor(
+            [[x.code for x in own] == ["pareto_k"] for own in result.failures]
+        )
+        rows = indices(is_heavy & (result.diagnostics["efficiency"] > CRITERIA.fair_efficiency))
+        if len(rows) and (heavier := proposal.defensive()) is not proposal:
+            doubted = replace(job.select(rows), suspect=torch.ones_like(rows, dtype=torch.bool))
+            result.overwrite(rows, self._from(doubted, heavier.select(rows)))
+        return result
+
+    def _from(self, job: Job, proposal: Approximation) -> Result:
+        witnesses = None
         if job.suspect.any():
             points = job.scouts().points()
             witnesses = job.target(points) - proposal.log_prob(points)
-        source = "guide" if job.guide.has_density else "fit"
+        source = "guide" if job.guide and job.guide.has_density else "fit"
         return importance_sample(job.target, proposal, job.num_draws, source, witnesses)
 
 

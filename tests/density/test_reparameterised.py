@@ -5,7 +5,7 @@ import pyro.distributions as dist
 import pytest
 import torch
 
-from pyro_amortize.samplers.centring import best_powers, from_original
+from pyro_amortize.samplers.centring import best_rescaling, from_original, log_jacobian
 from pyro_amortize.samplers.interfaces import Coordinates
 from tests.density.test_tracing import assert_same, density_of, kernel_of, normal, observe, pairs, regression
 from tests.helpers import RNG
@@ -68,8 +68,9 @@ def test_the_density_of_u_has_the_jacobian_of_its_map(model):
     centring, u = joint.geometry.centring, 0.5 * torch.randn(2, 1, joint.dim)
     own = Coordinates(torch.rand(2, joint.dim) if centring.has_priors else None)
     if model in (non_centred, both_ways):
-        powers = torch.rand(2, joint.dim) * (centring.effects >= 0)
-        own = own._replace(powers=powers, sources=centring.scales[0].expand(2, joint.dim))
+        blocks = torch.tensor([[1.0], [-0.5]]).expand(2, centring.effects.max() + 1)
+        precisions = 3 * torch.rand(2, joint.dim) * (centring.effects >= 0)
+        own = Coordinates(own.weights, precisions, blocks, centring.scales[0].expand(blocks.shape))
     density, z = centring.density(own), centring.to_original(u, own)
     density.expect(100, 1)
     assert kernel_of(density).backend == "machine code"
@@ -78,6 +79,9 @@ def test_the_density_of_u_has_the_jacobian_of_its_map(model):
     jacobian = (centring.to_original(u + steps, own) - centring.to_original(u - steps, own)) / 2e-2
     torch.testing.assert_close(density(u), joint(z) + jacobian.slogdet()[1][:, None], rtol=1e-4, atol=0.02)
     torch.testing.assert_close(from_original(centring, z, own), u, rtol=1e-3, atol=1e-3)
+    torch.testing.assert_close(
+        log_jacobian(centring, z, own)[:, 0], -jacobian.slogdet()[1], rtol=0, atol=0.02
+    )
     as_written = Coordinates(torch.ones(2, joint.dim))
     torch.testing.assert_close(centring.to_original(u, as_written), u, rtol=1e-3, atol=1e-3)
 
@@ -100,6 +104,9 @@ def test_effects_that_the_data_fix_are_multiplied_by_their_scale():
     joint = density_of(non_centred, [(torch.zeros(60), y)])
     log_scale = y.std().log() + 0.09 * torch.randn(1, 400, 1)
     z = torch.cat([log_scale, (y + 0.05 * torch.randn(1, 400, 60)) / log_scale.exp()], 2)
-    powers, sources = best_powers(joint.geometry.centring, z, joint.value_and_grad(z)[1])
-    assert powers[0, 0] == 0 and not sources.any()
-    torch.testing.assert_close(powers[0, 1:], torch.ones(60), atol=0.05, rtol=0)
+    centring = joint.geometry.centring
+    found = best_rescaling(centring, z, joint.value_and_grad(z)[1], Coordinates())
+    assert found.precisions[0, 0] == 0 and found.exponents.tolist() == [[1]] and not found.sources.any()
+    torch.testing.assert_close(found.precisions[0, 1:], torch.full((60,), 0.05**-2), atol=0, rtol=0.3)
+    u = from_original(centring, z, found)
+    assert best_rescaling(centring, u, centring.density(found).value_and_grad(u)[1], found) is None

@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import pyro
 import pyro.distributions as dist
@@ -6,6 +7,8 @@ import pytest
 import torch
 
 from pyro_amortize.samplers import kernels
+from pyro_amortize.samplers.adaptation import Chains
+from pyro_amortize.samplers.chains import run_chains
 from pyro_amortize.samplers.integrators import State, leapfrog
 from pyro_amortize.samplers.kernels import HMC, Metropolis, Params
 from pyro_amortize.samplers.metrics import LowRank
@@ -14,6 +17,7 @@ from pyro_amortize.samplers.target import Target
 from tests import toys
 from tests.density.test_tracing import density_of, normal, observe, pairs, traced
 from tests.helpers import RNG
+from tests.samplers.test_curvature import random_shears
 from tests.toys import log_normal
 
 
@@ -81,6 +85,8 @@ def test_the_trajectory_in_machine_code_is_torchs(dtype):
         torch.randn(2, 200, density.dim, dtype=dtype).cumsum(2),
     )
     metric = LowRank.diagonal(draws, None, 1.0).updated(RNG, 0.3 * draws, None, 1.0, density.dim)
+    shears = random_shears(2, density.dim)
+    metric = metric._replace(shears=shears._replace(weights=shears.weights.to(dtype) / 3))
     step_size = torch.linspace(0, 1, 11, dtype=dtype).square().expand(2, -1)
     given = state, torch.randn_like(z), metric, step_size, torch.tensor([3, 6]), 20.0
     found, expected = density.leapfrog(*given), leapfrog(density.value_and_grad, *given)
@@ -104,3 +110,19 @@ def test_a_metric_whitens_a_gaussian_from_draws_that_are_far_too_narrow(rank):
     torch.testing.assert_close(metric.whiten(metric.unwhiten(u)), u, atol=0.01, rtol=0)
     products = (metric.unwhiten(u) * gradient).sum(2), (u * metric.whiten_gradient(gradient)).sum(2)
     torch.testing.assert_close(*products, atol=0.01, rtol=1e-3)
+
+
+@pytest.mark.parametrize("far", [12.0, 40.0, -25.0])
+def test_the_draws_of_a_chain_that_arrives_late_are_not_returned(far):
+    def log_density(z):
+        """A standard normal, with a long and very low slope towards it."""
+        return log_normal(z[..., 1:], 0, 1.0).sum(-1) + (-z[..., 0].square() / 2).logaddexp(
+            -40 - z[..., 0].abs()
+        )
+
+    z = torch.randn(1, 8, 3)
+    z[0, 0, 0] = far
+    chains = Chains.start(HMC(), Target.of(RNG, toys.target(log_density, 3)), z)
+    metric = LowRank.of(torch.ones(1, 1, 3))
+    result = run_chains(replace(chains, metric=metric, step_size=torch.ones(1, 1)), 2000)
+    assert result.passed.all() and result.draws.abs().max() < 5

@@ -308,7 +308,9 @@ def test_a_walk_that_the_data_fix_only_in_outline_stays_non_centred(monkeypatch,
         pyro.sample("y", dist.Normal(step * noise.cumsum(-1), 1.0).to_event(1), obs=y)
 
     found = []
-    monkeypatch.setattr(adaptation, "best_powers", lambda *x: found.append(centring.best_powers(*x, **limit)))
+    monkeypatch.setattr(
+        adaptation, "best_rescaling", lambda *x: found.append(centring.best_rescaling(*x, **limit))
+    )
     torch.manual_seed(0)
     y = (0.1 * torch.randn(1000) + 0.02).cumsum(0) + torch.randn(1000)
     joint = density(model, y)

@@ -125,7 +125,7 @@ def test_any_number_of_draws_is_checked(num_draws, loc):
 )
 def test_data_far_from_the_prior_get_the_exact_posterior(differentiable, guide):
     target, mean, sd, log_evidence = awkward_regressions(differentiable)
-    result = climb(target, guide, num_draws=10_000)  # the first has heavy tails, so its sd is noisy
+    result = climb(target, guide, num_draws=30_000)  # the first has heavy tails, so its sd is noisy
     assert result.passed.all()
     assert_right(result.draws, mean, sd)
     found = result.diagnostics

@@ -1,10 +1,11 @@
 """Trained guides: on small models beside stanli, on large ones, and at the ends of a range of sizes.
 
-    python -m examples.benchmarks.speed.guided [small | large | sizes] ...
+    python -m examples.benchmarks.speed.guided [small | large | calibration | sizes] ...
 
 Guides are flows with default settings. Effective draws are counted as in `speed.small`.
 """
 
+import resource
 import statistics
 import sys
 import warnings
@@ -15,7 +16,7 @@ import numpy as np
 import torch
 
 import pyro_amortize as pa
-from examples.benchmarks.harness import cached, geometric_mean, mean_error, print_table, timed
+from examples.benchmarks.harness import cached, geometric_mean, mean_error, print_table, stored, timed
 from examples.benchmarks.large import LARGE
 from examples.benchmarks.processes import in_new_process
 from examples.benchmarks.speed import peer_runs
@@ -24,6 +25,7 @@ from examples.benchmarks.workloads import SIZES, load
 
 SMALL = "regression", "ragged_logistic", "eight_schools", "dose_curve", "growth_groups"
 COUNT, COMPARED = 1000, 40  # data sets with a guide, and with none; ESS is computed for the latter
+AMORTIZED, NEW = ("patients", "exam", "survey", "ratings", "returns", "disease_map"), 10  # data sets of each
 QUIET = {"seed": 0, "disable_progbar": True}
 
 
@@ -72,23 +74,70 @@ def small() -> list[dict[str, Any]]:
     return [*rows, {"model": "geometric mean"} | {c: geometric_mean(row[c] for row in rows) for c in ratios}]
 
 
+def peak_megabytes() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+
+
 def measure_large(name: str) -> dict[str, Any]:
+    """Each new data set is fitted with the guide and, in turn, with none. Both find their kernels built."""
+    warnings.simplefilter("ignore")
     model, data = load(LARGE[name])
-    with warnings.catch_warnings(action="ignore"):
-        guide, training = timed(lambda: pa.FlowGuide(model).fit(data(0), **QUIET))
-        mcmc = pa.Amortized(guide, **QUIET)
-        seconds = timed(lambda: mcmc.run(*data(1)))[1]
-    found = {"model": name, "training, s": training, "ended early": bool(guide.trained.report.ended_early)}
-    return (
-        found
-        | {"a new data set, s": seconds}
-        | {key: mcmc.diagnostics()[key] for key in ("verdict", "proposal")}
-    )
+    guide, training = timed(lambda: pa.FlowGuide(model).fit(data(0), **QUIET))
+    found: dict[str, Any] = {"training": training, "megabytes": peak_megabytes(), "guide": [], "no guide": []}
+    for seed in range(1, NEW + 1):
+        for side, sampler in (("guide", guide), ("no guide", model)):
+            mcmc, arguments = pa.Amortized(sampler, **QUIET), data(seed)
+            seconds = timed(partial(mcmc.run, *arguments))[1]
+            found[side].append(
+                {"seconds": seconds} | {key: mcmc.diagnostics()[key] for key in ("verdict", "proposal")}
+            )
+            if seed == 1:
+                found[side][0]["ess"], refined = least_bulk_ess(mcmc.get_samples()), mcmc.get_samples()
+    return found | {"raw error": mean_error(guide.posterior(*data(1)).sample(1000, seed=0), refined)}
 
 
 def large() -> list[dict[str, Any]]:
-    names = "patients", "exam", "survey", "ratings", "returns", "disease_map"
-    return [cached("guided_large", name, partial(in_new_process, measure_large, name)) for name in names]
+    """The ESS is that of the first new data set. The peers' figures are those that `speed.large` keeps."""
+    rows = []
+    for name in AMORTIZED:
+        found = cached("guided_large", name, partial(in_new_process, measure_large, name))
+        row = {"model": name, "training, s": found["training"], "MB": found["megabytes"]}
+        row |= {"raw mean error": found["raw error"]}
+        row["from its starts"] = sum(run["proposal"] != "none" for run in found["guide"])
+        rates = {}
+        for side in ("guide", "no guide"):
+            seconds, passed = (
+                [run["seconds"] for run in found[side]],
+                sum(run["verdict"] == "pass" for run in found[side]),
+            )
+            row |= {
+                f"{side}, passed": passed,
+                f"{side}, median s": np.median(seconds),
+                f"{side}, most s": max(seconds),
+            }
+            rates[side] = found[side][0]["ess"] * passed / sum(seconds)
+        peers = [
+            run["ess"] / run["seconds"] for run in stored(f"large_{name}_peers").values() if run["seconds"]
+        ]
+        row["times no guide"] = sum(run["seconds"] for run in found["no guide"]) / sum(
+            run["seconds"] for run in found["guide"]
+        )
+        rows.append(row | {"times the better peer": rates["guide"] / max(peers, default=np.nan)})
+    ratios = [column for column in rows[0] if "times" in column]
+    return [*rows, {"model": "geometric mean"} | {c: geometric_mean(row[c] for row in rows) for c in ratios}]
+
+
+def measure_calibration(count: int) -> dict[str, Any]:
+    warnings.simplefilter("ignore")
+    model, data = load(LARGE["patients"])
+    mcmc = pa.Amortized(pa.FlowGuide(model).fit(data(0), **QUIET), **QUIET)
+    report, seconds = timed(lambda: pa.diagnostics.calibrate(mcmc, data(0), num_datasets=count, seed=0))
+    print(report)
+    return {"data sets": count, "seconds": seconds}
+
+
+def calibration() -> list[dict[str, Any]]:
+    return [cached("guided_calibration", "patients", partial(in_new_process, measure_calibration, 100))]
 
 
 def measure_sizes(seed: int) -> dict[str, Any]:
@@ -124,6 +173,6 @@ def sizes() -> list[dict[str, Any]]:
 
 
 if __name__ == "__main__":
-    parts = {"small": small, "large": large, "sizes": sizes}
+    parts = {"small": small, "large": large, "calibration": calibration, "sizes": sizes}
     for part in sys.argv[1:] or parts:
         print_table(parts[part]())

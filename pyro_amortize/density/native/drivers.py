@@ -70,6 +70,7 @@ class Trajectory(NamedTuple):
 
     Attributes:
         work: The byte in the arena at which `3 dim` spare vectors begin.
+        shears, rank: How many of them each data set has room for.
         limit: One number, the range of the energy at which a lane stops.
     """
 
@@ -83,9 +84,13 @@ class Trajectory(NamedTuple):
     steps: Any
     limit: Any
     scale: Any
+    earlier: Any
+    later: Any
+    weights: Any
     vectors: Any
     stretch: Any
     ranks: Any
+    shears: Any
     rank: Any
     work: Any
 
@@ -226,6 +231,7 @@ def _integrate(block: _Block, own: Trajectory) -> None:
     def find_force() -> None:
         with function.loop(0, dim) as i:
             force[i] = gradient[i].is_finite().select(gradient[i], 0) * scale[i].spread(lanes)
+        _shear(block, own, force, is_transposed=True)
         _stretch(block, own, force)
 
     find_force()
@@ -240,6 +246,7 @@ def _integrate(block: _Block, own: Trajectory) -> None:
             with function.loop(0, dim) as i:
                 momentum[i] = velocity[i] = momentum[i] + share * force[i]
             _stretch(block, own, velocity)
+            _shear(block, own, velocity, is_transposed=False)
             half = length * 0.5
             with function.loop(0, dim) as i:
                 z[i] = z[i] + half * scale[i].spread(lanes) * velocity[i]
@@ -257,8 +264,17 @@ def _integrate(block: _Block, own: Trajectory) -> None:
         block.write(*state)
 
 
+def _shear(block: _Block, own: Trajectory, x: Array, is_transposed: bool) -> None:
+    """In place, in an order in which every entry is read before it changes."""
+    with block.function.loop(0, own.shears) as number:
+        place = block.position * own.shears + (own.shears - 1 - number if is_transposed else number)
+        earlier, later = (block.array(part, INT64)[place] for part in (own.earlier, own.later))
+        source, target = (earlier, later) if is_transposed else (later, earlier)
+        x[target] = x[target] + block.array(own.weights)[place].spread(block.lanes) * x[source]
+
+
 def _stretch(block: _Block, own: Trajectory, x: Array) -> None:
-    """x += V (stretch - 1) V' x, with the directions V as (rank / RANK_STEP, dim, RANK_STEP)."""
+    """x += V (stretch - 1) V' x, with the directions V as (rank, dim)."""
     function, dim, lanes = block.function, block.blocks.dim, block.lanes
     stretch = block.array(own.stretch).after(block.position * own.rank)
     with function.loop(0, block.array(own.ranks, INT64)[block.position], RANK_STEP) as first:
@@ -266,7 +282,7 @@ def _stretch(block: _Block, own: Trajectory, x: Array) -> None:
         totals = [function.variable(function.literal(0, block.kind, lanes)) for _ in range(RANK_STEP)]
         with function.loop(0, dim) as i:
             for k, total in enumerate(totals):
-                total[0] = total[0] + vectors[i * RANK_STEP + k].spread(lanes) * x[i]
+                total[0] = total[0] + vectors[k * dim + i].spread(lanes) * x[i]
         shares = [total[0] * (stretch[first + k] - 1).spread(lanes) for k, total in enumerate(totals)]
         with function.loop(0, dim) as i:
-            x[i] = sum((vectors[i * RANK_STEP + k].spread(lanes) * s for k, s in enumerate(shares)), x[i])
+            x[i] = sum((vectors[k * dim + i].spread(lanes) * s for k, s in enumerate(shares)), x[i])

@@ -130,9 +130,20 @@ def _exp_parts(x: Value) -> tuple[Value, Value]:
 
 @routine
 def exp(x: Value) -> Value:
-    mantissa, power = _exp_parts(x.at_most((_FORMATS[x.kind].bias + 2) * math.log(2)))
+    return _scaled(*_exp_parts(x.at_most((_FORMATS[x.kind].bias + 2) * math.log(2))))
+
+
+@routine
+def exp2(x: Value) -> Value:
+    form = _FORMATS[x.kind]
+    x = x.at_least(-(form.bias + form.mantissa + 1)).at_most(form.bias + 2)
+    k, whole = _nearest_integer(x)
+    return _scaled(1 + _expm1_near_zero((x - k) * math.log(2)), whole)
+
+
+def _scaled(mantissa: Value, power: Value) -> Value:
     half = power >> 1  # in two steps, the product overflows and underflows as it should
-    return mantissa * _two_to(half, x) * _two_to(power - half, x)
+    return mantissa * _two_to(half, mantissa) * _two_to(power - half, mantissa)
 
 
 @routine

@@ -20,7 +20,7 @@ from pyro_amortize.density.native.code import BITS, BOOL, host_lanes
 from pyro_amortize.density.native.memory import ALIGNMENT, stored_kind
 from pyro_amortize.density.native.statements import Buffer, Handover, Space, View
 from pyro_amortize.devices import allowed_threads, on_threads
-from pyro_amortize.samplers.integrators import RANK_STEP, Leapfrog, Metric, Path, State
+from pyro_amortize.samplers.integrators import Leapfrog, Metric, Path, State
 
 _DTYPES = {kind: dtype for dtype, kind in KINDS.items()}
 _SECONDS_OF_A_CALL, _SECONDS_OF_AN_INSTRUCTION = 2e-5, 1.5e-10
@@ -131,20 +131,21 @@ class NativeFunction:
         )
         log_p = self._checked(state.log_p, shape[:2], copy=True)
         error, spread = torch.empty_like(log_p), torch.empty_like(log_p)
-        rank = metric.stretch.shape[2]
-        groups = metric.vectors.unflatten(2, (rank // RANK_STEP, RANK_STEP)).transpose(1, 2)
+        rank, shears = metric.stretch.shape[2], metric.shears.weights.shape[1]
         arrays = [
             *(z, log_p, gradient, momentum, error, spread),
             self._checked(step_size, shape[:2]),
             steps.expand(size).to(torch.int64).contiguous(),
             z.new_tensor([limit]),
             self._checked(metric.scale, (size, 1, dim)),
-            self._checked(groups, (size, rank // RANK_STEP, dim, RANK_STEP)),
+            *(places.expand(size, shears).contiguous() for places in metric.shears[:2]),
+            self._checked(metric.shears.weights, (size, shears)),
+            self._checked(metric.vectors.mT, (size, rank, dim)),
             self._checked(metric.stretch, (size, 1, rank)),
             metric.ranks.expand(size).clamp_max(rank).to(torch.int64).contiguous(),
         ]
         work = -(-kernel.build.arena.size // ALIGNMENT) * ALIGNMENT
-        own = drivers.Trajectory(*(array.data_ptr() for array in arrays), rank, work)  # type: ignore[call-arg]
+        own = drivers.Trajectory(*(array.data_ptr() for array in arrays), shears, rank, work)  # type: ignore[call-arg]
         arena_size, padded = work + 3 * dim * lanes * z.itemsize, -(-count // lanes) * lanes
         driver = drivers.trajectory(kernel.plan.kind)
         self._run(driver, own, kernel.build, arena_size, count, padded, 2 * int(steps.max()))

@@ -7,9 +7,10 @@ from typing import Any, Protocol
 
 from pyro_amortize.density.native.assembling import Assembler, broadcast_shape
 from pyro_amortize.density.native.code import INT64, Function, Operand, Value
-from pyro_amortize.density.native.statements import MatrixRoutine, View
+from pyro_amortize.density.native.statements import MatrixRoutine, Space, View
 
 MAX_MULTIPLICATIONS = 2**20  # for one pair of matrices at one point
+_MIN_LAYER, _MAX_LAYER, _ROWS_AT_ONCE = 8, 512, 8
 
 
 class Elements(Protocol):
@@ -34,9 +35,43 @@ def _times_matrix(a: Assembler, left: View, right: View) -> View:
     rows, columns = left.shape[-2], right.shape[-1]
     if min(rows, columns) > 1:
         _require_small(rows * left.shape[-1] * columns)
+    if rows == 1 and _is_layer(right.transposed()):
+        return _layer(a, right.transposed(), left.transposed()).transposed()
+    if columns == 1 and _is_layer(left):
+        return _layer(a, left, right)
     *batch, row, column = range(len(left.shape))
     left, right = left.arranged([*batch, row, None, column]), right.arranged([*batch, None, column, row])
     return a.reduce([column + 1], left, right, compute=operator.mul).selected(-1, 0)
+
+
+def _is_layer(matrix: View) -> bool:
+    """Whether it is small, and the same at all points, as the weights of a network are."""
+    is_fixed = matrix.buffer.space is not Space.LANES and not matrix.lookups
+    return is_fixed and all(_MIN_LAYER <= size <= _MAX_LAYER for size in matrix.shape[-2:])
+
+
+def _layer(a: Assembler, matrix: View, column: View) -> View:
+    """Their product, some rows at a time, whose sums stay in registers and do not wait for each other."""
+    rows, inner = matrix.shape[-2:]
+    result, whole = a.fresh(column.kind, [*matrix.shape[:-1], 1]), rows - rows % _ROWS_AT_ONCE
+
+    def write(function: Function, weights: Elements, x: Elements, y: Elements) -> None:
+        def some_rows(first: Operand, count: int) -> None:
+            totals = [function.variable(weights[first + i, 0] * x[0, 0]) for i in range(count)]
+            with function.loop(1, inner) as k:
+                value = x[k, 0]
+                for i, total in enumerate(totals):
+                    total[0] = total[0] + weights[first + i, k] * value
+            for i, total in enumerate(totals):
+                y[first + i, 0] = total[0]
+
+        with function.loop(0, whole, _ROWS_AT_ONCE) as first:
+            some_rows(first, _ROWS_AT_ONCE)
+        if whole < rows:
+            some_rows(whole, rows - whole)
+
+    _routine(a, write, rows * inner, [matrix, column], [result])
+    return result
 
 
 def _plus_product(product: Callable[..., View]) -> Callable[..., View]:

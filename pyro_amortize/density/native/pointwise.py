@@ -153,6 +153,7 @@ POINTWISE: dict[str, Callable[..., Value]] = {
     "clamp_min": maximum,
     "clamp_max": minimum,
     "relu": lambda x: x.at_least(0),
+    "hardswish": lambda x: x * (x * (1 / 6) + 0.5).at_least(0).at_most(1),
     "threshold_backward": lambda slope, x, threshold: (x <= threshold).select(0, slope),
     "where": Value.select,
     "masked_fill": lambda x, mask, fill: mask.select(fill, x),
@@ -162,6 +163,7 @@ POINTWISE: dict[str, Callable[..., Value]] = {
     "bitwise_xor": operator.xor,
     "bitwise_not": operator.invert,
     "exp": exp,
+    "exp2": elementary.exp2,
     "expm1": elementary.expm1,
     "log": log,
     "log1p": log1p,
@@ -185,6 +187,6 @@ POINTWISE: dict[str, Callable[..., Value]] = {
     "digamma": elementary.digamma,
     **{
         name: partial(by_library, name)
-        for name in "erf erfc exp2 tan asin acos atan atan2 sinh cosh asinh acosh atanh".split()  # noqa: SIM905
+        for name in "erf erfc tan asin acos atan atan2 sinh cosh asinh acosh atanh".split()  # noqa: SIM905
     },
 }

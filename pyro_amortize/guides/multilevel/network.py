@@ -9,8 +9,8 @@ from torch import Generator, Tensor, nn
 from pyro_amortize.density.field import Field
 from pyro_amortize.density.joint import JointDensity
 from pyro_amortize.density.separate import traceable
-from pyro_amortize.errors import DataError
-from pyro_amortize.guides.amortizer import Amortizer, AmortizerConfig, Conditioned
+from pyro_amortize.guides.amortizer import Amortizer, AmortizerConfig, Conditioned, require_sizes
+from pyro_amortize.guides.data_moments import moments, present_values
 from pyro_amortize.nn.estimators import Estimator, EstimatorOptions, Regime
 from pyro_amortize.nn.factors import residual_loss
 from pyro_amortize.nn.whitening import Pushforward, Whitened, heavy_log_prob, heavy_noise
@@ -22,7 +22,8 @@ from pyro_amortize.samplers.tensors import gather_rows
 from pyro_amortize.summaries.layers import ResidualMLP, Scaler, squash
 from pyro_amortize.training.examples import Batch
 
-PROPOSALS, TARGETS, TAIL_SHARE = 127, 24, 0.6
+PROPOSALS, TARGETS, TAIL_SHARE = 127, 24, 0.6  # in training
+PROPOSED_TAIL_SHARE = 0.2
 
 
 @dataclass(frozen=True)
@@ -120,12 +121,7 @@ class MultilevelAmortizer(Amortizer[Conditioned]):
         }
 
     def require_layout(self, layout: Layout) -> None:
-        for name, size in self.config.hyper.items():
-            if layout.sizes.get(name) != size:
-                raise DataError(
-                    f"The guide was built for {size} values of the latent site '{name}', and these arguments "
-                    f"give it {layout.sizes.get(name, 0)}. Train a guide on arguments of this shape."
-                )
+        require_sizes(self.config.hyper, layout)
 
     def describe(self) -> list[str]:
         hyper, grouped = (", ".join(names) for names in (self.config.hyper, self.config.grouped))
@@ -159,15 +155,17 @@ class Nested(Pushforward):
     def select(self, rows: Tensor) -> Self:
         return replace(self, top=self.top.select(rows), fit=self.fit.select(rows))
 
+    def defensive(self) -> Self:
+        """Scales have long tails, and heavy ones cost little in so few coordinates."""
+        return super().defensive() if self.tail_share else replace(self, tail_share=PROPOSED_TAIL_SHARE)
+
     @torch.no_grad()
     def sample(self, rng: Generator, n: int) -> Tensor:
         return self.fit.complete(rng, self.top.sample(rng, n))[0]
 
     @torch.no_grad()
     def sample_and_log_prob(self, rng: Generator, n: int) -> tuple[Tensor, Tensor]:
-        hyper, log_top = replace(self._top_with_density, tail_share=self.tail_share).sample_and_log_prob(
-            rng, n
-        )
+        hyper, log_top = self._top_with_density.sample_and_log_prob(rng, n)
         z, log_q = self.fit.complete(rng, hyper)
         return z, log_q + log_top
 
@@ -187,7 +185,7 @@ class Nested(Pushforward):
 
     @property
     def _top_with_density(self) -> Whitened:
-        top = self.top
+        top = replace(self.top, tail_share=self.tail_share)
         return top if top.has_density else replace(top, estimator=top.estimator.with_density(), steps=None)
 
 
@@ -203,18 +201,7 @@ def _describe(fit: NestedLaplace) -> Tensor:
 
 def _summarise(joint: JointDensity, fit: NestedLaplace) -> Tensor:
     """Outliers are known by the fit, and by the moments of the data and of the field's mode."""
-    data, field = joint.data, fit.mode
-    rows = [field[:, :0]]
-    for name, value in data.observed.items():
-        is_present = torch.ones_like(value, dtype=torch.bool)
-        for flags in (given[name] for given in (data.masks, data.weights) if name in given):
-            is_present &= flags.reshape(flags.shape + (1,) * (value.dim() - flags.dim())) != 0
-        rows.append(value.to(field).where(is_present, torch.nan).reshape(len(data), -1))
-    observed = torch.cat(rows, 1)
+    observed = torch.cat([fit.mode[:, :0], *present_values(joint.data)], 1)
     height = fit.log_marginal[:, :1] / observed.isfinite().sum(1, keepdim=True).clamp_min(1)
-    parts = [fit.loc, fit.scale.diagonal(dim1=1, dim2=2).log(), height]
-    for values in (field, observed):
-        centred = values - (mean := values.nanmean(1, keepdim=True))
-        spread = centred.square().nanmean(1, keepdim=True).sqrt().clamp_min(1e-12)
-        parts += [mean.asinh(), spread.log(), *((centred / spread).pow(n).nanmean(1, True) for n in (3, 4))]
+    parts = [fit.loc, fit.scale.diagonal(dim1=1, dim2=2).log(), height, moments(fit.mode), moments(observed)]
     return torch.cat(parts, 1).float().nan_to_num(0)

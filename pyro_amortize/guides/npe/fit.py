@@ -34,12 +34,14 @@ from pyro_amortize.guides.npe.normal_fits import (
 from pyro_amortize.guides.npe.surrogate import try_surrogate
 from pyro_amortize.guides.npe.training import MIN_GAIN, Training
 from pyro_amortize.guides.npe.unwhitened import try_unwhitened, without_whitening
+from pyro_amortize.guides.sourcing import require_trainable
 from pyro_amortize.nn.estimators.base import EstimatorOptions, standard_normal_log_prob
 from pyro_amortize.nn.readers import Readers
 from pyro_amortize.simulation.designs import require_fixed_latents
 from pyro_amortize.simulation.sources import Source
 
 NEARLY_NORMAL, MAX_QUICK_SIZE = 0.1, 4  # nats, and the coordinates up to which short runs can settle
+EXACT_EFFICIENCY = 0.98
 DECISIVE_GAIN = 0.5  # nats. Where a Laplace fit alone gains so much, the moments are not trained further.
 
 
@@ -60,6 +62,7 @@ def fit_npe(
             f"({program.structure.no_density or 'it has discrete sites, or leaves torch'}). Use "
             "gradients='auto'."
         )
+    require_trainable(program, has_network=True)
     require_fixed_latents(program, source.resized(program))
     fit.note_source(source)
     if earlier:
@@ -124,7 +127,9 @@ def _train_in_runs(
             continue
         after = training.log_densities_by_size()
         gain, before = math.inf if before is None else _worst_part_gain(after, before), after
-        if gain < MIN_GAIN:
+        # Weights that are so even leave less than that to gain.
+        is_exact = (training.fit.report.efficiency or 0) > EXACT_EFFICIENCY and len(after) == 1
+        if gain < MIN_GAIN or (is_exact and gain < math.inf):
             training.has_converged = True
             break
         if other_gain and other_gain() > min(DECISIVE_GAIN, 2 * gain):

@@ -98,9 +98,14 @@ class Estimator(nn.Module, ABC):
         """Map base noise (B, n, d) to z, with log|det dz/dnoise| (B, n). Standard normal noise gives q."""
         raise self._no_density()
 
+    def pull(self, z: Tensor, context: Tensor, steps: int | None = None) -> tuple[Tensor, Tensor]:
+        """The inverse of `push`, with log|det dnoise/dz|."""
+        raise self._no_density()
+
     def log_prob(self, z: Tensor, context: Tensor, steps: int | None = None) -> Tensor:
         """The log density (B, n) of z (B, n, d) under the distribution that `push` draws from."""
-        raise self._no_density()
+        noise, log_det = self.pull(z, context, steps)
+        return standard_normal_log_prob(noise) + log_det
 
     def guided_sample(
         self, rng: Generator, context: Tensor, tilt: LogWeight, n: int, strength: float, steps: int | None

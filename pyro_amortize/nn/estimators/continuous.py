@@ -19,7 +19,6 @@ from pyro_amortize.nn.estimators.base import (
     Regime,
     check_count,
     in_chunks,
-    standard_normal_log_prob,
 )
 from pyro_amortize.nn.estimators.solvers import Field, Step
 from pyro_amortize.randomness import normal_like, uniform_like
@@ -166,9 +165,9 @@ class ContinuousEstimator(Estimator):
     def push(self, noise: Tensor, context: Tensor, steps: int | None = None) -> tuple[Tensor, Tensor]:
         return self._with_jacobians(self._push, noise, context, steps)
 
-    def log_prob(self, z: Tensor, context: Tensor, steps: int | None = None) -> Tensor:
+    def pull(self, z: Tensor, context: Tensor, steps: int | None = None) -> tuple[Tensor, Tensor]:
         noise, log_det = self._with_jacobians(self._pull, z, context, steps)
-        return standard_normal_log_prob(noise) - log_det
+        return noise, -log_det
 
     def _with_jacobians(
         self, solve: Callable[..., tuple[Tensor, ...]], x: Tensor, context: Tensor, steps: int | None

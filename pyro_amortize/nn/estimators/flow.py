@@ -1,20 +1,23 @@
 """A normalizing flow of affine and spline couplings."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Self
 
 import torch
 from torch import Generator, Tensor, nn
+from torch.func import functional_call
 from torch.nn import functional
 
+from pyro_amortize.density.per_point import per_point
 from pyro_amortize.nn.estimators.base import (
     Estimator,
     EstimatorOptions,
     Regime,
     check_count,
     in_chunks,
-    standard_normal_log_prob,
 )
 
 CPU_CHUNK = 8192
@@ -155,16 +158,26 @@ class Flow(Estimator):
         return -self.log_prob(z, context).mean(1)
 
     def push(self, noise: Tensor, context: Tensor, steps: int | None = None) -> tuple[Tensor, Tensor]:
-        if not torch.is_grad_enabled() and self.is_identity:
-            return noise, noise.new_zeros(noise.shape[:2])
-        z, log_det = in_chunks(lambda x, c: self._transform(x, c, False), noise, context, CPU_CHUNK)
+        z, log_det = self._mapped(noise, context, inverse=False)
         return z, log_det
 
-    def log_prob(self, z: Tensor, context: Tensor, steps: int | None = None) -> Tensor:
-        noise, log_det = in_chunks(lambda x, c: self._transform(x, c, True), z, context, CPU_CHUNK)
-        return standard_normal_log_prob(noise) + log_det
+    def pull(self, z: Tensor, context: Tensor, steps: int | None = None) -> tuple[Tensor, Tensor]:
+        noise, log_det = self._mapped(z, context, inverse=True)
+        return noise, log_det
 
-    def _transform(self, values: Tensor, context: Tensor, inverse: bool) -> tuple[Tensor, Tensor]:
+    def _mapped(self, values: Tensor, context: Tensor, inverse: bool) -> Sequence[Tensor]:
+        if not torch.is_grad_enabled() and self.is_identity:
+            return values, values.new_zeros(values.shape[:2])
+        weights = dict(self.named_parameters())
+
+        def with_weights(values: Tensor, context: Tensor, *own: Tensor) -> tuple[Tensor, Tensor]:
+            return functional_call(self, dict(zip(weights, own, strict=True)), (values, context, inverse))
+
+        key = Flow, inverse, *(layer.affine for layer in self.couplings)
+        found = per_point(key, with_weights, values, [context], list(weights.values()))
+        return found or in_chunks(partial(self.forward, inverse=inverse), values, context, CPU_CHUNK)
+
+    def forward(self, values: Tensor, context: Tensor, inverse: bool) -> tuple[Tensor, Tensor]:
         projected = torch.addmm(self.project.bias[:, None], self.project.weight, context.T)
         layers = list(zip(self.couplings, projected[..., None].split(self.width), strict=True))
         total = values.new_zeros(values.shape[:2])

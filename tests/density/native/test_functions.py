@@ -23,6 +23,7 @@ FUNCTIONS = {
     **{name: getattr(torch, name) for name in BINARY.split()},
     **{f"power {p}": lambda x, y, p=p: x**p for p in (-2, -1, -0.5, 0, 0.5, 2, 3, 5, 2.5, -3)},
     "xlog1py": torch.special.xlog1py,
+    "hardswish": lambda x, y: F.hardswish(x.clamp(-1e30, 1e30)),
     "softplus": lambda x, y: F.softplus(x),
     "steep softplus": lambda x, y: F.softplus(x, 2.0, 5.0),
     "softplus_backward": lambda x, y: aten.softplus_backward(y.sign(), x, 1.0, 20.0),
@@ -36,7 +37,15 @@ FUNCTIONS = {
 }
 # In units of the type's eps: relative, and absolute for those that cancel near their zeros.
 RELATIVE = {"pow": 1000, "power 2.5": 1000, "power -3": 1000, "erfc": 200, "digamma": 32}
-ABSOLUTE = {"lgamma": 64, "digamma": 16, "logaddexp": 2, "sin": 0.01, "cos": 0.01, "cross entropy": 32}
+ABSOLUTE = {
+    "hardswish": 2,
+    "lgamma": 64,
+    "digamma": 16,
+    "logaddexp": 2,
+    "sin": 0.01,
+    "cos": 0.01,
+    "cross entropy": 32,
+}
 
 
 def truer(name, x):
