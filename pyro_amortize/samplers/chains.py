@@ -25,6 +25,7 @@ _MAX_RETUNINGS, _MAX_SETBACKS = 5, 4
 _SETBACK_FACTORS = 1.5, 2.4  # on the forecast. The second means that a tripled run gained next to nothing.
 _MAX_STEPS, _MAX_RANK = 512, 64
 _GOOD_TIME, _MAX_LENGTHENING = 6.0, 4.0  # an autocorrelation time beyond which paths grow, by at most so much
+_GOOD_LARGE_TIMES = 12.0, 48.0  # for the long and the short paths. A large model's slow scales gain little.
 
 
 @dataclass(frozen=True)
@@ -144,12 +145,8 @@ def _retuned(record: ChainRecord, ess: Tensor, has_diverged: bool) -> Chains:
     if chains.kernel.uses_gradient:
         # A path covers a distance that grows with its length, and random steps only with their root.
         time = record.length * chains.state.z.shape[1] / ess[:, None]
-        factor = (
-            (time / (_GOOD_TIME * ess.new_tensor([2, 8] if chains.target.dim >= LARGE_DIM else [1, 1])))
-            .sqrt()
-            .nan_to_num(1.0)
-            .clamp(1, 2)
-        )
+        good = time.new_tensor(_GOOD_LARGE_TIMES if chains.target.dim >= LARGE_DIM else [_GOOD_TIME] * 2)
+        factor = (time / good).sqrt().nan_to_num(1.0).clamp(1, 2)
         chains = replace(chains, lengthening=(chains.lengthening * factor).clamp_max(_MAX_LENGTHENING))
     chains = adapt_metric(chains, window, _MAX_RANK, recentre=chains.jumps is None)
     return adapt_step_size(chains, max(record.length // 12, 10))[0]
