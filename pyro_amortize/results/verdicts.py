@@ -31,7 +31,7 @@ def _describe_many(run: Run) -> str:
         f"Methods: {_tally(checks['method'][answered])}. Least ess: {np.fmin.reduce(checks['ess']):.0f}.",
     ]
     if "proposal" in checks:
-        share = np.mean(checks["proposal"][answered] == "guide")
+        share = np.mean(np.char.startswith(checks["proposal"][answered].astype(str), "guide"))
         lines.append(f"Amortized: {share:.0%} of the answers came from a trained guide.")
     for caveat, count in Counter(checks["reason"][checks["verdict"] == "unchecked"].tolist()).items():
         lines += [f"Unchecked ({count:,}): {caveat}"] if caveat else []

@@ -97,17 +97,24 @@ class RunChainsFrom:
         return result
 
 
-def ends_apart(target: Target, transitions: int = 96) -> bool:
+def ends_apart(target: Target, tries: int = 3, transitions: int = 96) -> bool:
     """Whether the chains of a search settle in separate modes of one posterior, which starts would miss.
 
-    A chain that is stranded far below the others, as on a plateau of the prior, has found no mode.
+    Chains that are only slow come together after more warm-up. One that is stranded far below the others, as
+    on a plateau of the prior, has found no mode.
     """
-    chains, window = warm_up(Scouts.sent(HMC(), target, None, WARMUP_STEPS).chains, WARMUP_STEPS)
-    heights = chains.state.log_p[0]
-    high = indices(~(heights < heights.max() - 25 - target.dim / 4))[None]
-    leaders = far_apart(
-        [State(*(x[:, high[0]] for x in state)) for state in window], min(high.numel(), SUPERCHAINS)
-    )
-    leaders = high.gather(1, leaders)[:, torch.arange(SUPERCHAINS) % leaders.shape[1]]
-    record = ChainRecord(grouped(chains, leaders, WARMUP_STEPS), MIN_DRAWS).extended(transitions)
-    return bool(record.summary(MIN_DRAWS)[2]["is_separate"].any())
+    chains = Scouts.sent(HMC(), target, None, WARMUP_STEPS).chains
+    for _ in range(tries):
+        chains, window = warm_up(chains, WARMUP_STEPS)
+        heights = chains.state.log_p[0]
+        high = indices(~(heights < heights.max() - 25 - target.dim / 4))
+        window = [State(*(part[:, high] for part in state)) for state in window]
+        leaders = (
+            high[far_apart(window, SUPERCHAINS)] if len(high) > SUPERCHAINS else high.repeat(1, SUPERCHAINS)
+        )
+        groups = grouped(chains, leaders[:, :SUPERCHAINS], WARMUP_STEPS)
+        record = ChainRecord(groups, MIN_DRAWS).extended(transitions)
+        if not record.summary(MIN_DRAWS)[2]["is_separate"].any():
+            return False
+        chains = record.chains
+    return True

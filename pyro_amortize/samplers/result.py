@@ -35,7 +35,8 @@ class Result:
     Attributes:
         draws: (B, num_draws, d). Dependent draws are neighbours, so that autocorrelation reveals them.
         method: What made the draws: "guide", "importance", "hmc", "metropolis" and so on.
-        proposal: "guide" if its draws were returned or weighed, "fit" for a fit to the density, or "none".
+        proposal: "guide" if its draws were returned or weighed, "fit" for a fit to the density,
+            "guide's starts" for chains from those, or "none".
         diagnostics: A tensor for each name in `DIAGNOSTICS`, NaN where it does not apply.
         sample_stats: (B, num_draws) for those of `SAMPLE_STATS` that some sampler gave.
         work: What was spent, in the unit of `LogDensity.cost`.

@@ -79,15 +79,16 @@ def peak_megabytes() -> float:
 
 
 def measure_large(name: str) -> dict[str, Any]:
-    """Each new data set is fitted with the guide and, in turn, with none. Both find their kernels built."""
+    """Each new data set is fitted with the guide and, in turn, with none. Neither is a first fit."""
     warnings.simplefilter("ignore")
     model, data = load(LARGE[name])
     guide, training = timed(lambda: pa.FlowGuide(model).fit(data(0), **QUIET))
     found: dict[str, Any] = {"training": training, "megabytes": peak_megabytes(), "guide": [], "no guide": []}
+    sides = {"guide": pa.Amortized(guide, **QUIET), "no guide": pa.Amortized(model, **QUIET)}
+    sides["no guide"].run(*data(NEW + 1))
     for seed in range(1, NEW + 1):
-        for side, sampler in (("guide", guide), ("no guide", model)):
-            mcmc, arguments = pa.Amortized(sampler, **QUIET), data(seed)
-            seconds = timed(partial(mcmc.run, *arguments))[1]
+        for side, mcmc in sides.items():
+            seconds = timed(partial(mcmc.run, *data(seed)))[1]
             found[side].append(
                 {"seconds": seconds} | {key: mcmc.diagnostics()[key] for key in ("verdict", "proposal")}
             )

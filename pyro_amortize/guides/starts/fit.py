@@ -40,7 +40,10 @@ def fit_starts(fit: Fit, source: Source) -> Trained[StartsAmortizer]:
     amortizer = StartsConfig.chosen(layouts).build(None).to(program.model.device)
     report.ended_early = "training was stopped"
     with fit.until_interrupted():
-        report.ended_early = _train(fit, amortizer, data, source)
+        obstacle = _train(fit, amortizer, data, source)
+        report.ended_early = (
+            "max_seconds ran out first" if obstacle and fit.options.budget.is_late else obstacle
+        )
     report.searched = not report.ended_early
     summaries = torch.cat([summarise(part.data) for part in seen])
     return fit.finish(amortizer, assessment.training_range_of(summaries, [], program, source), source.tally)
