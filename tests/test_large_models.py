@@ -1,5 +1,8 @@
 """A guide for a large model starts its chains, and leaves data that it does not know to the search."""
 
+from pathlib import Path
+from unittest import mock
+
 import pyro
 import pyro.distributions as dist
 import pytest
@@ -34,7 +37,8 @@ def joined(draws):
 @pytest.fixture(scope="module")
 def guide():
     torch.manual_seed(0)
-    return pa.FlowGuide(smoothed).fit((series(1100, 2.0),), sizes=(1000, 1200), **QUIET)
+    with mock.patch("pyro_amortize.guides.starts.fit.SEARCHED", 2):
+        return pa.FlowGuide(smoothed).fit((series(1100, 2.0),), sizes=(1000, 1200), **QUIET)
 
 
 @pytest.mark.parametrize(
@@ -67,6 +71,16 @@ def test_the_raw_posterior_is_a_density_near_the_exact_one_also_after_loading(gu
     assert_near(joined(draws), truth.mean, truth.stddev, 0.35, 0.35)
     assert torch.equal(posterior.log_prob(draws), guide.posterior(y).log_prob(draws))
     assert 0 < (posterior.log_prob(draws) - truth.log_prob(joined(draws).double())).mean() < 0.08 * len(y)
+
+
+def test_a_released_file_of_this_kind_starts_chains():
+    guide, y = (
+        pa.load(Path(__file__).parent / "saved/version-4/ChainStarts.safetensors", smoothed),
+        series(1100, 2),
+    )
+    mcmc = ran(guide, y, num_samples=1000)
+    assert mcmc.diagnostics()["proposal"] == "guide's starts"
+    assert_near(joined(mcmc.get_samples()), exact(y).mean, exact(y).stddev, 0.17, 0.13)
 
 
 def test_it_tells_that_it_has_no_network_and_has_seen_the_example(guide):

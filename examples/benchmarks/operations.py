@@ -35,7 +35,7 @@ def when_to_train():
     untrained = cpu_seconds(regression, regressions(100))[0] / 100
     each = cpu_seconds(guide, regressions(3000))[0] / 3000
     rows = []
-    for count in (1, 30, 1000, 30_000):
+    for count in (1, 30, 1000, 2000, 30_000):
         seconds, own = cpu_seconds(regression, regressions(count))
         never, first = seconds if own is None else untrained * count, training + each * count
         rows.append(

@@ -150,9 +150,8 @@ class JointDensity:
             values = [next(own)[0] if is_it else next(shared) for is_it in is_own]
 
             def value_and_grad(z: Tensor) -> tuple[Tensor, Tensor]:
-                log_p, gradient = map(
-                    torch.stack, zip(*(graph.run(point, *values) for point in z[0]), strict=True)
-                )
+                each = [graph.run(point, *values) for point in z[0]]
+                log_p, gradient = map(torch.stack, zip(*each, strict=True))
                 return nonfinite_to_neg_inf(log_p[None].to(z.dtype)), gradient[None]
 
             return function(value_and_grad, x, *given[: len(data)])

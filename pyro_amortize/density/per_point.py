@@ -15,9 +15,8 @@ from torch import Tensor
 
 from pyro_amortize.density.graph.algebra import Algebra
 from pyro_amortize.density.graph.nodes import Level
-from pyro_amortize.density.graph.recording import UntraceableError, record
+from pyro_amortize.density.graph.recording import record
 from pyro_amortize.density.native.kernel import NativeKernel
-from pyro_amortize.density.native.statements import UnbuildableError
 
 MIN_POINTS = 2**15  # in one call, from which a run's calls repay the build
 MAX_KEPT = 32
@@ -60,12 +59,17 @@ def per_point(
     _kept[key] = kernel = _kept.pop(key) if key in _kept else _built(function, z, inputs, len(data))
     if len(_kept) > MAX_KEPT:
         del _kept[next(iter(_kept))]
-    return kernel.prepare(len(z), inputs)(z) if kernel else None
+    try:
+        return kernel.prepare(len(z), inputs)(z) if kernel else None
+    except (RuntimeError, IndexError):  # of a model's part in it, which torch's run will deal with
+        return None
 
 
 def _built(
     function: Callable[..., Sequence[Tensor]], z: Tensor, inputs: list[Tensor], num_data: int
 ) -> NativeKernel | None:
+    """It must give what torch gives at another point, of another data set."""
+
     def at_point(z: Tensor, *rest: Tensor) -> list[Tensor]:
         return [
             x[0, 0] for x in function(z[None, None], *(x[None] for x in rest[:num_data]), *rest[num_data:])
@@ -74,7 +78,11 @@ def _built(
     levels = [Level.POINT, *[Level.DATA] * num_data, *[Level.SHARED] * (len(inputs) - num_data)]
     try:
         kernel = NativeKernel(record(at_point, [z[0, 0], *(x[0] for x in inputs)], levels, Algebra(False)))
-    except (UntraceableError, UnbuildableError):
+        found = kernel.prepare(1, [x[-1:] for x in inputs])(z[-1:, -1:])
+        pairs = zip(found, at_point(z[-1, -1], *(x[-1] for x in inputs)), strict=True)
+        if not all(own[0, 0].allclose(plain.to(own), 1e-2, 1e-2, equal_nan=True) for own, plain in pairs):
+            raise ValueError("Its machine code does not compute what it does.")
+    except Exception:
         logger.info("A function of points is left to torch.", exc_info=True)
         return None
     return None if kernel.handovers else kernel

@@ -166,7 +166,7 @@ def heavy_noise(rng: Generator, normal: Tensor, share: float) -> tuple[Tensor, T
     Light tails make importance weights unbounded even when the guide is otherwise excellent.
     """
     if not share:
-        return normal, heavy_log_prob(normal, share)
+        return normal, standard_normal_log_prob(normal)
     flat = normal.view(-1, normal.shape[-1])
     chosen = (uniform(rng, len(flat)) < share).nonzero()[:, 0]
     chi_square = (
@@ -178,8 +178,6 @@ def heavy_noise(rng: Generator, normal: Tensor, share: float) -> tuple[Tensor, T
 
 def heavy_log_prob(noise: Tensor, share: float) -> Tensor:
     light = math.log1p(-share) + standard_normal_log_prob(noise)
-    return (
-        light.logaddexp(math.log(share) + student_log_prob(noise, TAIL_DEGREES, TAIL_SCALE))
-        if share
-        else light
-    )
+    if not share:
+        return light
+    return torch.logaddexp(light, math.log(share) + student_log_prob(noise, TAIL_DEGREES, TAIL_SCALE))

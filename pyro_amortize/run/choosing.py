@@ -180,7 +180,8 @@ class Chooser:
 
     def note(self, parts: Sequence[Draws]) -> float:
         """Count what a guide would have spared these data sets, and return that for one of them."""
-        self._each = sum(part.work for part in parts) / max(count := sum(len(part.data) for part in parts), 1)
+        count = sum(len(part.data) for part in parts)
+        self._each = sum(part.work for part in parts) / max(count, 1)
         avoidable = self._each * (STARTED_SHARE if self._is_large else SPARED_SHARE)
         self._avoidable += avoidable * count
         return avoidable

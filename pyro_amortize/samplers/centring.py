@@ -27,9 +27,9 @@ def from_original(centring: Centring, z: Tensor, coordinates: Coordinates) -> Te
     u = z
     if coordinates.weights is not None:
         u = _partly_centred(z, *centring.location_scale(z), coordinates.weights[:, None])
-    return (
-        u if coordinates.precisions is None else u * coordinates.squared_factors(u, centring.effects).sqrt_()
-    )
+    if coordinates.precisions is not None:
+        u = u * coordinates.squared_factors(u, centring.effects).sqrt_()
+    return u
 
 
 def log_jacobian(centring: Centring, z: Tensor, coordinates: Coordinates) -> Tensor:

@@ -110,11 +110,8 @@ class LowRank(NamedTuple):
 
         def parts(metric: LowRank) -> tuple[Tensor, ...]:
             spare = 0, rank - metric.stretch.shape[2]
-            vectors, stretch = (
-                torch.constant_pad_nd(metric.vectors, spare, 0),
-                torch.constant_pad_nd(metric.stretch, spare, 1),
-            )
-            return metric.scale, vectors, stretch, metric.ranks
+            stretch = torch.constant_pad_nd(metric.stretch, spare, 1)
+            return metric.scale, torch.constant_pad_nd(metric.vectors, spare, 0), stretch, metric.ranks
 
         scale, vectors, stretch, ranks = map(partial(with_rows, rows), parts(self), parts(other))
         return LowRank(scale, self.shears, vectors, stretch, ranks)

@@ -4,12 +4,14 @@ import pytest
 import torch
 
 from pyro_amortize.density import per_point
+from pyro_amortize.density.native.pointwise import POINTWISE
 from pyro_amortize.density.per_point import machine_code
 from pyro_amortize.nn.estimators.flow import FlowOptions
+from pyro_amortize.nn.whitening import Whitened
 from pyro_amortize.samplers.nested_laplace import NestedLaplace
 from tests.density.test_reparameterised import funnel
 from tests.density.test_tracing import density_of, pairs
-from tests.helpers import assert_near, built, exact_slope, fitted, line, ran
+from tests.helpers import RNG, assert_near, built, exact_slope, fitted, line, ran
 
 POINTS = per_point.MIN_POINTS
 
@@ -23,7 +25,7 @@ def kernels():
 def random_flow(features):
     flow = built(FlowOptions(width=20), features, 5).requires_grad_(False)
     for weight in flow.parameters():
-        weight += 0.1 * torch.randn_like(weight)
+        weight += 0.05 * torch.randn_like(weight)
     return flow
 
 
@@ -35,10 +37,7 @@ def test_one_build_serves_all_flows_of_a_shape(kernels, features, direction):
         expected = getattr(flow, direction)(values, context)
         with machine_code(True):
             found = getattr(flow, direction)(values, context)
-        for own, plain in zip(
-            found, expected, strict=True
-        ):  # a steep spline magnifies rounding at a few points
-            assert (own - plain).abs().quantile(0.999) < 1e-3 and (own - plain).abs().max() < 0.1
+        torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3)
     assert len(kernels) == 1 and all(kernels)
 
 
@@ -64,3 +63,21 @@ def test_a_run_builds_its_flow_unless_it_is_told_not_to(kernels, compile):
     mcmc = ran(fitted(line, x, x, steps=60), x, x, num_samples=POINTS, compile=compile)
     assert mcmc.diagnostics()["proposal"] == "guide" and bool(kernels) == bool(compile)
     assert_near(mcmc.get_samples()["slope"], *exact_slope(x, x), 0.03, 0.03)
+
+
+@torch.no_grad()
+def test_code_that_gives_other_numbers_than_torch_is_not_used(kernels, monkeypatch):
+    monkeypatch.setitem(POINTWISE, "hardswish", abs)
+    flow, values, context = random_flow(3), torch.randn(2, POINTS, 3), torch.randn(2, 5)
+    with machine_code(True):
+        found = flow.push(values, context)
+    assert list(kernels) == [None] and torch.equal(found[0], flow.push(values, context)[0])
+
+
+@torch.no_grad()
+def test_a_defensive_proposal_has_the_density_of_its_draws():
+    q = Whitened(torch.randn(2, 3), torch.rand(2, 3) + 1, torch.randn(2, 5), random_flow(3))
+    for proposal in (q, q.defensive(), q.defensive().defensive()):
+        z, log_q = proposal.sample_and_log_prob(RNG, 500)
+        assert (proposal.log_prob(z) - log_q).abs().quantile(0.99) < 0.01
+    assert (q.log_prob(z) - log_q).abs().max() > 1

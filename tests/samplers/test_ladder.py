@@ -9,8 +9,10 @@ from pyro_amortize.budget import Budget
 from pyro_amortize.randomness import seeded
 from pyro_amortize.samplers.functions import FunctionApproximation, FunctionDensity
 from pyro_amortize.samplers.importance import importance_sample
+from pyro_amortize.samplers.kernels import HMC
 from pyro_amortize.samplers.ladder import check_raw, run_ladder
 from pyro_amortize.samplers.mixture import StudentMixture
+from pyro_amortize.samplers.scouts import Scouts
 from pyro_amortize.samplers.target import Target
 from pyro_amortize.samplers.trust import loses_mass
 from pyro_amortize.samplers.weighing import WeighModes
@@ -399,3 +401,15 @@ def test_raw_draws_fail_for_a_missing_correlation_or_mode():
 def test_bad_sizes_are_named(count, num_draws, warmup_steps, message):
     with pytest.raises(ValueError, match=message):
         climb(toys.normal_target(0, 1.0, 1, count), num_draws=num_draws, warmup_steps=warmup_steps)
+
+
+def test_scouts_that_have_arrived_do_not_wait_for_those_of_other_data_sets():
+    calls, centres = [], torch.tensor([0.0, 0.0, 300.0, 0.0])[:, None, None]
+
+    def log_density(z, rows):
+        calls.append(rows.tolist())
+        return -30 * (1 + (z - centres[rows]).square()).sqrt().sum(-1)
+
+    target = FunctionDensity(log_density, 4, 2, lambda rng, rows, n: torch.randn(len(rows), n, 2))
+    points = Scouts.sent(HMC(), Target.of(RNG, target), None, 64).points()
+    assert [2] in calls and ((points - centres).abs().median(1).values < 2).all()
