@@ -23,7 +23,7 @@ from pyro_amortize.simulation.stored import StoredSource
 from pyro_amortize.summaries.outliers import OutlierScore
 from pyro_amortize.training.ranks import is_distributed
 
-MAX_NETWORK_LATENTS, MAX_LATENTS = 5000, 25_000  # outside independent groups
+MAX_NETWORK_LATENTS, MAX_LATENTS = 5000, 10_000  # outside independent groups
 SLOW_SIMULATIONS, SLOW_SIMULATIONS_EACH_STEP = 20_000, 16
 MAX_INVALID = 0.2
 OUTLYING_P = 0.002  # an example this atypical of the prior's simulations gets a focused guide
