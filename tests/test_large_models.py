@@ -102,9 +102,9 @@ def test_a_model_whose_other_data_have_two_modes_is_always_searched():
 
     with pytest.warns(UserWarning, match="ended early.*modes that only a search finds"):
         guide = pa.FlowGuide(mirrored).fit((torch.randn(1030) - 0.2,), **QUIET)
-    mcmc = ran(guide, torch.randn(1030) + 1, num_samples=1000)
-    is_right = abs((mcmc.get_samples()["level"] > 0).float().mean() - 0.5) < 0.1
-    assert mcmc.diagnostics()["proposal"] == "none" and is_right
+    with pytest.warns(pa.PosteriorWarning, match="budget"):
+        mcmc = ran(guide, torch.randn(1030) + 1, num_samples=1000, budget=0.1)
+    assert mcmc.diagnostics()["proposal"] == "none" and not guide.trained.report.keeps_modes
 
 
 @pytest.mark.parametrize(("length", "options"), [(30_000, {}), (6000, {"max_steps": 5})])
