@@ -32,6 +32,11 @@ def from_original(centring: Centring, z: Tensor, coordinates: Coordinates) -> Te
     return u
 
 
+def to_non_centred(centring: Centring | None, z: Tensor) -> Tensor:
+    """The points `z (B, n, d)` in the `non_centred` coordinates."""
+    return from_original(centring, z, non_centred(centring, z)) if centring else z
+
+
 def log_jacobian(centring: Centring, z: Tensor, coordinates: Coordinates) -> Tensor:
     """`(B, n)`, of `from_original`."""
     total, v = torch.zeros_like(z[..., 0]), z

@@ -87,7 +87,7 @@ def _run(record: ChainRecord, length: int, num_draws: int, history: _History) ->
         return result
 
     ess = found["chain_ess"].amin(1)
-    shortfall = ((found["r_hat"].amax(1) - 1) / (CRITERIA.max_r_hat - 1)).fmax(CRITERIA.min_ess / ess)
+    shortfall = _shortfall(found["r_hat"]).fmax(CRITERIA.min_ess / ess)
     needed, is_open = length * shortfall, ~result.passed & ~found["is_separate"].any(1)
     is_open &= found["log_p"].isfinite().any(1) & ~_is_lost(result, chains, found["sd"], history)
     setbacks = history.setbacks + sum(needed > factor * history.needed for factor in _SETBACK_FACTORS)
@@ -106,7 +106,7 @@ def _run(record: ChainRecord, length: int, num_draws: int, history: _History) ->
                 history.needed.isinf().all() and growth > _RETUNE_FROM
             ):  # its draws are sound, so they are kept
                 own, growth = replace(own, chains=_retuned(own, ess[rows], False), window=()), growth**0.75
-            longer = math.ceil(length * min(max(1.05 * growth, 1.2), _MAX_GROWTH))
+            longer = _longer(length, growth)
             later = replace(history, needed=needed, setbacks=setbacks).select(rows)
             result.overwrite(rows, _run(own, longer, num_draws, later))
         if len(rows := indices(restarts)):
@@ -119,6 +119,16 @@ def _run(record: ChainRecord, length: int, num_draws: int, history: _History) ->
     return result
 
 
+def _shortfall(r_hat: Tensor) -> Tensor:
+    """`(B,)`: how many times longer a run would have to be for these R-hats `(B, k)` to pass."""
+    return (r_hat.amax(1) - 1) / (CRITERIA.max_r_hat - 1)
+
+
+def _longer(length: int, shortfall: float) -> int:
+    """The length at which to look again."""
+    return math.ceil(length * min(max(1.05 * shortfall, 1.2), _MAX_GROWTH))
+
+
 def _warm_run(empty: ChainRecord, length: int, tries: int = 3) -> ChainRecord:
     """It begins again if a chain arrived late. R-hat tames a few far draws, and the moments would not."""
     record = empty.extended(length)
@@ -129,10 +139,10 @@ def _warm_run(empty: ChainRecord, length: int, tries: int = 3) -> ChainRecord:
 def _near_goal(record: ChainRecord, tries: int = 3) -> ChainRecord:
     """Go on while R-hat is a little too high. It is at hand, and a summary of many coordinates is not."""
     for _ in range(tries * (record.chains.target.dim >= LARGE_DIM)):
-        shortfall = (record.r_hat().amax(1) - 1) / (CRITERIA.max_r_hat - 1)
+        shortfall = _shortfall(record.r_hat())
         if record.has_diverged or not 1 < shortfall.median() <= shortfall.max() < _RETUNE_FROM:
             break
-        record = record.extended(math.ceil(record.length * max(1.05 * float(shortfall.median()), 1.2)))
+        record = record.extended(_longer(record.length, float(shortfall.median())))
     return record
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from pyro_amortize.criteria import CRITERIA
 from pyro_amortize.randomness import normal_like
 from pyro_amortize.samplers.adaptation import Chains, adapt_metric, adapt_step_size
-from pyro_amortize.samplers.centring import from_original, non_centred
+from pyro_amortize.samplers.centring import non_centred, to_non_centred
 from pyro_amortize.samplers.chains import MIN_DRAWS, run_chains
 from pyro_amortize.samplers.integrators import State
 from pyro_amortize.samplers.job import Job
@@ -56,9 +56,8 @@ class ChainStarts(NamedTuple):
         u = self.loc + spread * normal_like(target.rng, self.loc.expand(len(target), SUPERCHAINS, -1))
         centring = target.geometry.centring
         z = centring.to_original(u, non_centred(centring, u)) if centring else u
-        chains = reach_typical_set(replace(Chains.start(kernel, target, z), held=self.is_hyper), steps // 2)[
-            0
-        ]
+        chains = replace(Chains.start(kernel, target, z), held=self.is_hyper)
+        chains = reach_typical_set(chains, steps // 2)[0]
         for number, (transitions, max_steps, rank) in enumerate(_WINDOWS if steps else ()):
             count = math.ceil(transitions * steps / WARMUP_STEPS)
             chains, window = adapt_step_size(replace(chains, max_steps=max_steps), count)
@@ -67,8 +66,7 @@ class ChainStarts(NamedTuple):
 
     def are_near(self, chains: Chains) -> Tensor:
         """`(B,)`: whether the hyperparameters have stayed where the guide knows the posterior."""
-        z, centring = chains.original(chains.state.z), chains.target.geometry.centring
-        u = from_original(centring, z, non_centred(centring, z)) if centring else z
+        u = to_non_centred(chains.target.geometry.centring, chains.original(chains.state.z))
         is_near = (u.mean(1) - self.loc).abs() <= CRITERIA.max_start_shift * self.sd
         return (is_near | ~self.is_hyper).all(1)
 
@@ -85,10 +83,8 @@ class RunChainsFrom:
         return self.trusted[job.target.rows]
 
     def __call__(self, job: Job, last: Result | None) -> Result:
-        chains, count = (
-            self.starts.warmed(job.kernel(True), job.target, job.warmup_steps),
-            max(job.num_draws, MIN_DRAWS),
-        )
+        chains = self.starts.warmed(job.kernel(True), job.target, job.warmup_steps)
+        count = max(job.num_draws, MIN_DRAWS)
         result = Result.unfinished(spaced(chains.original(chains.state.z), count))
         if len(rows := indices(self.starts.are_near(chains))):
             leaders = torch.arange(SUPERCHAINS, device=rows.device).expand(len(rows), -1)

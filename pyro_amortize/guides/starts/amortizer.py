@@ -17,7 +17,7 @@ from pyro_amortize.nn.whitening import Pushforward
 from pyro_amortize.program.layout import Datasets, Layout
 from pyro_amortize.randomness import generator, normal_like
 from pyro_amortize.samplers.adaptation import Chains, adapt_step_size
-from pyro_amortize.samplers.centring import from_original, log_jacobian, non_centred
+from pyro_amortize.samplers.centring import from_original, log_jacobian, to_non_centred
 from pyro_amortize.samplers.guided_chains import ChainStarts
 from pyro_amortize.samplers.kernels import HMC
 from pyro_amortize.samplers.target import Target
@@ -66,10 +66,7 @@ class StartsAmortizer(Amortizer[Conditioned]):
 
     def fit(self, joint: JointDensity, draws: Tensor) -> None:
         """On the draws (1, n, d) for one data set."""
-        centring = joint.geometry.centring
-        by_site = joint.data.layout.unpack(
-            from_original(centring, draws, non_centred(centring, draws)) if centring else draws
-        )
+        by_site = joint.data.layout.unpack(to_non_centred(joint.geometry.centring, draws))
         columns = [
             by_site[name].reshape(-1, n) for name, n in zip(self.config.sizes, self._counts, strict=True)
         ]
